@@ -47,7 +47,7 @@ def test_half_precision_neither_overflows_nor_stalls(dtype):
     x = jnp.full(100_000, 16, dtype)
     assert float(numerics.reduce_log_sum(x)) == pytest.approx(np.log(1.6e6), rel=4e-3)
     assert float(numerics.reduce_log_sum_exp(x)) == pytest.approx(16 + np.log(1e5), rel=4e-3)
-    assert float(numerics.reduce_sum_square(x / 2**17)) == pytest.approx(1e5 / 2**26, rel=4e-3)
+    assert float(numerics.reduce_sum_square(jnp.full_like(x, 2**-13))) == pytest.approx(1e5 / 2**26, rel=4e-3)
 
 
 def test_gradients_are_finite_at_minus_infinity():
