@@ -1,0 +1,67 @@
+"""A model as an immutable value: parameters, their write counters and the code that runs them."""
+
+import secrets
+from typing import Any, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt32
+
+from jaxprefix.errors import InputError
+
+__all__ = ["Model", "leaf_names"]
+
+
+def leaf_names(tree: PyTree) -> list[str]:
+    """Name the leaves of `tree` by their paths, in the order of `jax.tree.leaves`."""
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+class Model(struct.PyTreeNode):
+    """Parameters and the Flax module that runs them.
+
+    Attributes:
+        versions: One write counter for each parameter. It sits beside `params`, where `jax.grad` and optimizers
+            never see it.
+        lineage: A random id, drawn at each load or initialisation.
+        role: What the model is used as. Work saved under one role is refused under another.
+    """
+
+    params: PyTree[Float[Array, "..."]]
+    versions: PyTree[UInt32[Array, ""]]
+    lineage: UInt32[Array, "2"]
+    module: Any = struct.field(pytree_node=False)
+    role: str = struct.field(pytree_node=False, default="actor")
+
+    @classmethod
+    def create(cls, module: Any, params: PyTree, versions: PyTree | None = None) -> Self:
+        """Start a new lineage from `params`, at version 0 unless `versions` are given."""
+        versions = jax.tree.map(lambda _: 0, params) if versions is None else versions
+        return cls(
+            params=jax.tree.map(jnp.asarray, params),
+            versions=jax.tree.map(lambda version: jnp.asarray(np.uint32(version)), versions),
+            lineage=jnp.asarray(np.frombuffer(secrets.token_bytes(8), np.uint32)),
+            module=module,
+        )
+
+    def with_role(self, role: str) -> Self:
+        """Give the same arrays another role, such as "reference"."""
+        return self.replace(role=role)
+
+    def with_params(self, params: PyTree) -> Self:
+        """Write `params` into the model. Every version moves on, even where the values are the same."""
+        try:
+            chex.assert_trees_all_equal_shapes(self.params, params)
+        except AssertionError as error:
+            raise InputError(f"The new parameters are not shaped like the model's. {error}") from None
+        return self.replace(
+            params=jax.tree.map(jnp.asarray, params), versions=jax.tree.map(lambda version: version + 1, self.versions)
+        )
+
+    def logits(self, tokens: Int[ArrayLike, "B S"], *, all_depths: bool = False) -> Float[Array, "*depth B S V"]:
+        """Run the plain forward pass, with nothing shared and nothing bound."""
+        logits = self.module.logits(self.params, tokens)
+        return logits[None] if all_depths else logits

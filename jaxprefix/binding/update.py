@@ -1,0 +1,78 @@
+"""Gradients that remember their weights, and the update that accepts no others."""
+
+import functools
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, PyTree
+
+from jaxprefix.binding.model import Model
+from jaxprefix.binding.stamp import Stamp
+
+__all__ = ["Gradients", "apply_gradients"]
+
+
+class Gradients(struct.PyTreeNode):
+    """A gradient, bound to the model state it was taken at. Accumulate with `+`, which checks both sides."""
+
+    params: PyTree[Float[Array, "..."]]
+    stamp: Stamp
+
+    def __add__(self, other: Self) -> Self:
+        stamp = self.stamp.check(other.stamp, "gradient")
+        return self.replace(params=stamp.poison(jax.tree.map(jnp.add, self.params, other.params)), stamp=stamp)
+
+
+def apply_gradients(
+    model: Model,
+    grads: Gradients,
+    optimizer: optax.GradientTransformation,
+    opt_state: optax.OptState,
+    *,
+    donate: bool = False,
+) -> tuple[Model, optax.OptState, Bool[Array, ""]]:
+    """Take one optimizer step, and move every version on.
+
+    A non-finite gradient, or a stale one under `jax.jit`, leaves parameters, versions and optimizer state as they were.
+
+    Args:
+        donate: Reuse the memory of `model.params` and `opt_state`. This deletes their arrays, also for any other
+            model that shares them, such as one from `with_role`.
+
+    Returns:
+        The model, the optimizer state, and whether the step was applied.
+
+    Raises:
+        BindingError: If `grads` were taken at another state of the model. Nothing is donated then.
+    """
+    stamp = grads.stamp.check(Stamp.of(model), "gradient")
+    update = _update_in_place if donate else _update_into_copy
+    params, opt_state, versions, applied = update(
+        optimizer, model.params, opt_state, model.versions, grads.params, stamp.valid
+    )
+    return model.replace(params=params, versions=versions), opt_state, applied
+
+
+def _update(
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    opt_state: optax.OptState,
+    versions: PyTree,
+    grads: PyTree,
+    valid: Bool[Array, ""],
+) -> tuple[PyTree, optax.OptState, PyTree, Bool[Array, ""]]:
+    def step(params: PyTree, opt_state: optax.OptState, versions: PyTree) -> tuple[PyTree, optax.OptState, PyTree]:
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state, jax.tree.map(lambda version: version + 1, versions)
+
+    applied = functools.reduce(jnp.logical_and, (jnp.isfinite(g).all() for g in jax.tree.leaves(grads)), valid)
+    # Zeroing a bad gradient would not do: momentum and weight decay would still move the weights.
+    return *lax.cond(applied, step, lambda *state: state, params, opt_state, versions), applied
+
+
+_update_into_copy = jax.jit(_update, static_argnums=0)
+_update_in_place = jax.jit(_update, static_argnums=0, donate_argnums=(1, 2))

@@ -1,0 +1,87 @@
+"""Read and write models in Hugging Face's layout."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxprefix.binding import Model
+from jaxprefix.errors import InputError
+from jaxprefix.models import Decoder, build_module, from_hf_tensors, to_hf_tensors
+
+__all__ = ["download", "read_json", "read_model", "read_module", "write_config", "write_model"]
+
+_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+
+
+def download(hub_id: str) -> Path:
+    """Fetch a model's config, tokenizer and weights into the hub's cache."""
+    wanted = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+    try:
+        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=wanted, ignore_patterns="*/*"))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{hub_id!r} is not a folder, and could not be fetched as a hub id: {cause}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with _blame(path):
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise InputError("expected a JSON object.")
+        return content
+
+
+def read_module(folder: Path) -> Decoder:
+    """Build the module that the folder's `config.json` describes."""
+    config = read_json(folder / _CONFIG)
+    with _blame(folder / _CONFIG):
+        return build_module(config)
+
+
+def read_model(folder: Path) -> Model:
+    """Load a folder of safetensors, sharded or not, as float32."""
+    module = read_module(folder)
+    sharded = (folder / _INDEX).exists() and not (folder / _WEIGHTS).exists()
+    shards = set(read_json(folder / _INDEX).get("weight_map", {}).values()) if sharded else {_WEIGHTS}
+    with contextlib.ExitStack() as stack:
+        files: dict[str, Any] = {}
+        for shard in sorted(shards):
+            with _blame(folder / shard):
+                file = stack.enter_context(safetensors.safe_open(folder / shard, "numpy"))
+            files.update(dict.fromkeys(file.keys(), file))
+        with _blame(folder):
+            return Model.create(module, from_hf_tensors(module, files, lambda name: files[name].get_tensor(name)))
+
+
+def write_config(module: Decoder, folder: Path) -> None:
+    """Write the config that `module` was built from, with the dtype that its weights have here."""
+    config = json.loads(module.arch.hf_config)
+    config.update({key: "float32" for key in ("dtype", "torch_dtype") if key in config})
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def write_model(model: Model, folder: Path) -> None:
+    write_config(model.module, folder)
+    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in to_hf_tensors(model).items()}
+    safetensors.numpy.save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
+
+
+@contextlib.contextmanager
+def _blame(path: Path) -> Iterator[None]:
+    """Name `path` in any error from reading it."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{path}: {error}") from None
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file.") from None
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path}: {error}") from None

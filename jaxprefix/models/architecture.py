@@ -1,0 +1,113 @@
+"""The sizes and switches of a decoder, read from a Hugging Face config."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxprefix.errors import InputError, UnsupportedError
+from jaxprefix.models.rope import Rope
+
+__all__ = ["Architecture"]
+
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
+# Options that would change the forward pass, each with the values at which it changes nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_dropout": (0,),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "attention_chunk_size": (),
+    "is_causal": (True,),
+    "per_layer_config": ({},),
+    "quantization_config": (),
+    "rope_interleaved": (False,),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """Everything static that the forward pass depends on.
+
+    Attributes:
+        sliding_window: The window of any layer that has one. Within it, such a layer is an ordinary one.
+        hf_config: The config that this was read from, as JSON, kept for export.
+    """
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    initializer_range: float
+    rope: Rope
+    tie_word_embeddings: bool
+    max_position_embeddings: int
+    hf_config: str = dataclasses.field(repr=False)
+    sliding_window: int | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], **switches: Any) -> Self:
+        """Read the keys that all families share; `switches` sets the fields that depend on the family."""
+        for option, neutral in _NEUTRAL.items():
+            if config.get(option) not in (None, *neutral):
+                raise UnsupportedError(f"{option}={config[option]!r} is not implemented.")
+        if others := set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
+            raise UnsupportedError(f"layer_types {sorted(others)} are not implemented.")
+        for size in _SIZES:
+            if not isinstance(config.get(size), int) or config[size] < 1:
+                raise InputError(f"{size} must be a positive integer, got {config.get(size)!r}.")
+        heads = config["num_attention_heads"]
+        kv_heads = config.get("num_key_value_heads") or heads
+        head_dim = config.get("head_dim") or config["hidden_size"] // heads
+        if heads % kv_heads or head_dim % 2:
+            raise InputError(
+                f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads}), "
+                f"and head_dim ({head_dim}) must be even."
+            )
+        return cls(
+            **{size: config[size] for size in _SIZES},
+            num_key_value_heads=kv_heads,
+            head_dim=head_dim,
+            rms_norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+            initializer_range=float(config.get("initializer_range", 0.02)),
+            rope=Rope.from_config(config, head_dim),
+            tie_word_embeddings=bool(config.get("tie_word_embeddings")),
+            max_position_embeddings=config["max_position_embeddings"],
+            hf_config=json.dumps(config, sort_keys=True),
+            **switches,
+        )
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that a sequence may have."""
+        return min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
+
+    def check_length(self, length: int, what: str) -> None:
+        """Refuse `what`, a sequence of `length` tokens, if it is too long for the model."""
+        if length <= self.max_length:
+            return
+        if self.max_length == self.max_position_embeddings:
+            limit = f"max_position_embeddings={self.max_length}"
+        else:
+            limit = f"sliding_window={self.max_length}, and sliding attention is not implemented"
+        raise UnsupportedError(f"{what} has {length} tokens, more than the model's {limit}.")
+
+    def check_tokens(self, tokens: Int[np.ndarray, "B S"], used: Bool[np.ndarray, "B S"] | bool = True) -> None:
+        """Refuse an id outside the vocabulary at any `used` position."""
+        for row, position in np.argwhere(used & ((tokens < 0) | (tokens >= self.vocab_size)))[:1]:
+            raise InputError(
+                f"Row {row}, position {position}: the token id {tokens[row, position]} is outside "
+                f"the model's vocabulary, 0 to {self.vocab_size - 1}."
+            )

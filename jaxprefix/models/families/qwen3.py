@@ -1,0 +1,16 @@
+"""Qwen3: a norm on each head's queries and keys."""
+
+from typing import Any
+
+from jaxprefix.models.architecture import Architecture
+from jaxprefix.models.families import qwen2
+
+
+def architecture(config: dict[str, Any]) -> Architecture:
+    return Architecture.from_config(
+        {**qwen2.DEFAULTS, "head_dim": 128, **config},
+        qk_norm=True,
+        qkv_bias=bool(config.get("attention_bias")),
+        output_bias=bool(config.get("attention_bias")),
+        sliding_window=qwen2.sliding_window(config),
+    )

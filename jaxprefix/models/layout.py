@@ -1,0 +1,49 @@
+"""How tokens are arranged, which is all that differs between a dense batch, a prefix tree and a decoding step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+__all__ = ["DenseLayout", "Layout"]
+
+
+class Layout(Protocol):
+    """What a decoder asks of an arrangement of tokens."""
+
+    @property
+    def positions(self) -> Int[Array, "*tokens"]:
+        """Each token's position in its sequence."""
+
+    @property
+    def memory(self) -> PyTree[Array]:
+        """What attention reads besides these tokens, stacked over layers."""
+
+    def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: Array) -> PyTree:
+        """Compute `function(params, *inputs)`, which acts on every token alone."""
+
+    def attend(
+        self, q: Float[Array, "*tokens H d"], k: Float[Array, "*tokens G d"], v: Float[Array, "*tokens G d"], memory: PyTree
+    ) -> tuple[Float[Array, "*tokens H d"], PyTree]:
+        """Attend within one layer, given its slice of `memory`; also return what to keep of that layer."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseLayout:
+    """Rows of one length, each attending causally to itself."""
+
+    shape: tuple[int, ...]
+    memory: None = None
+
+    @property
+    def positions(self) -> Int[Array, "B S"]:
+        return jnp.broadcast_to(jnp.arange(self.shape[1]), self.shape)
+
+    def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: Array) -> PyTree:
+        return function(params, *inputs)
+
+    def attend(self, q: Array, k: Array, v: Array, memory: None) -> tuple[Array, None]:
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True), None

@@ -1,0 +1,140 @@
+"""Attention over packed trees, a tile at a time, visiting only the tiles that hold a query's ancestors.
+
+Tokens are packed in depth-first order, so key `j`'s descendants are the slots from `j` up to `ends[j]`. A query names
+its deepest ancestor among the keys, its anchor, and sees key `j` exactly when `j <= anchor < ends[j]`.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxprefix.programs.blocks import add_block, block_size, for_blocks, get_block, set_block
+
+__all__ = ["KeysValues", "Reach", "attend", "attend_with_normaliser"]
+
+_QUERIES = 128
+_KEYS = 128
+
+KeysValues = tuple[Float[Array, "G K d"], Float[Array, "G K d"]]
+
+
+class Reach(NamedTuple):
+    """Which keys of one buffer each query sees; the same for every layer.
+
+    Attributes:
+        anchors: -1 for a query that sees none.
+        tiles: For each block of queries, the blocks of keys to visit first; `counts` says how many they are.
+    """
+
+    anchors: Int[Array, " T"]
+    ends: Int[Array, " K"]
+    tiles: Int[Array, "query_blocks key_blocks"]
+    counts: Int[Array, " query_blocks"]
+
+    @classmethod
+    def of(cls, anchors: Int[Array, " T"], ends: Int[Array, " K"]) -> Self:
+        # A key block holds an ancestor of `anchor` if one of its subtrees, all begun by then, is still open there.
+        size = block_size(len(ends), _KEYS)
+        starts, last_ends = jnp.arange(0, len(ends), size), ends.reshape(-1, size).max(axis=1)
+        reached = _sees(anchors, starts, last_ends)
+        needed = reached.reshape(-1, block_size(len(anchors), _QUERIES), len(starts)).any(axis=1)
+        return cls(anchors, ends, jnp.argsort(~needed, axis=1), needed.sum(axis=1))
+
+
+def _sees(anchors: Int[Array, " q"], starts: Int[Array, " k"], ends: Int[Array, " k"]) -> Bool[Array, "q k"]:
+    return (starts[None] <= anchors[:, None]) & (anchors[:, None] < ends[None])
+
+
+def _by_group(x: Float[Array, "q H d"], groups: int) -> Float[Array, "G heads_q d"]:
+    """Put the heads that read one key head into one matrix."""
+    return x.swapaxes(0, 1).reshape(groups, -1, x.shape[-1])
+
+
+def _by_token(x: Float[Array, "G heads_q d"], queries: int) -> Float[Array, "q H d"]:
+    return x.reshape(-1, queries, x.shape[-1]).swapaxes(0, 1)
+
+
+def _tile(q: Array, source: KeysValues, reach: Reach, block: Array, visit: Array) -> tuple[Array, Array, Array, Array]:
+    """The index, keys, values and masked scores of the `visit`th key block that query block `block` needs."""
+    queries, size = block_size(len(reach.anchors), _QUERIES), block_size(len(reach.ends), _KEYS)
+    tile = reach.tiles[block, visit]
+    k, v = get_block(source, tile, size, axis=1)
+    sees = _sees(get_block(reach.anchors, block, queries), tile * size + jnp.arange(size), get_block(reach.ends, tile, size))
+    scores = jnp.einsum("gqd,gkd->gqk", q, k)
+    return tile, k, v, jnp.where(jnp.tile(sees, (1, q.shape[1] // queries, 1)), scores, -jnp.inf)
+
+
+def attend_with_normaliser(
+    q: Float[Array, "T H d"], sources: Sequence[KeysValues], reaches: Sequence[Reach], count: Int[Array, ""] | int
+) -> tuple[Float[Array, "T H d"], Float[Array, "T H 1"]]:
+    """Attend from the first `count` queries to all `sources` under one softmax, and give its log normaliser too."""
+    size, groups = block_size(len(q), _QUERIES), len(sources[0][0])
+
+    def attend_block(block: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        queries = _by_group(get_block(q, block, size), groups) * q.shape[-1] ** -0.5
+
+        def absorb(source: KeysValues, reach: Reach, visit: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            old_peak, total, output = state
+            _, _, v, scores = _tile(queries, source, reach, block, visit)
+            peak = jnp.maximum(old_peak, scores.max(axis=-1, keepdims=True))
+            weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
+            return peak, decay * total + weights.sum(axis=-1, keepdims=True), decay * output + weights @ v
+
+        column = jnp.zeros_like(queries[..., :1])
+        state = column + jnp.finfo(q.dtype).min, column, jnp.zeros_like(queries)
+        for source, reach in zip(sources, reaches, strict=True):
+            state = lax.fori_loop(0, reach.counts[block], functools.partial(absorb, source, reach), state)
+        peak, total, output = state
+        total = jnp.maximum(total, 1)  # Less only for padding, which sees no key.
+        return set_block(results, block, (_by_token(output / total, size), _by_token(peak + jnp.log(total), size)))
+
+    return for_blocks(count, size, attend_block, (jnp.zeros_like(q), jnp.zeros_like(q[..., :1])))
+
+
+@jax.custom_vjp
+def attend(
+    q: Float[Array, "T H d"], sources: list[KeysValues], reaches: list[Reach], count: Int[Array, ""]
+) -> Float[Array, "T H d"]:
+    """Attend from the first `count` queries to all `sources`. The backward pass recomputes each tile's scores."""
+    return attend_with_normaliser(q, sources, reaches, count)[0]
+
+
+def _attend_forward(*inputs: Array) -> tuple[Array, tuple]:
+    output, normaliser = attend_with_normaliser(*inputs)
+    return output, (*inputs, output, normaliser)
+
+
+def _attend_backward(saved: tuple, d_output: Float[Array, "T H d"]) -> tuple:
+    q, sources, reaches, count, output, normaliser = saved
+    size, groups, scale = block_size(len(q), _QUERIES), len(sources[0][0]), q.shape[-1] ** -0.5
+
+    def pull_block(block: Array, sums: tuple[Array, list[KeysValues]]) -> tuple[Array, list[KeysValues]]:
+        queries, out, d_out, log_total = (
+            _by_group(x, groups) for x in get_block((q, output, d_output, normaliser), block, size)
+        )
+        queries, baseline = queries * scale, (out * d_out).sum(axis=-1, keepdims=True)
+
+        def pull_tile(source: KeysValues, reach: Reach, visit: Array, state: tuple) -> tuple:
+            d_queries, d_source = state
+            tile, k, v, scores = _tile(queries, source, reach, block, visit)
+            weights = jnp.exp(scores - log_total)
+            d_scores = weights * (jnp.einsum("gqd,gkd->gqk", d_out, v) - baseline)
+            d_tile = jnp.einsum("gqk,gqd->gkd", d_scores, queries), jnp.einsum("gqk,gqd->gkd", weights, d_out)
+            return d_queries + d_scores @ k, add_block(d_source, tile, d_tile, axis=1)
+
+        d_queries, d_sources = jnp.zeros_like(queries), []
+        for source, reach, d_source in zip(sources, reaches, sums[1], strict=True):
+            pull = functools.partial(pull_tile, source, reach)
+            d_queries, d_source = lax.fori_loop(0, reach.counts[block], pull, (d_queries, d_source))
+            d_sources.append(d_source)
+        return set_block(sums[0], block, _by_token(d_queries * scale, size)), d_sources
+
+    return *for_blocks(count, size, pull_block, jax.tree.map(jnp.zeros_like, (q, sources))), None, None
+
+
+attend.defvjp(_attend_forward, _attend_backward)

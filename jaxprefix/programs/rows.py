@@ -1,0 +1,67 @@
+"""Check the rows that a caller gives, and plan them, also when they are traced."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+from jaxprefix.binding import is_traced
+from jaxprefix.errors import InputError
+from jaxprefix.models import Architecture, as_tokens
+from jaxprefix.programs.plan import Plan, plan_tree
+
+__all__ = ["plan_rows"]
+
+
+def plan_rows(
+    arch: Architecture,
+    tokens: Int[ArrayLike, "B S"],
+    mask: Bool[ArrayLike, "B S"],
+    *,
+    start: Int[ArrayLike, ""],
+    read: bool,
+    gaps: bool,
+    token_budget: int | None,
+) -> tuple[Plan, Bool[Array, ""] | bool]:
+    """Plan rows that begin at position `start`. Each ends with the last true entry of its `mask`.
+
+    Args:
+        read: Score the masked positions. Otherwise run the rows whole.
+        gaps: Allow false entries before a row's end.
+
+    Returns:
+        The plan, and whether the rows are sound; that is false only under `jax.jit`, where a fault cannot raise.
+    """
+    tokens = as_tokens(tokens, ndim=2)
+    xp = jnp if is_traced(tokens, mask, start) else np
+    mask = jnp.asarray(mask, bool) if is_traced(mask) else np.asarray(mask, bool)
+    if mask.shape != tokens.shape:
+        raise InputError(f"The mask has the shape {mask.shape}, but the tokens have {tokens.shape}.")
+    used = xp.cumsum(mask[:, ::-1], axis=1)[:, ::-1] > 0
+    lengths = used.sum(axis=1)
+    rootless = mask[:, :1].any(axis=1) & (start == 0) & read
+    holed = (used & ~mask).any(axis=1) & (not gaps)
+    if xp is np:
+        for row in np.flatnonzero(rootless)[:1]:
+            raise InputError(f"Row {row} scores position 0, which has nothing before it to be predicted from.")
+        for row in np.flatnonzero(holed)[:1]:
+            raise InputError(f"Row {row} of the mask has a gap. Pad on the right, or use `score` to skip positions.")
+        for row in np.argsort(lengths)[-1:]:
+            arch.check_length(int(start) + lengths[row], f"Row {row}")
+        arch.check_tokens(np.asarray(tokens), used)
+        return plan_tree(np.asarray(tokens), lengths, np.asarray(mask) if read else None, token_budget), True
+
+    outside = used & ((tokens < 0) | (tokens >= arch.vocab_size))
+    sound = ~(rootless | holed | outside.any(axis=1) | (start + lengths > arch.max_length)).any()
+    return _plan_unseen(jnp.where(used, tokens, 0), jnp.asarray(mask), read, token_budget), sound
+
+
+def _plan_unseen(tokens: Int[Array, "B S"], mask: Bool[Array, "B S"], read: bool, token_budget: int | None) -> Plan:
+    """Plan for tokens whose values are not known: as whole rows that share nothing with each other."""
+    places = np.arange(tokens.size).reshape(tokens.shape)
+    lengths = np.full(len(tokens), tokens.shape[1])
+    plan = plan_tree(places, lengths, np.ones(tokens.shape, bool) if read else None, token_budget)
+    flat = tokens.ravel().astype(jnp.int32)
+    return plan._replace(
+        microbatches=[part._replace(tokens=flat[part.tokens], targets=flat[part.targets]) for part in plan.microbatches],
+        results=jnp.where(mask, plan.results, -1),
+    )
