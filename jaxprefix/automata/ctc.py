@@ -1,0 +1,169 @@
+"""The CTC loss, with a kernel of its own.
+
+Position `u` has two states: `label`, which has just read label `u`, and `blank`, which has read a blank since. Their
+sum feeds both the next blank and the next position's label, so a frame costs two additions a position, and saves two
+shares for the way back. Position 0 holds the leading blanks.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxprefix.automata import wide
+from jaxprefix.automata.checks import check_scores, readable
+from jaxprefix.automata.indexing import shift, take, take_from_row
+from jaxprefix.automata.sweep import Frame, sweep
+from jaxprefix.automata.wide import Wide
+from jaxprefix.errors import InputError
+
+
+def ctc_loss(
+    logits: Float[Array, "batch frames classes"],
+    logit_paddings: Float[Array, "batch frames"],
+    labels: Int[Array, "batch labels"],
+    label_paddings: Float[Array, "batch labels"],
+    blank_id: int = 0,
+    zero_infinity: bool = False,
+) -> Float[Array, " batch"]:
+    """The negative log-probability of each label sequence under CTC, in float32; a drop-in for `optax.ctc_loss`.
+
+    A padding is 1 where the frame or label is absent, and labels are padded on the right. The log-softmax is applied
+    here. Where no alignment fits, the loss is `+inf`, or 0 with `zero_infinity`, and has no gradient.
+
+    Raises:
+        InputError: A shape is wrong, or a label is the blank or no class. A traced label gives a NaN loss.
+    """
+    arrays = [
+        x if isinstance(x, jax.Array) else np.asarray(x) for x in (logits, logit_paddings, labels, label_paddings)
+    ]
+    _check(*arrays, blank_id=blank_id)
+    return _ctc_loss(*arrays, blank_id, zero_infinity)
+
+
+def _check(logits: Any, logit_paddings: Any, labels: Any, label_paddings: Any, blank_id: int) -> None:
+    check_scores("logits", logits.shape)
+    batch, frames, classes = logits.shape
+    if logit_paddings.shape != (batch, frames):
+        raise InputError(f"logit_paddings must have shape {(batch, frames)}, got {logit_paddings.shape}")
+    if labels.ndim != 2 or len(labels) != batch or label_paddings.shape != labels.shape:
+        shapes = f"{labels.shape} and {label_paddings.shape}"
+        raise InputError(f"labels and label_paddings must share a shape [{batch}, labels], got {shapes}")
+    if readable(blank_id) and not 0 <= blank_id < classes:
+        raise InputError(f"blank_id is {blank_id}, but logits has classes 0 to {classes - 1}")
+    if readable(labels, label_paddings, blank_id):
+        labels, present = np.asarray(labels), np.asarray(label_paddings) == 0
+        for cause, is_bad in _label_faults(labels, present, int(blank_id), classes).items():
+            for b, u in np.argwhere(is_bad):
+                raise InputError(f"sequence {b}, position {u}: label {labels[b, u]} {cause}")
+
+
+def _label_faults(labels: Any, present: Any, blank_id: Any, classes: int) -> dict[str, Any]:
+    """Where each kind of mistake is, for NumPy and JAX arrays alike."""
+    return {
+        f"is not among the classes 0 to {classes - 1}": present
+        & ((labels < 0) | (labels >= classes) | (labels % 1 != 0)),
+        "is the blank; check blank_id and label_paddings": present & (labels == blank_id),
+        "follows padding; labels must be padded on the right": present & ((~present).cumsum(-1) > 0),
+    }
+
+
+@jax.jit
+def _ctc_loss(
+    logits: Array, logit_paddings: Array, labels: Array, label_paddings: Array, blank_id: Array, zero_infinity: Array
+) -> Array:
+    present, classes = label_paddings == 0, logits.shape[2]
+    faults = _label_faults(labels.astype(jnp.float32), present, jnp.float32(blank_id), classes).values()
+    valid = ~functools.reduce(jnp.logical_or, faults).any(-1) & (blank_id >= 0) & (blank_id < classes)
+    blanks = jnp.full((len(labels), 1), blank_id, jnp.int32)
+    columns = jnp.concatenate([blanks, labels.astype(jnp.int32)], 1).clip(0, classes - 1)
+    logits, is_frame = logits.astype(jnp.float32), logit_paddings == 0
+    if logits.shape[1] == 0:
+        logits, is_frame = jnp.pad(logits, [(0, 0), (0, 1), (0, 0)]), jnp.pad(is_frame, [(0, 0), (0, 1)])
+    loss = jax.vmap(_sequence_loss)(logits, is_frame, columns, present.sum(-1, jnp.int32))
+    return jnp.where(jnp.logical_and(zero_infinity, loss == jnp.inf), 0, loss) * jnp.where(valid, 1, jnp.nan)
+
+
+@jax.custom_vjp
+def _sequence_loss(logits: Array, is_frame: Array, columns: Array, count: Array) -> Float[Array, ""]:
+    return _forward(logits, is_frame, columns, count)[0]
+
+
+def _forward(logits: Array, is_frame: Array, columns: Array, count: Array) -> tuple[Array, Any]:
+    peak = jnp.max(logits, -1)
+    peak = jnp.where(jnp.isfinite(peak), peak, 0)
+    exponentials = jnp.exp(logits - peak[:, None])
+    norms = exponentials.sum(-1)
+    log_total, occupancy = _align(logits, peak, is_frame, columns, count)
+    log_norm = jnp.sum(jnp.where(is_frame, jnp.log(norms), 0))
+    impossible = (log_total == -jnp.inf) & (log_norm < jnp.inf)
+    loss = jnp.where(impossible, jnp.inf, jnp.maximum(log_norm - log_total, 0))
+    return loss, (exponentials, norms, occupancy, columns, is_frame & ~impossible)
+
+
+def _backward(saved: Any, cotangent: Float[Array, ""]) -> tuple[Array, None, None, None]:
+    exponentials, norms, occupancy, columns, has_gradient = saved
+    gradient = exponentials * (1 / norms)[:, None] - _by_class(occupancy, columns, exponentials.shape[1])
+    return jnp.where(has_gradient[:, None], cotangent * gradient, 0), None, None, None
+
+
+_sequence_loss.defvjp(_forward, _backward)
+
+
+def _align(
+    logits: Float[Array, "frames classes"],
+    peak: Float[Array, " frames"],
+    is_frame: Bool[Array, " frames"],
+    columns: Int[Array, " positions"],
+    count: Int[Array, ""],
+) -> tuple[Float[Array, ""], Float[Array, "frames positions"]]:
+    """The log of the sum over alignments of `exp(logits - peak)`, and the occupancy of each position's label."""
+    positions = jnp.arange(len(columns), dtype=jnp.int32)
+    repeats_next = columns == jnp.roll(columns, -1)
+    # Subtracting the peak from a large logit would round; dividing wide numbers does not.
+    unit = wide.exp(-peak)
+    blank_emissions = wide.exp(logits[:, columns[0]]).times(unit)
+
+    def advance(carry: tuple[Wide, Wide], t: Frame) -> tuple[Any, Any]:
+        blank, label = (x.normalized() for x in carry)
+        either = wide.add(blank, label)
+        arrived = wide.add(label, wide.where(repeats_next, blank, either).shifted(1))
+        emissions = wide.exp(take_from_row(logits, t, columns)).times(unit.take(t))
+        advanced = either.times(blank_emissions.take(t)), arrived.times(emissions)
+        held = tuple(wide.where(is_frame[t], new, old) for new, old in zip(advanced, carry, strict=True))
+        return held, (label.share_of(either), label.share_of(arrived))
+
+    def turn(carry: tuple[Wide, Wide]) -> tuple[Array, Array]:
+        blank, label = (jnp.where(positions == count, x.share_of(wide.add(*carry)), 0) for x in carry)
+        return blank, label
+
+    def retreat(carry: tuple[Array, Array], t: Frame, shares: tuple[Array, Array]) -> tuple[Any, Array]:
+        (blank, label), (label_share, loop_share) = carry, shares
+        looped = label * loop_share
+        moved = shift(label - looped, -1)
+        from_label = (blank + jnp.where(repeats_next, 0, moved)) * label_share
+        earlier = blank + moved - from_label, looped + from_label
+        return tuple(jnp.where(is_frame[t], new, old) for new, old in zip(earlier, carry, strict=True)), label
+
+    start = wide.exp(jnp.where(positions == 0, 0, -jnp.inf)), wide.exp(jnp.full(len(columns), -jnp.inf, jnp.float32))
+    end, _, occupancy = sweep(advance, turn, retreat, start, len(logits), low_memory=False)
+    return wide.add(*end).take(count).normalized().log(), occupancy
+
+
+def _by_class(
+    occupancy: Float[Array, "frames positions"], columns: Int[Array, " positions"], classes: int
+) -> Float[Array, "frames classes"]:
+    """Sum the labels' occupancies by class, and give the blank the rest. A product is faster here than a scatter."""
+
+    def summed(slots: Array, size: int) -> Array:
+        labels = jnp.matmul(occupancy, jax.nn.one_hot(slots, size, dtype=jnp.float32), precision="highest")
+        return jnp.where(jnp.arange(size)[None] == slots[0], 1 - labels.sum(-1, keepdims=True), labels)
+
+    positions = len(columns)
+    if classes <= positions:
+        return summed(columns, classes)
+    first_position = jnp.full(classes, positions, jnp.int32).at[columns].min(jnp.arange(positions, dtype=jnp.int32))
+    return jax.vmap(take, (0, None))(summed(first_position[columns], positions + 1), first_position)

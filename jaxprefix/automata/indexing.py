@@ -1,0 +1,30 @@
+"""Gathers, scatters and shifts along the first axis, for indices that are known to be in range.
+
+JAX's default index handling costs more than the arithmetic of a frame, so the inner loops go without it.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def take(x: Array, indices: Int[Array, "..."]) -> Array:
+    return x.at[indices].get(**IN_BOUNDS)
+
+
+def take_from_row(x: Float[Array, "rows columns"], row: Int[Array, ""], columns: Int[Array, " n"]) -> Array:
+    """`x[row, columns]`, without the copy of the row that indexing twice makes. A row past the end reads the last."""
+    return take(x.reshape(-1), jnp.minimum(row, len(x) - 1) * x.shape[1] + columns)
+
+
+def segment_sum(x: Float[Array, "n ..."], segments: Int[Array, " n"], count: int) -> Float[Array, "count ..."]:
+    return jnp.zeros((count, *x.shape[1:]), x.dtype).at[segments].add(x, **IN_BOUNDS)
+
+
+def shift(x: Float[Array, " n"], by: int, fill: float = 0.0) -> Float[Array, " n"]:
+    """`x` moved `by` places towards higher indices, or lower ones if `by` is negative."""
+    return jax.lax.pad(x, jnp.asarray(fill, x.dtype), [(by, -by, 0)])

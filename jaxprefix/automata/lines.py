@@ -1,0 +1,60 @@
+"""Text files as lines of fields, with errors that name the file and the line."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxprefix.automata.arcs import MAX_WEIGHT
+from jaxprefix.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+class Line(NamedTuple):
+    """The fields of a line that is not blank."""
+
+    path: PathLike
+    number: int
+    fields: list[str]
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.path}, line {self.number}: {cause}")
+
+    def integer(self, index: int, what: str, high: int, low: int = 0) -> int:
+        text = self.fields[index]
+        if not re.fullmatch(r"[+-]?[0-9]{1,30}", text) or not low <= int(text) <= high:
+            raise self.error(f"the {what} must be a whole number from {low} to {high}, got {text[:40]!r}")
+        return int(text)
+
+    def weight(self, index: int, factor: float = 1.0) -> float:
+        """A field times `factor`, as a natural logarithm; a field that is absent is 0."""
+        text = self.fields[index] if index < len(self.fields) else "0"
+        with contextlib.suppress(ValueError):
+            if "_" not in text and (weight := factor * float(text)) <= MAX_WEIGHT:
+                return weight + 0.0
+        impossible = "Infinity" if factor < 0 else "-Infinity"
+        raise self.error(f"the weight must be a finite float32 number or {impossible}, got {text[:40]!r}")
+
+
+def read_lines(path: PathLike) -> Iterator[Line]:
+    """Split a UTF-8 file at spaces and tabs. Other white space can be part of a symbol."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            for number, text in enumerate(file, 1):
+                if not text.isspace():
+                    yield Line(path, number, re.findall(r"[^ \t\n]+", text))
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text; print a binary file as text, or unpack it, first") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def naming(path: PathLike) -> Iterator[None]:
+    """Put the file's name before an error that concerns it as a whole."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{path}: {error}") from None
