@@ -1,0 +1,50 @@
+"""Sequence-level training in JAX: shared work is done once, and is never reused with the wrong weights."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxprefix.errors import BindingError, InputError, JaxprefixError, UnsupportedError
+
+if TYPE_CHECKING:
+    from jaxprefix.binding import Gradients, Model, apply_gradients
+    from jaxprefix.checkpoints import load_pretrained, save_pretrained
+    from jaxprefix.models import to_hf_tensors
+    from jaxprefix.programs import Program, Replay, prefix_program, score
+    from jaxprefix.sampling import generate, sample
+    from jaxprefix.training import train
+
+__all__ = [
+    "BindingError",
+    "Gradients",
+    "InputError",
+    "JaxprefixError",
+    "Model",
+    "Program",
+    "Replay",
+    "UnsupportedError",
+    "apply_gradients",
+    "generate",
+    "load_pretrained",
+    "prefix_program",
+    "sample",
+    "save_pretrained",
+    "score",
+    "to_hf_tensors",
+    "train",
+]
+
+# Lightest first, so that a name loads no more than it needs, and `jaxprefix.automata` loads none of them.
+_PACKAGES = ("binding", "models", "programs", "sampling", "checkpoints", "training")
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("automata", "numerics"):
+        return importlib.import_module(f"jaxprefix.{name}")
+    for package in _PACKAGES if name in __all__ else ():
+        if name in (module := importlib.import_module(f"jaxprefix.{package}")).__all__:
+            return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module 'jaxprefix' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "automata", "numerics"]

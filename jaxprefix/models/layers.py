@@ -46,7 +46,9 @@ class AfterAttention(nn.Module):
     arch: Architecture
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*tokens D"], attended: Float[Array, "*tokens H d"]) -> Float[Array, "*tokens D"]:
+    def __call__(
+        self, x: Float[Array, "*tokens D"], attended: Float[Array, "*tokens H d"]
+    ) -> Float[Array, "*tokens D"]:
         arch = self.arch
         x = x + _linear(arch, "o_proj", arch.hidden_size, arch.output_bias)(attended.reshape(*x.shape[:-1], -1))
         normed = rms_norm(arch, "post_attention_layernorm")(x)

@@ -26,7 +26,11 @@ class Layout(Protocol):
         """Compute `function(params, *inputs)`, which acts on every token alone."""
 
     def attend(
-        self, q: Float[Array, "*tokens H d"], k: Float[Array, "*tokens G d"], v: Float[Array, "*tokens G d"], memory: PyTree
+        self,
+        q: Float[Array, "*tokens H d"],
+        k: Float[Array, "*tokens G d"],
+        v: Float[Array, "*tokens G d"],
+        memory: PyTree,
     ) -> tuple[Float[Array, "*tokens H d"], PyTree]:
         """Attend within one layer, given its slice of `memory`; also return what to keep of that layer."""
 

@@ -64,7 +64,9 @@ def _tile(q: Array, source: KeysValues, reach: Reach, block: Array, visit: Array
     queries, size = block_size(len(reach.anchors), _QUERIES), block_size(len(reach.ends), _KEYS)
     tile = reach.tiles[block, visit]
     k, v = get_block(source, tile, size, axis=1)
-    sees = _sees(get_block(reach.anchors, block, queries), tile * size + jnp.arange(size), get_block(reach.ends, tile, size))
+    sees = _sees(
+        get_block(reach.anchors, block, queries), tile * size + jnp.arange(size), get_block(reach.ends, tile, size)
+    )
     scores = jnp.einsum("gqd,gkd->gqk", q, k)
     return tile, k, v, jnp.where(jnp.tile(sees, (1, q.shape[1] // queries, 1)), scores, -jnp.inf)
 

@@ -14,11 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-__all__ = ["add_block", "block_size", "for_blocks", "get_block", "map_rows", "set_block"]
+__all__ = ["add_block", "block_size", "capacity_for", "for_blocks", "get_block", "map_rows", "set_block"]
 
 Index = Int[Array, ""] | int
 
-_ROWS = 256
+
+def capacity_for(count: int, block: int) -> int:
+    """Round `count` up to whole blocks; within one block, to a power of two."""
+    return 1 << (count - 1).bit_length() if count <= block else -(-count // block) * block
 
 
 def block_size(capacity: int, preferred: int) -> int:
@@ -44,13 +47,14 @@ def add_block(tree: PyTree, block: Index, values: PyTree, axis: int = 0) -> PyTr
     return set_block(tree, block, sums, axis)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def map_rows(function: Callable[..., PyTree], params: PyTree, rows: tuple[Array, ...], count: Index) -> PyTree:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def map_rows(
+    function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple[Array, ...], count: Index
+) -> PyTree:
     """Apply a row-wise `function(params, *rows)` to the blocks that hold the first `count` rows; the rest give 0.
 
     The backward pass recomputes each block, so only one block's intermediates ever exist.
     """
-    size = block_size(len(rows[0]), _ROWS)
 
     def body(block: Array, outputs: PyTree) -> PyTree:
         return set_block(outputs, block, function(params, *get_block(rows, block, size)))
@@ -58,13 +62,12 @@ def map_rows(function: Callable[..., PyTree], params: PyTree, rows: tuple[Array,
     return for_blocks(count, size, body, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, params, *rows)))
 
 
-def _map_rows_forward(function: Callable[..., PyTree], *inputs: PyTree) -> tuple[PyTree, PyTree]:
-    return map_rows(function, *inputs), inputs
+def _map_rows_forward(function: Callable[..., PyTree], size: int, *inputs: PyTree) -> tuple[PyTree, PyTree]:
+    return map_rows(function, size, *inputs), inputs
 
 
-def _map_rows_backward(function: Callable[..., PyTree], inputs: PyTree, cotangents: PyTree) -> PyTree:
+def _map_rows_backward(function: Callable[..., PyTree], size: int, inputs: PyTree, cotangents: PyTree) -> PyTree:
     params, rows, count = inputs
-    size = block_size(len(rows[0]), _ROWS)
 
     def body(block: Array, sums: PyTree) -> PyTree:
         _, pullback = jax.vjp(function, params, *get_block(rows, block, size))

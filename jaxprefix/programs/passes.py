@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxprefix.models import Decoder
 from jaxprefix.programs.attention import KeysValues, Reach, attend
-from jaxprefix.programs.blocks import map_rows
-from jaxprefix.programs.plan import Microbatch
+from jaxprefix.programs.blocks import block_size, map_rows
+from jaxprefix.programs.plan import BLOCK, Microbatch
 from jaxprefix.programs.pullback import SavedPullback
 from jaxprefix.programs.readout import Readout, read_out
 
@@ -36,7 +36,7 @@ class _TreeLayout:
     size: Int[Array, ""]
 
     def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: Array) -> PyTree:
-        return map_rows(function, params, inputs, self.size)
+        return map_rows(function, block_size(len(self.positions), BLOCK), params, inputs, self.size)
 
     def attend(self, q: Array, k: Array, v: Array, memory: list[KeysValues]) -> tuple[Array, KeysValues]:
         own = k.swapaxes(0, 1), v.swapaxes(0, 1)

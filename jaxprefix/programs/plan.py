@@ -8,16 +8,13 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxprefix.errors import InputError
+from jaxprefix.programs.blocks import capacity_for
 
-__all__ = ["Microbatch", "Plan", "bucket", "plan_tree"]
+__all__ = ["BLOCK", "Microbatch", "Plan", "plan_tree"]
 
-DEFAULT_TOKEN_BUDGET = 8192
+BLOCK = 256  # Tokens in one matrix product.
 _SMALLEST_CAPACITY = 32
-
-
-def bucket(size: int) -> int:
-    """Round up to a power of two, so that few shapes are ever compiled."""
-    return max(_SMALLEST_CAPACITY, 1 << (size - 1).bit_length())
+_LARGEST_CAPACITY = 8192  # Unless a token budget is given.
 
 
 class Microbatch(NamedTuple):
@@ -108,8 +105,7 @@ def plan_tree(
 
     Args:
         scored: The positions to read out. With None the rows are run whole, to be continued later.
-        token_budget: The capacity of every microbatch. By default, the smallest bucket that holds the tree,
-            up to `DEFAULT_TOKEN_BUDGET`.
+        token_budget: The most tokens in a microbatch, as in `score`.
     """
     if token_budget is not None and token_budget < 1:
         raise InputError(f"token_budget must be at least 1, got {token_budget}.")
@@ -119,8 +115,9 @@ def plan_tree(
     scored = np.zeros(tokens.shape, bool) if scored is None else scored
     is_read = np.isin(nodes, tree.paths[scored])
     runs_before, reads_before = (np.concatenate([[0], np.cumsum(mask)]) for mask in (is_run, is_read))
-    budget = token_budget or min(bucket(int(max(runs_before[-1], reads_before[-1]))), DEFAULT_TOKEN_BUDGET)
-    capacity = -(-budget // _SMALLEST_CAPACITY) * _SMALLEST_CAPACITY
+    needed = int(max(runs_before[-1], reads_before[-1], 1))
+    budget = token_budget or min(capacity_for(needed, _LARGEST_CAPACITY), _LARGEST_CAPACITY)
+    capacity = max(capacity_for(budget, BLOCK), _SMALLEST_CAPACITY)
     spans = _cut([runs_before, reads_before], budget)
 
     def slots(found: np.ndarray, span: range) -> np.ndarray:

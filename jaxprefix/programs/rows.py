@@ -1,5 +1,7 @@
 """Check the rows that a caller gives, and plan them, also when they are traced."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
@@ -7,9 +9,23 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 from jaxprefix.binding import is_traced
 from jaxprefix.errors import InputError
 from jaxprefix.models import Architecture, as_tokens
+from jaxprefix.programs.blocks import capacity_for
 from jaxprefix.programs.plan import Plan, plan_tree
 
-__all__ = ["plan_rows"]
+__all__ = ["pad_rows", "plan_rows"]
+
+_WIDTH_STEP = 64
+
+
+def pad_rows(
+    rows: Sequence[Sequence[int] | np.ndarray], width: int | None = None
+) -> tuple[Int[np.ndarray, "B S"], Bool[np.ndarray, "B S"]]:
+    """Pad `rows` on the right to `width`, by default a bucket that holds them, and mask them by their lengths."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(width or capacity_for(int(lengths.max(initial=1)), _WIDTH_STEP)) < lengths[:, None]
+    tokens = np.zeros(mask.shape, int)
+    tokens[mask] = np.concatenate(rows)
+    return tokens, mask
 
 
 def plan_rows(
@@ -62,6 +78,8 @@ def _plan_unseen(tokens: Int[Array, "B S"], mask: Bool[Array, "B S"], read: bool
     plan = plan_tree(places, lengths, np.ones(tokens.shape, bool) if read else None, token_budget)
     flat = tokens.ravel().astype(jnp.int32)
     return plan._replace(
-        microbatches=[part._replace(tokens=flat[part.tokens], targets=flat[part.targets]) for part in plan.microbatches],
+        microbatches=[
+            part._replace(tokens=flat[part.tokens], targets=flat[part.targets]) for part in plan.microbatches
+        ],
         results=jnp.where(mask, plan.results, -1),
     )

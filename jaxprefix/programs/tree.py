@@ -61,7 +61,10 @@ def pull_back(model: Model, nodes: Sequence[Node], temperature: Float[Array, ""]
         pullback = node.pullback or _forward(model, nodes, node, temperature)[2]
         boundaries = [nodes[source].boundary for source in node.sources]
         no_boundary, no_readout = _output_shapes(model, nodes, node, temperature)
-        own = owed.pop(index, None) or _zeros_like(no_boundary), readout_cotangents.get(index) or _zeros_like(no_readout)
+        own = (
+            owed.pop(index, None) or _zeros_like(no_boundary),
+            readout_cotangents.get(index) or _zeros_like(no_readout),
+        )
         sums = [owed.get(source) or _zeros_like(nodes[source].boundary) for source in node.sources]
         grads, sums = passes.backward(pullback, (model.params, boundaries), own, (grads, sums))
         owed.update(zip(node.sources, sums, strict=True))
@@ -71,7 +74,14 @@ def pull_back(model: Model, nodes: Sequence[Node], temperature: Float[Array, ""]
 
 def _arguments(model: Model, nodes: Sequence[Node], node: Node, temperature: Array) -> tuple:
     sources = [nodes[source] for source in node.sources]
-    return model.module, model.params, [s.boundary for s in sources], [s.batch for s in sources], node.batch, temperature
+    return (
+        model.module,
+        model.params,
+        [s.boundary for s in sources],
+        [s.batch for s in sources],
+        node.batch,
+        temperature,
+    )
 
 
 def _forward(model: Model, nodes: Sequence[Node], node: Node, temperature: Array) -> tuple:

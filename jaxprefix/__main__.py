@@ -1,0 +1,5 @@
+"""`python -m jaxprefix`."""
+
+from jaxprefix.cli.main import main
+
+main()

@@ -1,0 +1,18 @@
+"""From files to examples, token ids and batches."""
+
+from jaxprefix.data.files import Row, read_rows
+from jaxprefix.data.order import batch_indices
+from jaxprefix.data.prompts import DataConfig, Example, Prompt, checked_prompt, load_examples
+from jaxprefix.data.tokenizer import Tokenizer
+
+__all__ = [
+    "DataConfig",
+    "Example",
+    "Prompt",
+    "Row",
+    "Tokenizer",
+    "batch_indices",
+    "checked_prompt",
+    "load_examples",
+    "read_rows",
+]

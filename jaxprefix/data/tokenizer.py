@@ -1,0 +1,130 @@
+"""Between text and token ids, with one start token and no text lost at a prompt's end."""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import jinja2
+
+from jaxprefix.checkpoints import read_json
+from jaxprefix.data.prompts import Prompt
+from jaxprefix.errors import InputError
+
+__all__ = ["Tokenizer"]
+
+_GENERATION_CONFIG = "generation_config.json"
+
+
+def _transformers() -> Any:
+    # Only its tokenizers are used, so its advice to install torch does not apply.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    import transformers
+
+    return transformers
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizer:
+    """A Hugging Face tokenizer, and the generation config that names its further end tokens."""
+
+    backend: Any
+    generation_config: Mapping[str, Any]
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise InputError(f"{folder} has no tokenizer files.")
+        try:
+            backend = _transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError, KeyError, ImportError) as error:
+            raise InputError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
+        return cls(backend, read_json(folder / _GENERATION_CONFIG) if (folder / _GENERATION_CONFIG).exists() else {})
+
+    @classmethod
+    def of_characters(cls, texts: Iterable[str]) -> Self:
+        """Make a tokenizer with one token for each character of `texts`, for a model that starts from nothing."""
+        import tokenizers
+
+        symbols = ["<end>", "<unknown>", *sorted(set().union(*texts))]
+        core = tokenizers.Tokenizer(
+            tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, [], unk_token="<unknown>")
+        )
+        core.decoder = tokenizers.decoders.Fuse()
+        backend = _transformers().PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>")
+        return cls(backend, {"eos_token_id": backend.eos_token_id})
+
+    def save(self, folder: Path) -> None:
+        self.backend.save_pretrained(folder)
+        if self.generation_config:
+            (folder / _GENERATION_CONFIG).write_text(json.dumps(self.generation_config, indent=2), encoding="utf-8")
+
+    def __len__(self) -> int:
+        return len(self.backend)
+
+    def render(self, prompt: Prompt, place: str, **template_options: Any) -> str:
+        """The text of a prompt. A chat ends where the assistant is to speak, or go on speaking."""
+        if isinstance(prompt, str):
+            return prompt
+        if not self.backend.chat_template:
+            raise InputError(f"{place}: the prompt is a chat, but the model's tokenizer has no chat template.")
+        begun = prompt[-1]["role"] == "assistant"
+        try:
+            return self.backend.apply_chat_template(
+                prompt,
+                tokenize=False,
+                add_generation_prompt=not begun,
+                continue_final_message=begun,
+                **template_options,
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"{place}: the chat template cannot render this prompt: {error}") from None
+
+    def encode_prompt(self, prompt: Prompt, place: str, **template_options: Any) -> list[int]:
+        """A prompt's ids. The tokenizer adds its start token only to plain text that does not already have one."""
+        text = self.render(prompt, place, **template_options)
+        _check_characters(text, place)
+        has_start = not isinstance(prompt, str) or bool(
+            self.backend.bos_token and text.startswith(self.backend.bos_token)
+        )
+        if ids := self._encode(text, special=not has_start):
+            return ids
+        raise InputError(f"{place}: the prompt has no tokens.")
+
+    def encode_completion(self, prompt_ids: list[int], completion: str, place: str) -> list[int]:
+        """A completion's ids, which never merge with the prompt's last token."""
+        _check_characters(completion, place)
+        alone, tail = self._encode(completion), prompt_ids[-4:]
+        if self.backend.decode(tail + alone) == self.backend.decode(tail) + completion:
+            return alone
+        # SentencePiece puts a space before any text. It does not after a newline, which it never merges.
+        newline, after_newline = self._encode("\n"), self._encode("\n" + completion)
+        return after_newline[len(newline) :] if after_newline[: len(newline)] == newline else alone
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, less special tokens and any ids past the tokenizer's last."""
+        return self.backend.decode([token for token in ids if token < self._size], skip_special_tokens=True)
+
+    def stop_tokens(self, stop_strings: Sequence[str]) -> set[int]:
+        """The end tokens, and every token whose own text holds one of `stop_strings`."""
+        named = self.generation_config.get("eos_token_id")
+        ends = {self.backend.eos_token_id, *(named if isinstance(named, list) else [named])} - {None}
+        texts = (self.decode([token]) for token in range(self._size if stop_strings else 0))
+        return ends | {token for token, text in enumerate(texts) if any(stop in text for stop in stop_strings)}
+
+    @functools.cached_property
+    def _size(self) -> int:
+        return len(self)
+
+    def _encode(self, text: str, *, special: bool = False) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=special, verbose=False)
+
+
+def _check_characters(text: str, place: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place}: the text holds {text[error.start]!a}, which is only half of a character.") from None

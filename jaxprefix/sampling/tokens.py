@@ -1,0 +1,90 @@
+"""Draw a token from logits."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from jaxprefix.errors import InputError
+
+__all__ = ["Sampler", "sample"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """A temperature and the filters that follow it, in transformers' order. See `sample`."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, allowed, is_allowed in (
+            ("temperature", "finite and at least 0", 0 <= self.temperature < math.inf),
+            ("top_k", "at least 0", self.top_k >= 0),
+            ("top_p", "above 0 and at most 1", 0 < self.top_p <= 1),
+            ("min_p", "from 0 to 1", 0 <= self.min_p <= 1),
+        ):
+            if not is_allowed:
+                raise InputError(f"{name} must be {allowed}, got {getattr(self, name)}.")
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def draw(self, logits: Float[Array, "... V"], uniform: Float[Array, "..."]) -> Int[Array, "..."]:
+        """Invert the cumulative distribution at `uniform`, which may be anything from 0 to 1 inclusive."""
+        if self.temperature == 0:
+            return logits.argmax(axis=-1)
+        weights = self._weights(logits)
+        # A parallel prefix sum rounds unevenly, and can step up at a token of weight 0, so those are ruled out.
+        cumulative = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), -1)
+        return (cumulative >= uniform[..., None] * cumulative.max(axis=-1, keepdims=True)).argmax(axis=-1)
+
+    def _weights(self, logits: Float[Array, "... V"]) -> Float[Array, "... V"]:
+        """Unnormalised probabilities: 1 for the likeliest token, and 0 for those that are filtered out."""
+        logits = logits.astype(jnp.float32)
+        weights = jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / self.temperature)
+        if 0 < self.top_k < logits.shape[-1]:
+            weights = jnp.where(logits >= lax.top_k(logits, self.top_k)[0][..., -1:], weights, 0)
+        if self.top_p < 1:
+            weights = jnp.where(weights >= _nucleus_floor(weights, self.top_p), weights, 0)
+        return jnp.where(weights >= self.min_p, weights, 0)
+
+
+def sample(
+    key: PRNGKeyArray,
+    logits: Float[ArrayLike, "... V"],
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+) -> Int[Array, "..."]:
+    """Draw a token for each row of `logits`. A token of probability zero is never drawn.
+
+    Args:
+        temperature: Divides the logits; 0 takes the likeliest token.
+        top_k: Keep the `top_k` likeliest tokens; 0 keeps all.
+        top_p: Then keep the fewest that hold this share of what is left. Like `top_k`, it keeps ties together.
+        min_p: Then keep those at least this many times as likely as the likeliest.
+    """
+    logits = jnp.asarray(logits)
+    return Sampler(temperature, top_k, top_p, min_p).draw(logits, jax.random.uniform(key, logits.shape[:-1]))
+
+
+def _nucleus_floor(weights: Float[Array, "... V"], share: float) -> Float[Array, "... 1"]:
+    """Find the largest weight such that those at least as large hold `share` of the total.
+
+    Positive floats order as their bits do, so it is found a bit at a time, which is far cheaper than a sort.
+    """
+    wanted = share * weights.sum(axis=-1, keepdims=True)
+
+    def try_bit(floor: Array, bit: Array) -> tuple[Array, None]:
+        held = jnp.where(weights >= (floor | bit).view(jnp.float32), weights, 0).sum(axis=-1, keepdims=True)
+        return jnp.where(held >= wanted, floor | bit, floor), None
+
+    bits = 1 << np.arange(29, -1, -1, dtype=np.int32)  # No weight exceeds 1, whose top two bits are 0.
+    return lax.scan(try_bit, jnp.zeros(wanted.shape, jnp.int32), bits)[0].view(jnp.float32)

@@ -1,0 +1,86 @@
+"""What the training loop asks of a task, and the config keys that all tasks share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxprefix.binding import Gradients, Model
+from jaxprefix.settings import Section
+
+__all__ = ["Report", "RunConfig", "Task"]
+
+
+class RunConfig(Section):
+    task: str
+    """What to train."""
+    output_dir: str
+    """The run folder. If it already holds a checkpoint, the run resumes from the latest."""
+    seed: int = Field(default=42, ge=0, lt=2**32)
+    """Seeds random weights, the order of the data and sampling."""
+    max_steps: NonNegativeInt | None = None
+    """The number of optimizer steps. By default, as many as `num_train_epochs` takes."""
+    num_train_epochs: PositiveFloat = 3.0
+    """Passes over the data, if `max_steps` is not set."""
+    save_steps: PositiveInt = 500
+    """Save every this many steps, and at the end."""
+    save_total_limit: PositiveInt | None = None
+    """Keep only this many of the latest checkpoints."""
+    eval_steps: PositiveInt | None = None
+    """Evaluate every this many steps, as well as at step 0 and at the end."""
+    logging_steps: PositiveInt = 10
+    """Keep sample completions every this many steps. Metrics are written at every step."""
+    log_completions: bool = False
+    """Also show those samples in the terminal."""
+    learning_rate: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
+    """How the rate falls to 0 at the last step. `constant` has no warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises from 0."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay, on all but biases and norms."""
+    adam_beta1: float = Field(default=0.9, ge=0, lt=1)
+    """The decay of Adam's first moment."""
+    adam_beta2: float = Field(default=0.999, ge=0, lt=1)
+    """The decay of Adam's second moment."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Clip the gradient to this L2 norm; 0 does not clip."""
+
+
+class Report(NamedTuple):
+    """Numbers to log, and the rows behind them: samples from a step, or an evaluation's predictions."""
+
+    metrics: dict[str, float]
+    rows: list[dict[str, Any]]
+
+
+class Task(Protocol):
+    """Turns batches into gradients. A step's batch and randomness follow from the seed and the step's number."""
+
+    Config: type[RunConfig]
+    max_steps: int
+
+    def __init__(self, config: Any, model_files: Path | None) -> None:
+        """Read and check the data. A resumed run gives the folder that `save_model_files` wrote."""
+
+    def initial_model(self) -> Model:
+        """Load or draw the model of step 0, in arrays of its own."""
+
+    def save_model_files(self, folder: Path) -> None:
+        """Write all but the weights that is needed to use the model."""
+
+    def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
+        """Compute the gradient of the update that follows `step` earlier ones."""
+
+    def evaluate(self, model: Model, step: int, progress: Callable[[int, int], None]) -> Report:
+        """Evaluate on the held-out data, if any, telling `progress` how many rows are done, of how many."""
+
+    def state(self, step: int) -> dict[str, Any]:
+        """What a resume after `step` updates cannot work out again, as JSON."""
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take up a saved `state`."""

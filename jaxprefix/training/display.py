@@ -1,0 +1,58 @@
+"""What a run shows on standard error: a progress bar with the time left, evaluations and samples."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+__all__ = ["Display"]
+
+_HEADLINE = ("loss", "reward", "tokens_saved", "eval/accuracy", "eval/loss", "eval/wer")
+_PROMPT_TAIL = 200  # Characters.
+
+
+class Display:
+    """Where there is no terminal to draw a bar on, a line is printed every `every` steps."""
+
+    def __init__(self, step: int, max_steps: int, every: int) -> None:
+        self._console, self._every = Console(stderr=True, highlight=False, markup=False, emoji=False), every
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=20),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("left  {task.description}", markup=False),
+            console=self._console,
+            speed_estimate_period=600,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("compiling", total=max_steps, completed=step)
+        self._bar.start()
+
+    def evaluating(self, done: int, total: int) -> None:
+        self._bar.update(self._task, description=f"evaluating {done}/{total}")
+
+    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        summary = "  ".join(f"{name} {metrics[name]:.3f}" for name in _HEADLINE if name in metrics)
+        self._bar.update(self._task, completed=step, description=summary)
+        evaluated = any(name.startswith("eval/") for name in metrics)
+        if summary and (evaluated or (self._bar.disable and step % self._every == 0)):
+            task = self._bar.tasks[0]
+            left = f"  {task.time_remaining:.0f} s left" if task.time_remaining else ""
+            self._console.print(f"step {step}/{task.total}  {summary}{left}", soft_wrap=True)
+
+    def samples(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        table = Table("completion", "reward", "advantage")
+        for row in rows:
+            table.add_row(_inert(row["completion"]), f"{row['reward']:.3g}", f"{row['advantage']:.3g}")
+        self._console.print(_inert(rows[0]["prompt"][-_PROMPT_TAIL:]), table, sep="\n")
+
+    def close(self) -> None:
+        self._bar.stop()
+
+
+def _inert(text: str) -> Text:
+    """Show `text` as it is, so that neither rich nor the terminal acts on anything in it."""
+    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text))

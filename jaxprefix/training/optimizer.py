@@ -1,0 +1,42 @@
+"""AdamW and its schedule, as transformers' `Trainer` sets them up."""
+
+import math
+
+import jax
+import optax
+from jaxtyping import PyTree
+
+from jaxprefix.tasks import RunConfig
+
+__all__ = ["build_optimizer", "build_schedule"]
+
+
+def build_schedule(config: RunConfig, max_steps: int) -> optax.Schedule:
+    rate, kind = config.learning_rate, config.lr_scheduler_type
+    warmup = 0 if kind == "constant" else config.warmup_steps
+    remaining = max(max_steps - warmup, 1)
+    decays = {
+        "linear": optax.linear_schedule(rate, 0, remaining),
+        "cosine": optax.cosine_decay_schedule(rate, remaining),
+    }
+    decay = decays.get(kind, optax.constant_schedule(rate))
+    return optax.join_schedules([optax.linear_schedule(0, rate, warmup), decay], [warmup]) if warmup else decay
+
+
+def build_optimizer(config: RunConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """The chain is the same for every config, since checkpoints store its state."""
+
+    def decayed(params: PyTree) -> PyTree:
+        return jax.tree.map_with_path(lambda path, _: path[-1].key not in ("bias", "scale"), params)
+
+    return optax.chain(
+        optax.clip_by_global_norm(config.max_grad_norm or math.inf),
+        optax.adamw(
+            schedule,
+            config.adam_beta1,
+            config.adam_beta2,
+            config.adam_epsilon,
+            weight_decay=config.weight_decay,
+            mask=decayed,
+        ),
+    )
