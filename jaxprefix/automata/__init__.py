@@ -1,5 +1,45 @@
+"""Weighted automata and the losses that sum over their paths: CTC, HMMs and LF-MMI."""
+
+from jaxprefix.automata.acyclic import log_total
+from jaxprefix.automata.arpa import read_arpa
 from jaxprefix.automata.automaton import Automaton, stack
+from jaxprefix.automata.best_path import BestPath, viterbi
 from jaxprefix.automata.ctc import ctc_loss
-from jaxprefix.automata.full_sum import forward_backward
-from jaxprefix.automata.openfst import read_openfst
+from jaxprefix.automata.drawing import draw
+from jaxprefix.automata.full_sum import FullSum, forward_backward
+from jaxprefix.automata.i6 import from_i6
+from jaxprefix.automata.k2 import read_k2
+from jaxprefix.automata.lexicon import pronounce, read_lexicon
+from jaxprefix.automata.lfmmi import lfmmi_loss
+from jaxprefix.automata.ngrams import estimate_ngram
+from jaxprefix.automata.openfst import read_openfst, read_symbols, write_openfst, write_symbols
+from jaxprefix.automata.reachable import restrict
 from jaxprefix.automata.topologies import ctc_graph, hmm_graph
+from jaxprefix.automata.tries import trie
+
+__all__ = [
+    "Automaton",
+    "BestPath",
+    "FullSum",
+    "ctc_graph",
+    "ctc_loss",
+    "draw",
+    "estimate_ngram",
+    "forward_backward",
+    "from_i6",
+    "hmm_graph",
+    "lfmmi_loss",
+    "log_total",
+    "pronounce",
+    "read_arpa",
+    "read_k2",
+    "read_lexicon",
+    "read_openfst",
+    "read_symbols",
+    "restrict",
+    "stack",
+    "trie",
+    "viterbi",
+    "write_openfst",
+    "write_symbols",
+]

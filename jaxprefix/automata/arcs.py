@@ -31,7 +31,7 @@ def check_size(arcs: int, what: str = "the graph") -> None:
 
 def tabulate(arcs: Iterable[tuple]) -> np.ndarray:
     """The arcs as the rows of a checked float64 table, with the fields of `Arc` as its columns."""
-    table = np.fromiter(itertools.starmap(_filled, itertools.islice(arcs, MAX_ARCS + 1)), np.dtype((np.float64, 5)))
+    table = np.fromiter(map(_filled, itertools.islice(arcs, MAX_ARCS + 1)), np.dtype((np.float64, 5)))
     check_size(len(table))
     ranges = {
         "source": (0, MAX_STATE),
@@ -59,5 +59,7 @@ def by_source(arcs: Iterable[Arc]) -> dict[int, list[Arc]]:
     return leaving
 
 
-def _filled(source: int, target: int, label: int, weight: float = 0.0, output: int = 0) -> tuple:
-    return source, target, label, weight, output
+def _filled(arc: tuple) -> tuple:
+    if not 3 <= len(arc) <= 5:
+        raise InputError(f"each arc must be (source, target, label[, weight[, output]]), got {arc}")
+    return (*arc, 0, 0)[:5]

@@ -15,6 +15,7 @@ from jaxprefix.errors import InputError
 
 # The label of an arc that only fills an array up to its size.
 PADDING = -1
+_ARC_PADDING = {"sources": 0, "targets": 0, "labels": PADDING, "outputs": 0, "weights": -np.inf}
 # State numbers below this are kept even if most are unused.
 _KEPT_STATE_NUMBERS = 2**16
 
@@ -61,10 +62,8 @@ class Automaton:
         sources, targets = np.searchsorted(numbers, table[:, :2].T).astype(np.int32)
         labels, outputs = table[:, 2].astype(np.int32), table[:, 4].astype(np.int32)
         layout = plan_shared(sources, targets, labels, len(numbers))
-        fields = sources, targets, labels, outputs, _float32(table[:, 3])
-        return cls(
-            *_padded_arcs(fields, max(len(table), 1)), _spread(initial, numbers), _spread(final, numbers), layout
-        )
+        fields = _padded_arcs((sources, targets, labels, outputs, _float32(table[:, 3])), max(len(table), 1))
+        return cls(**fields, initial=_spread(initial, numbers), final=_spread(final, numbers), layout=layout)
 
     @property
     def is_stack(self) -> bool:
@@ -78,12 +77,12 @@ class Automaton:
         self, *, weights: AnyArray | None = None, initial: AnyArray | None = None, final: AnyArray | None = None
     ) -> "Automaton":
         """The same structure with other weights, which may be traced and differentiated."""
-        given = {"weights": weights, "initial": initial, "final": final}
-        given = {name: values for name, values in given.items() if values is not None}
+        offered = {"weights": weights, "initial": initial, "final": final}
+        given: dict[str, Any] = {name: values for name, values in offered.items() if values is not None}
         for name, values in given.items():
             if np.shape(values) != getattr(self, name).shape:
                 raise InputError(f"{name} must have shape {getattr(self, name).shape}, got {np.shape(values)}")
-        return dataclasses.replace(self, **given)  # type: ignore[arg-type]
+        return dataclasses.replace(self, **given)
 
     def to_arcs(self) -> tuple[list[Arc], dict[int, float], dict[int, float]]:
         """The arcs and the initial and final weights of a single graph, as `from_arcs` takes them."""
@@ -111,15 +110,14 @@ def stack(graphs: Sequence[Automaton], *, min_states: int = 0, min_arcs: int = 0
         raise InputError("stack needs one or more single graphs")
     states = _bucket(max(min_states, *(graph.num_states for graph in graphs)))
     arcs = _bucket(max(min_arcs, *(len(graph.sources) for graph in graphs)))
-    padded = [
-        (
-            *_padded_arcs((graph.sources, graph.targets, graph.labels, graph.outputs, graph.weights), arcs),
-            *(_padded(weights, states, -np.inf) for weights in (graph.initial, graph.final)),
-        )
+    rows = [
+        _padded_arcs([getattr(graph, name) for name in _ARC_PADDING], arcs)
+        | {name: _padded(getattr(graph, name), states, -np.inf) for name in ("initial", "final")}
         for graph in graphs
     ]
-    structures = [tuple(x[fields[2] != PADDING] for x in fields[:3]) for fields in padded]
-    return Automaton(*map(np.stack, zip(*padded, strict=True)), layout=plan_stacked(structures, states))
+    structures = [[row[name][row["labels"] != PADDING] for name in ("sources", "targets", "labels")] for row in rows]
+    fields = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+    return Automaton(**fields, layout=plan_stacked(structures, states))
 
 
 def _check_ends(name: str, weights: Mapping[int, float]) -> None:
@@ -150,5 +148,5 @@ def _padded(values: AnyArray, size: int, fill: float) -> np.ndarray:
     return np.concatenate([values, np.full(size - len(values), fill, values.dtype)])
 
 
-def _padded_arcs(fields: Sequence[AnyArray], size: int) -> list[np.ndarray]:
-    return [_padded(values, size, fill) for values, fill in zip(fields, (0, 0, PADDING, 0, -np.inf), strict=True)]
+def _padded_arcs(fields: Sequence[AnyArray], size: int) -> dict[str, np.ndarray]:
+    return {name: _padded(x, size, fill) for (name, fill), x in zip(_ARC_PADDING.items(), fields, strict=True)}

@@ -16,9 +16,13 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxprefix.automata import wide
 from jaxprefix.automata.checks import check_scores, readable
 from jaxprefix.automata.indexing import shift, take, take_from_row
+from jaxprefix.automata.sharding import batch_sharded, varying
 from jaxprefix.automata.sweep import Frame, sweep
 from jaxprefix.automata.wide import Wide
 from jaxprefix.errors import InputError
+
+# Positions are padded to whole vector registers, which spares every step a scalar remainder loop.
+_VECTOR_WIDTH = 8
 
 
 def ctc_loss(
@@ -40,11 +44,11 @@ def ctc_loss(
     arrays = [
         x if isinstance(x, jax.Array) else np.asarray(x) for x in (logits, logit_paddings, labels, label_paddings)
     ]
-    _check(*arrays, blank_id=blank_id)
+    _check(blank_id, *arrays)
     return _ctc_loss(*arrays, blank_id, zero_infinity)
 
 
-def _check(logits: Any, logit_paddings: Any, labels: Any, label_paddings: Any, blank_id: int) -> None:
+def _check(blank_id: int, logits: Any, logit_paddings: Any, labels: Any, label_paddings: Any) -> None:
     check_scores("logits", logits.shape)
     batch, frames, classes = logits.shape
     if logit_paddings.shape != (batch, frames):
@@ -72,15 +76,17 @@ def _label_faults(labels: Any, present: Any, blank_id: Any, classes: int) -> dic
 
 
 @jax.jit
+@batch_sharded
 def _ctc_loss(
     logits: Array, logit_paddings: Array, labels: Array, label_paddings: Array, blank_id: Array, zero_infinity: Array
 ) -> Array:
-    present, classes = label_paddings == 0, logits.shape[2]
+    present, classes = ~label_paddings.astype(bool), logits.shape[2]
     faults = _label_faults(labels.astype(jnp.float32), present, jnp.float32(blank_id), classes).values()
     valid = ~functools.reduce(jnp.logical_or, faults).any(-1) & (blank_id >= 0) & (blank_id < classes)
     blanks = jnp.full((len(labels), 1), blank_id, jnp.int32)
     columns = jnp.concatenate([blanks, labels.astype(jnp.int32)], 1).clip(0, classes - 1)
-    logits, is_frame = logits.astype(jnp.float32), logit_paddings == 0
+    columns = jnp.pad(columns, [(0, 0), (0, -columns.shape[1] % _VECTOR_WIDTH)])
+    logits, is_frame = logits.astype(jnp.float32), ~logit_paddings.astype(bool)
     if logits.shape[1] == 0:
         logits, is_frame = jnp.pad(logits, [(0, 0), (0, 1), (0, 0)]), jnp.pad(is_frame, [(0, 0), (0, 1)])
     loss = jax.vmap(_sequence_loss)(logits, is_frame, columns, present.sum(-1, jnp.int32))
@@ -93,14 +99,14 @@ def _sequence_loss(logits: Array, is_frame: Array, columns: Array, count: Array)
 
 
 def _forward(logits: Array, is_frame: Array, columns: Array, count: Array) -> tuple[Array, Any]:
-    peak = jnp.max(logits, -1)
-    peak = jnp.where(jnp.isfinite(peak), peak, 0)
+    peak = _peak(logits)
     exponentials = jnp.exp(logits - peak[:, None])
     norms = exponentials.sum(-1)
-    log_total, occupancy = _align(logits, peak, is_frame, columns, count)
-    log_norm = jnp.sum(jnp.where(is_frame, jnp.log(norms), 0))
-    impossible = (log_total == -jnp.inf) & (log_norm < jnp.inf)
-    loss = jnp.where(impossible, jnp.inf, jnp.maximum(log_norm - log_total, 0))
+    log_total, scales, occupancy = _align(logits, is_frame, columns, count)
+    log_norm = jnp.sum(jnp.where(is_frame, peak - scales + jnp.log(norms), 0))
+    overflowed = ~(log_norm < jnp.inf)
+    impossible = (log_total == -jnp.inf) & ~overflowed
+    loss = jnp.select([overflowed, impossible], [jnp.nan, jnp.inf], jnp.maximum(log_norm - log_total, 0))
     return loss, (exponentials, norms, occupancy, columns, is_frame & ~impossible)
 
 
@@ -115,23 +121,26 @@ _sequence_loss.defvjp(_forward, _backward)
 
 def _align(
     logits: Float[Array, "frames classes"],
-    peak: Float[Array, " frames"],
     is_frame: Bool[Array, " frames"],
     columns: Int[Array, " positions"],
     count: Int[Array, ""],
-) -> tuple[Float[Array, ""], Float[Array, "frames positions"]]:
-    """The log of the sum over alignments of `exp(logits - peak)`, and the occupancy of each position's label."""
+) -> tuple[Float[Array, ""], Float[Array, " frames"], Float[Array, "frames positions"]]:
+    """The log of the sum over alignments of `exp(logits - scales)`, those scales, and each label's occupancy."""
     positions = jnp.arange(len(columns), dtype=jnp.int32)
     repeats_next = columns == jnp.roll(columns, -1)
-    # Subtracting the peak from a large logit would round; dividing wide numbers does not.
-    unit = wide.exp(-peak)
+    has_unused_classes = logits.shape[1] > len(columns)
+    if has_unused_classes:  # Keep one class a position.
+        logits, columns = jax.vmap(take_from_row, (None, 0, None))(logits, jnp.arange(len(logits)), columns), positions
+    scales = _peak(logits)
+    # Subtracting a scale from a large logit would round; dividing wide numbers does not.
+    unit = wide.exp(-scales)
     blank_emissions = wide.exp(logits[:, columns[0]]).times(unit)
 
     def advance(carry: tuple[Wide, Wide], t: Frame) -> tuple[Any, Any]:
         blank, label = (x.normalized() for x in carry)
         either = wide.add(blank, label)
         arrived = wide.add(label, wide.where(repeats_next, blank, either).shifted(1))
-        emissions = wide.exp(take_from_row(logits, t, columns)).times(unit.take(t))
+        emissions = wide.exp(logits[t] if has_unused_classes else take_from_row(logits, t, columns)).times(unit.take(t))
         advanced = either.times(blank_emissions.take(t)), arrived.times(emissions)
         held = tuple(wide.where(is_frame[t], new, old) for new, old in zip(advanced, carry, strict=True))
         return held, (label.share_of(either), label.share_of(arrived))
@@ -148,9 +157,14 @@ def _align(
         earlier = blank + moved - from_label, looped + from_label
         return tuple(jnp.where(is_frame[t], new, old) for new, old in zip(earlier, carry, strict=True)), label
 
-    start = wide.exp(jnp.where(positions == 0, 0, -jnp.inf)), wide.exp(jnp.full(len(columns), -jnp.inf, jnp.float32))
-    end, _, occupancy = sweep(advance, turn, retreat, start, len(logits), low_memory=False)
-    return wide.add(*end).take(count).normalized().log(), occupancy
+    start = wide.exp(jnp.where(positions == 0, 0, -jnp.inf)), wide.exp(jnp.full(len(columns), -jnp.inf))
+    end, _, occupancy = sweep(advance, turn, retreat, varying(start, logits), len(logits), low_memory=False)
+    return wide.add(*end).take(count).normalized().log(), scales, occupancy
+
+
+def _peak(logits: Float[Array, "frames n"]) -> Float[Array, " frames"]:
+    peak = jnp.max(logits, -1)
+    return jnp.where(jnp.isfinite(peak), peak, 0)
 
 
 def _by_class(

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxprefix.automata import wide
 from jaxprefix.automata.automaton import Automaton
-from jaxprefix.automata.indexing import segment_sum, shift, take, take_from_row
+from jaxprefix.automata.indexing import by_slot, segment_sum, shift, take, take_from_row
 from jaxprefix.automata.layouts import Banded
 from jaxprefix.automata.sweep import Frame, sweep
 from jaxprefix.automata.wide import Wide
@@ -47,11 +47,15 @@ class _ArcList:
     def advance(self, alpha: Wide, emissions: Wide) -> tuple[Wide, Any]:
         terms = alpha.take(self.graph.sources).times(self.weights).times(emissions)
         arrived = terms.segment_sum(self.graph.targets, self.graph.num_states)
-        return arrived, terms.share_of(arrived.take(self.graph.targets))
+        # The shares are left undivided: on the way back that costs one division a state, not one an arc.
+        return arrived, (
+            terms.in_units(take(arrived.exponent, self.graph.targets)),
+            jnp.maximum(arrived.mantissa, 1e-30),
+        )
 
     def retreat(self, occupancy: Occupancy, shares: Any) -> tuple[Occupancy, Array, Array]:
         """The occupancy a frame earlier, the flow through each arc, and the flow through each of `self.labels`."""
-        flow = take(occupancy, self.graph.targets) * shares
+        flow = take(occupancy / shares[1], self.graph.targets) * shares[0]
         return segment_sum(flow, self.graph.sources, self.graph.num_states), flow, flow
 
     def per_arc(self, flow: Array) -> Float[Array, " arcs"]:
@@ -63,7 +67,7 @@ class _Bands:
 
     def __init__(self, graph: Automaton, layout: Banded):
         self.graph, self.labels = graph, jnp.asarray(layout.labels)
-        weights = jnp.where(layout.arcs >= 0, graph.weights[layout.arcs], -jnp.inf)
+        weights = by_slot(graph.weights, layout.arcs, -jnp.inf)
         self.weights, self.no_flow = [wide.exp(band) for band in weights], jnp.zeros_like(weights)
 
     def advance(self, alpha: Wide, emissions: Wide) -> tuple[Wide, Any]:
@@ -73,7 +77,7 @@ class _Bands:
 
     def retreat(self, occupancy: Occupancy, shares: Any) -> tuple[Occupancy, Array, Array]:
         flows = [occupancy * share for share in shares]
-        return sum(shift(flow, -k) for k, flow in enumerate(flows)), jnp.stack(flows), occupancy
+        return sum((shift(flow, -k) for k, flow in enumerate(flows[1:], 1)), flows[0]), jnp.stack(flows), occupancy
 
     def per_arc(self, flow: Array) -> Float[Array, " arcs"]:
         return flow[self.graph.targets - self.graph.sources, self.graph.targets]

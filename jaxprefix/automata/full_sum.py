@@ -14,6 +14,7 @@ from jaxprefix.automata.automaton import Automaton
 from jaxprefix.automata.checks import check_batch, sanitized_batch
 from jaxprefix.automata.exact import Expectations, Options
 from jaxprefix.automata.layouts import Dense, Sparse
+from jaxprefix.automata.sharding import batch_sharded
 from jaxprefix.errors import InputError
 
 
@@ -48,11 +49,12 @@ def forward_backward(
     """
     if isinstance(leak, jax.core.Tracer) or not 0 <= leak < math.inf:
         raise InputError(f"leak must be a finite, non-negative Python number (static under jit), got {leak}")
-    return _forward_backward(graph, *check_batch(graph, scores, lengths), Options(float(leak), low_memory))
+    return _forward_backward(*check_batch(graph, scores, lengths), graph, options=Options(float(leak), low_memory))
 
 
 @functools.partial(jax.jit, static_argnames="options")
-def _forward_backward(graph: Automaton, scores: Array, lengths: Array, options: Options) -> FullSum:
+@batch_sharded
+def _forward_backward(scores: Array, lengths: Array, graph: Automaton, *, options: Options) -> FullSum:
     frames = scores.shape[1]
     log_total, posteriors = _fused(options, *sanitized_batch(graph, scores, lengths))
     return FullSum(log_total, jax.lax.stop_gradient(posteriors[:, :frames]))

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-def take(x: Array, indices: Int[Array, "..."]) -> Array:
+def take(x: Array, indices: Int[Any, "..."]) -> Array:
     return x.at[indices].get(**IN_BOUNDS)
 
 
@@ -21,10 +21,15 @@ def take_from_row(x: Float[Array, "rows columns"], row: Int[Array, ""], columns:
     return take(x.reshape(-1), jnp.minimum(row, len(x) - 1) * x.shape[1] + columns)
 
 
-def segment_sum(x: Float[Array, "n ..."], segments: Int[Array, " n"], count: int) -> Float[Array, "count ..."]:
+def segment_sum(x: Float[Array, "n ..."], segments: Int[Any, " n"], count: int) -> Float[Array, "count ..."]:
     return jnp.zeros((count, *x.shape[1:]), x.dtype).at[segments].add(x, **IN_BOUNDS)
 
 
 def shift(x: Float[Array, " n"], by: int, fill: float = 0.0) -> Float[Array, " n"]:
     """`x` moved `by` places towards higher indices, or lower ones if `by` is negative."""
     return jax.lax.pad(x, jnp.asarray(fill, x.dtype), [(by, -by, 0)])
+
+
+def by_slot(values: Float[Array, " arcs"], slots: Int[Any, "..."], fill: float) -> Float[Array, "..."]:
+    """One value an arc, arranged as a layout's table of arcs is, with `fill` where that holds -1."""
+    return jnp.where(slots >= 0, values[slots], fill)

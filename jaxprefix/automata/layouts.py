@@ -4,6 +4,7 @@ A layout holds no weights, so these can be replaced and differentiated freely. A
 has the layout `None`, and runs on its list of arcs.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -71,7 +72,7 @@ def plan_shared(sources: Indices, targets: Indices, labels: Indices, states: int
     return Sparse(entries, _rows(entries.of_arc), _rows(sources))
 
 
-def plan_stacked(graphs: list[tuple[Indices, Indices, Indices]], states: int) -> Banded | None:
+def plan_stacked(graphs: Sequence[Sequence[Indices]], states: int) -> Banded | None:
     """One layout for graphs given as sources, targets and labels, with a leading axis that runs over them."""
     steps = np.concatenate([targets - sources for sources, targets, _ in graphs])
     if steps.min(initial=0) < 0 or steps.max(initial=0) >= _BAND_WIDTHS[-1]:

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxprefix.automata.arcs import MAX_WEIGHT
-from jaxprefix.errors import InputError
+from jaxprefix.errors import InputError, UnsupportedError
+
+MAX_LINES = 10_000_000
+MAX_CHARACTERS = 500_000_000
 
 PathLike = str | os.PathLike[str]
 
@@ -42,13 +45,16 @@ def read_lines(path: PathLike) -> Iterator[Line]:
     """Split a UTF-8 file at spaces and tabs. Other white space can be part of a symbol."""
     try:
         with open(path, encoding="utf-8-sig") as file:
-            for number, text in enumerate(file, 1):
-                if not text.isspace():
-                    yield Line(path, number, re.findall(r"[^ \t\n]+", text))
+            text = file.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text; print a binary file as text, or unpack it, first") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+    if len(text) > MAX_CHARACTERS or text.count("\n") > MAX_LINES:
+        raise UnsupportedError(f"{path}: the limit is {MAX_LINES:,} lines and {MAX_CHARACTERS:,} characters")
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield Line(path, number, re.findall(r"[^ \t]+", line))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxprefix.automata.arcs import EPSILON, MAX_ARCS, MAX_LABEL, MAX_STATE, Arc
+from jaxprefix.automata.arcs import EPSILON, MAX_LABEL, MAX_STATE, Arc
 from jaxprefix.automata.automaton import Automaton
 from jaxprefix.automata.lines import Line, PathLike, naming, read_lines
 from jaxprefix.errors import InputError, UnsupportedError
@@ -65,8 +65,6 @@ def read_openfst(
         else:
             hint = f"; if this is right, pass acceptor={not acceptor}" if len(line.fields) <= 5 else ""
             raise line.error(f"an arc has {width} or {width + 1} fields, got {len(line.fields)}{hint}")
-        if len(arcs) > MAX_ARCS:
-            break
     with naming(path):
         if not initial:
             raise InputError("the file holds no arcs and no states")

@@ -6,7 +6,7 @@ invented is tracked. A sequence where that share could matter is computed again 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxprefix.automata import exact
 from jaxprefix.automata.automaton import Automaton
 from jaxprefix.automata.exact import Expectations, Options
-from jaxprefix.automata.indexing import segment_sum, take
+from jaxprefix.automata.indexing import by_slot, segment_sum, take
 from jaxprefix.automata.layouts import Dense, Rows, Sparse
 from jaxprefix.automata.sweep import Frame, sweep
 from jaxprefix.automata.wide import Wide
@@ -23,7 +23,8 @@ from jaxprefix.automata.wide import Wide
 _FLOOR = 1e-30
 _TOLERATED_SHARE = 1e-6
 
-Product = Callable[[Float[Array, "n batch"]], Float[Array, "m batch"]]
+Batched = Float[Array, "n batch"]
+Product = Callable[[Batched], Batched]
 
 
 def expectations(
@@ -40,73 +41,86 @@ def expectations(
     return jax.lax.while_loop(lambda state: ~state[1].all(), redo_one, attempt(graph, scores, lengths, options))[0]
 
 
+class _Backward(NamedTuple):
+    """The carry of the backward scan. Its sums run over the frames passed so far, each divided by its frame's total."""
+
+    beta: Batched
+    exposure: Float[Array, " batch"]  # the sum of ones, which bounds what the floors added
+    landings: Batched  # the sum of beta where a leak lands
+    counts: Batched | None  # the sum of alpha at each arc's source times beta behind its target
+
+
 def attempt(
     graph: Automaton, scores: Float[Array, "batch frames columns"], lengths: Int[Array, " batch"], options: Options
 ) -> tuple[Expectations, Bool[Array, " batch"]]:
     """The scaled pass alone, and for each sequence whether its result can be trusted."""
     assert isinstance(graph.layout, Dense | Sparse)
-    batch, frames, columns = scores.shape
-    entries = graph.layout.entries
-    (weights, weight_scale), (initial, initial_scale), (final, final_scale), (emissions, frame_scales) = map(
-        _exp_below_one, (graph.weights, graph.initial, graph.final, scores)
-    )
-    emissions, initial, final = emissions.transpose(1, 2, 0), initial[:, None], final[:, None]
+    (batch, frames, columns), entries = scores.shape, graph.layout.entries
+    is_frame = jnp.arange(frames)[None] < lengths[:, None]
+    emissions, frame_scales = _exp_below_one(scores)
+    emissions = jnp.where(is_frame[..., None], emissions, 1).transpose(1, 2, 0)
+    weights, weight_scale = _exp_below_one(graph.weights)
+    (initial, final), end_scales = _exp_below_one(jnp.stack([graph.initial, graph.final]))
+    initial, final, jump = initial[:, None], final[:, None], options.leak * jnp.exp(graph.initial)[:, None]
     into_entries, into_sources = _products(graph, graph.layout, weights)
-    jump = options.leak * jnp.exp(graph.initial)[:, None]
+    # A dense graph's arcs are counted fastest by one product over all frames, which must then be kept.
+    count_at_once = options.count_arcs and isinstance(graph.layout, Dense) and not options.low_memory
 
-    def leaked(alpha: Array) -> Array:
+    def leaked(alpha: Batched) -> Batched:
         return alpha + jump if options.leak else alpha
 
-    def unleaked(beta: Array) -> Array:
-        return _rescaled(beta + jnp.sum(jump * beta, 0, keepdims=True) if options.leak else beta)[0]
+    def unleaked(beta: Batched) -> Batched:
+        return _rescaled(beta + jnp.sum(jump * (beta + _FLOOR), 0, keepdims=True) if options.leak else beta)[0]
 
-    def advance(carry: tuple[Array, Wide], t: Frame) -> tuple[Any, Any]:
+    def closing(alpha: Batched) -> Float[Array, " batch"]:
+        return jnp.sum(leaked(alpha) * (final + _FLOOR), 0)
+
+    def advance(carry: tuple[Batched, Wide], t: Frame) -> tuple[Any, Any]:
         alpha, total = carry
         entered = into_entries(leaked(alpha)) * take(emissions[t], entries.labels)
         arrived = entered if entries.states is None else segment_sum(entered, entries.states, graph.num_states)
-        arrived, scale = _rescaled(arrived + _FLOOR)
+        arrived, scale = _rescaled(arrived)
         total = Wide(total.mantissa * jnp.where(t < lengths, scale, 1), total.exponent).normalized()
         saved = entered, leaked(alpha) if options.count_arcs else None
         return (jnp.where(t < lengths[None], arrived, alpha), total), saved
 
-    def closing(alpha: Array) -> Array:
-        return jnp.sum(leaked(alpha) * (final + _FLOOR), 0)
+    def turn(carry: tuple[Batched, Wide]) -> _Backward:
+        inverse, beta = 1 / closing(carry[0]), jnp.broadcast_to(final, carry[0].shape)
+        counts = jnp.zeros((len(weights), batch), jnp.float32) if options.count_arcs and not count_at_once else None
+        return _Backward(unleaked(beta), inverse, beta * inverse[None], counts)
 
-    def turn(carry: tuple[Array, Wide]) -> Any:
-        inverse, beta = 1 / closing(carry[0]), jnp.broadcast_to(final + _FLOOR, carry[0].shape)
-        counts = jnp.zeros((len(weights), batch), jnp.float32) if options.count_arcs else None
-        return unleaked(beta), inverse, beta * inverse[None], counts
-
-    def retreat(carry: Any, t: Frame, saved: Any) -> tuple[Any, Array]:
+    def retreat(carry: _Backward, t: Frame, saved: Any) -> tuple[_Backward, Any]:
         (beta, exposure, landings, counts), (entered, alpha) = carry, saved
         ahead = beta if entries.states is None else take(beta, entries.states)
         posteriors = segment_sum(entered * ahead, entries.labels, columns)
         inverse = jnp.where(t < lengths, 1 / posteriors.sum(0), 0)[None]
         ahead *= take(emissions[t], entries.labels)
-        earlier = into_sources(ahead) + _FLOOR
+        earlier = into_sources(ahead)
         if options.leak:
             landings += earlier * inverse
-        if options.count_arcs:
+        if counts is not None:
             counts += take(alpha, graph.sources) * take(ahead * inverse, entries.of_arc)
-        beta = jnp.where(t < lengths[None], unleaked(earlier), beta)
-        return (beta, exposure + inverse[0], landings, counts), posteriors * inverse
+        carry = _Backward(
+            jnp.where(t < lengths[None], unleaked(earlier), beta), exposure + inverse[0], landings, counts
+        )
+        return carry, (posteriors * inverse, (ahead * inverse, alpha) if count_at_once else None)
 
-    alpha, scale = _rescaled(jnp.broadcast_to(initial + _FLOOR, (graph.num_states, batch)))
+    alpha, scale = _rescaled(jnp.broadcast_to(initial, (graph.num_states, batch)))
     start = alpha, Wide(scale, jnp.zeros_like(scale)).normalized()
-    (alpha, total), (beta, exposure, landings, counts), posteriors = sweep(
-        advance, turn, retreat, start, frames, options.low_memory
-    )
-    opening = jnp.sum(initial * beta, 0)
-    scales = jnp.sum(jnp.where(jnp.arange(frames)[None] < lengths[:, None], frame_scales + weight_scale, 0), 1)
+    (alpha, total), back, (posteriors, factors) = sweep(advance, turn, retreat, start, frames, options.low_memory)
+    counts = None if back.counts is None else back.counts.T
+    if count_at_once:
+        counts = jnp.einsum("teb,tsb->bes", *factors, precision="highest")[:, entries.of_arc, graph.sources]
+    opening = jnp.sum(initial * back.beta, 0)
+    scales = end_scales.sum() + jnp.where(is_frame, frame_scales + weight_scale, 0).sum(1)
     result = Expectations(
-        log_total=total.log() + jnp.log(closing(alpha)) + initial_scale + final_scale + scales,
+        log_total=total.log() + jnp.log(closing(alpha)) + scales,
         scores=posteriors.transpose(2, 0, 1),
-        weights=(counts * weights[:, None]).T if options.count_arcs else None,
-        initial=(initial * beta / opening[None] + jump * landings).T,
+        weights=None if counts is None else counts * weights[None],
+        initial=(initial * back.beta / opening[None] + jump * back.landings).T,
         final=(leaked(alpha) * final / closing(alpha)[None]).T,
     )
-    # Each floor adds `_FLOOR` times a rescaled vector's sum to a frame's total, whose inverse `exposure` has summed.
-    return result, _FLOOR * (1 + jump.sum()) * (exposure + 1 / opening) < _TOLERATED_SHARE
+    return result, _FLOOR * (1 + jump.sum()) * (back.exposure + 1 / opening) < _TOLERATED_SHARE
 
 
 def _exp_below_one(x: Float[Array, "*rest n"]) -> tuple[Float[Array, "*rest n"], Float[Array, "*rest"]]:
@@ -115,9 +129,10 @@ def _exp_below_one(x: Float[Array, "*rest n"]) -> tuple[Float[Array, "*rest n"],
     return jnp.exp(x - peak[..., None]), peak
 
 
-def _rescaled(x: Float[Array, "n batch"]) -> tuple[Float[Array, "n batch"], Float[Array, " batch"]]:
-    total = x.sum(0)
-    return x * (1 / total)[None], total
+def _rescaled(x: Batched) -> tuple[Batched, Float[Array, " batch"]]:
+    """Add the floor and divide by the sum, which is returned too."""
+    total = x.sum(0) + len(x) * _FLOOR
+    return (x + _FLOOR) * (1 / total)[None], total
 
 
 def _products(graph: Automaton, layout: Dense | Sparse, weights: Float[Array, " arcs"]) -> tuple[Product, Product]:
@@ -137,6 +152,11 @@ def _dense_product(matrix: Float[Array, "m n"]) -> Product:
 
 
 def _sparse_product(rows: Rows, weights: Float[Array, " arcs"], reads: Any, size: int) -> Product:
-    slots = list(zip(reads[rows.arcs], jnp.where(rows.arcs >= 0, weights[rows.arcs], 0), strict=True))
-    # Unrolled terms fuse into one pass; a gather followed by a reduction is several times slower.
-    return lambda x: segment_sum(sum(take(x, read) * weight[:, None] for read, weight in slots), rows.owners, size)
+    slots = list(zip(reads[rows.arcs], by_slot(weights, rows.arcs, 0), strict=True))
+
+    def product(x: Batched) -> Batched:
+        # Unrolled terms fuse into one pass; a gather followed by a reduction is several times slower.
+        terms = [take(x, read) * weight[:, None] for read, weight in slots]
+        return segment_sum(sum(terms[1:], terms[0]), rows.owners, size)
+
+    return product

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
+from jaxprefix.automata.sharding import varying
+
 Frame = Int[Array, ""]
 
 
@@ -34,7 +36,7 @@ def sweep(
     if not low_memory:
         times = jnp.arange(frames, dtype=jnp.int32)
         end, saved = jax.lax.scan(advance, start, times)
-        return end, *retreat_over(turn(end), times, saved)
+        return end, *retreat_over(varying(turn(end), end), times, saved)
 
     def advance_block(carry: Any, times: Array) -> tuple[Any, Any]:
         return jax.lax.scan(lambda carry, t: (advance(carry, t)[0], None), carry, times)[0], carry
@@ -46,5 +48,5 @@ def sweep(
     width = math.isqrt(frames)
     blocks = jnp.arange(math.ceil(frames / width) * width, dtype=jnp.int32).reshape(-1, width)
     end, checkpoints = jax.lax.scan(advance_block, start, blocks)
-    beginning, outputs = jax.lax.scan(retreat_block, turn(end), (blocks, checkpoints), reverse=True)
+    beginning, outputs = jax.lax.scan(retreat_block, varying(turn(end), end), (blocks, checkpoints), reverse=True)
     return end, beginning, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:frames], outputs)

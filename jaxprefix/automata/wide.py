@@ -34,9 +34,11 @@ class Wide(NamedTuple):
         return Wide(self.mantissa * other.mantissa, self.exponent + other.exponent)
 
     def in_units(self, exponent: Float[Array, "..."]) -> Float[Array, "..."]:
-        """This number divided by `2**exponent`, as a plain float."""
-        biased = jnp.clip(self.exponent - exponent + _BIAS, 0, 2 * _BIAS).astype(jnp.int32)
-        return self.mantissa * jax.lax.bitcast_convert_type(biased << _MANTISSA_BITS, jnp.float32)
+        """This number divided by `2**exponent`, as a plain float; it must be small enough for one."""
+        # Adding 2**23 leaves a whole number in a float's low bits, at a fraction of the cost of a conversion.
+        biased = _larger(self.exponent - exponent, -_BIAS) + (2**_MANTISSA_BITS + _BIAS)
+        power = jax.lax.bitcast_convert_type(biased, jnp.int32) << _MANTISSA_BITS
+        return self.mantissa * jax.lax.bitcast_convert_type(power, jnp.float32)
 
     def share_of(self, total: "Wide") -> Float[Array, "..."]:
         """This number divided by `total`, as a plain float."""
@@ -70,17 +72,23 @@ class Wide(NamedTuple):
 
 
 def exp(x: Float[Array, "..."]) -> Wide:
-    """`e**x`, taking anything at or below -1e30 for `-inf`."""
-    exponent = jnp.maximum(jnp.floor(x * math.log2(math.e)), ZERO_EXPONENT)
+    """`e**x`, taking anything at or below -1e30 for `-inf`. So is NaN, which callers must look for themselves."""
+    x = x.astype(jnp.float32)
+    exponent = _larger(jnp.floor(x * math.log2(math.e)), ZERO_EXPONENT)
     for part in _LN2_PARTS:
         x = x - exponent * part
-    return Wide(jnp.exp(jnp.clip(x, -1, 1)), exponent)
+    return Wide(jnp.exp(jnp.where(jnp.abs(x) < 1, x, 0)), exponent)
 
 
 def add(*terms: Wide) -> Wide:
-    top = functools.reduce(jnp.maximum, [term.exponent for term in terms])
+    top = functools.reduce(_larger, [term.exponent for term in terms])
     return Wide(functools.reduce(jnp.add, [term.in_units(top) for term in terms]), top)
 
 
 def where(condition: Bool[Array, "..."], x: Wide, y: Wide) -> Wide:
     return Wide(jnp.where(condition, x.mantissa, y.mantissa), jnp.where(condition, x.exponent, y.exponent))
+
+
+def _larger(x: Float[Array, "..."], y: Float[Array, "..."] | float) -> Float[Array, "..."]:
+    """One instruction, where `jnp.maximum` takes several to propagate NaN."""
+    return jnp.where(x > y, x, y)
