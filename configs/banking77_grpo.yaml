@@ -29,12 +29,13 @@ data:
 reward_funcs: [exact_match]
 stop_strings: ["\n"]
 max_completion_length: 8
-num_generations: 8
-per_device_train_batch_size: 256
+num_generations: 16
+per_device_train_batch_size: 512
+temperature: 1.2
 token_budget: 2048
 
-max_steps: 50
+max_steps: 40
 learning_rate: 3e-5
 lr_scheduler_type: linear
-save_steps: 25
+save_steps: 20
 save_total_limit: 2

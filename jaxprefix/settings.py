@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
 import yaml
+from pydantic.fields import FieldInfo
 
 from jaxprefix.errors import InputError
 from jaxprefix.text import read_text
@@ -34,11 +35,11 @@ class Section(pydantic.BaseModel):
             raise InputError("\n".join(cls._explain(fault, places) for fault in error.errors())) from None
 
     @classmethod
-    def keys(cls) -> Iterator[tuple[str, pydantic.fields.FieldInfo]]:
+    def dotted_keys(cls) -> Iterator[tuple[str, FieldInfo]]:
         """Every dotted key, with its field."""
         for name, field in cls.model_fields.items():
             if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-                yield from ((f"{name}.{key}", inner) for key, inner in field.annotation.keys())  # noqa: SIM118
+                yield from ((f"{name}.{key}", inner) for key, inner in field.annotation.dotted_keys())
             else:
                 yield name, field
 
@@ -47,7 +48,7 @@ class Section(pydantic.BaseModel):
         key = ".".join(part for part in fault["loc"] if isinstance(part, str))
         if fault["type"] == "extra_forbidden":
             key = next(iter(flatten({key: fault["input"]})), key)
-            message = f"there is no key {key!r}.{suggest(key, list(dict(cls.keys())))}"
+            message = f"there is no key {key!r}.{suggest(key, list(dict(cls.dotted_keys())))}"
         elif fault["type"] == "missing":
             message = f"{key} must be set."
         elif fault["type"] == "value_error":
@@ -77,7 +78,7 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """Read a config file into its values, and the file and line of each dotted key."""
     text, places = read_text(path, max_bytes=2**20), dict[str, str]()
 
-    def locate(node: yaml.Node, prefix: str) -> None:
+    def locate(node: yaml.Node | None, prefix: str) -> None:
         for name, value in node.value if isinstance(node, yaml.MappingNode) and prefix.count(".") < 3 else ():
             key, place = f"{prefix}{name.value}", f"{path}:{name.start_mark.line + 1}"
             if places.setdefault(key, place) is not place:

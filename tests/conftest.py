@@ -15,3 +15,12 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not beside the checkout")
     return folder
+
+
+@pytest.fixture
+def compilations():
+    """A function that counts the programs compiled since the test began."""
+    from jaxprefix.training.logs import counting_compilations
+
+    with counting_compilations() as count:
+        yield count

@@ -1,6 +1,5 @@
 """Gradients that remember their weights, and the update that accepts no others."""
 
-import functools
 from typing import Self
 
 import jax
@@ -66,12 +65,15 @@ def _update(
     valid: Bool[Array, ""],
 ) -> tuple[PyTree, optax.OptState, PyTree, Bool[Array, ""]]:
     def step(params: PyTree, opt_state: optax.OptState, versions: PyTree) -> tuple[PyTree, optax.OptState, PyTree]:
-        updates, opt_state = optimizer.update(grads, opt_state, params)
+        with jax.numpy_dtype_promotion("standard"):  # optax's Adam raises a float to an integer power.
+            updates, opt_state = optimizer.update(grads, opt_state, params)
         return optax.apply_updates(params, updates), opt_state, jax.tree.map(lambda version: version + 1, versions)
 
-    applied = functools.reduce(jnp.logical_and, (jnp.isfinite(g).all() for g in jax.tree.leaves(grads)), valid)
+    # 0 * x is 0 for finite x and NaN otherwise; unlike `isfinite(x).all()`, its sum needs no array of flags.
+    applied = valid & (sum((0 * g).sum(dtype=jnp.float32) for g in jax.tree.leaves(grads)) == 0)
     # Zeroing a bad gradient would not do: momentum and weight decay would still move the weights.
-    return *lax.cond(applied, step, lambda *state: state, params, opt_state, versions), applied
+    params, opt_state, versions = lax.cond(applied, step, lambda *state: state, params, opt_state, versions)
+    return params, opt_state, versions, applied
 
 
 _update_into_copy = jax.jit(_update, static_argnums=0)

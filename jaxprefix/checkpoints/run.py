@@ -52,7 +52,8 @@ class RunFolder:
         record = read_json(self.checkpoints / str(step) / "record" / "metadata")
         if record.get("format") != FORMAT:
             raise UnsupportedError(
-                f"{self.path} has the format {record.get('format')}, and this release reads {FORMAT}. Upgrade jaxprefix."
+                f"{self.path} has the format {record.get('format')}, and this release reads format {FORMAT}. "
+                "Upgrade jaxprefix."
             )
         return record
 
@@ -66,8 +67,8 @@ class RunFolder:
         step = steps[-1] if step is None else step
         module = read_module(self.model_files)
         params = self._read(step, "params", jax.eval_shape(module.init_params, jax.random.key(0)))
-        versions = self.record(step)["versions"]
-        return Model.create(module, params, jax.tree.structure(params).unflatten(map(versions.get, leaf_names(params))))
+        versions = map(self.record(step)["versions"].get, leaf_names(params))
+        return Model.create(module, params, jax.tree.unflatten(jax.tree.structure(params), versions))
 
     def read_optimizer(self, step: int, shapes: optax.OptState) -> optax.OptState:
         return self._read(step, "optimizer", shapes)

@@ -1,7 +1,7 @@
 """A decoder-only transformer, scanned and rematerialised over its layers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import flax.linen as nn
 import jax
@@ -14,12 +14,12 @@ from jaxprefix.binding import is_traced
 from jaxprefix.errors import InputError
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.layers import AfterAttention, BeforeAttention, rms_norm
-from jaxprefix.models.layout import DenseLayout, Layout
+from jaxprefix.models.layout import ATTENDED, DenseLayout, Layout
 
 __all__ = ["Decoder", "as_tokens"]
 
 
-def as_tokens(tokens: Int[ArrayLike, "..."], ndim: int) -> Int[np.ndarray | Array, "..."]:
+def as_tokens(tokens: Int[ArrayLike, "..."] | Sequence[int], ndim: int) -> Int[np.ndarray | Array, "..."]:
     """Check that `tokens` are integers with `ndim` axes, and bring them to the host unless they are traced."""
     array = jnp.asarray(tokens) if is_traced(tokens) else np.asarray(tokens)
     if array.ndim != ndim or (array.size and not jnp.issubdtype(array.dtype, jnp.integer)):
@@ -43,10 +43,13 @@ class Decoder(nn.Module):
         before, after = _pure(BeforeAttention(arch, parent=None)), _pure(AfterAttention(arch, parent=None))
         turns = arch.rope.turns(layout.positions)
 
-        @functools.partial(jax.checkpoint, prevent_cse=False)
+        @functools.partial(
+            jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(ATTENDED)
+        )
         def layer(x: Array, visit: tuple[PyTree, PyTree]) -> tuple[Array, PyTree]:
             params, memory = visit
-            attended, kept = layout.attend(*layout.map(before, params["before"], x, turns), memory)
+            q, k, v = layout.map(before, params["before"], x, turns)
+            attended, kept = layout.attend(q, k, v, memory)
             return layout.map(after, params["after"], x, attended), kept
 
         x = embedding.at[tokens].get(mode="fill", wrap_negative_indices=False)

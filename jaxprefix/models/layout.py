@@ -6,9 +6,13 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, PyTree
 
-__all__ = ["DenseLayout", "Layout"]
+__all__ = ["ATTENDED", "DenseLayout", "Layout"]
+
+# Beside its input, a layer keeps for its backward pass only what is given this `checkpoint_name`.
+ATTENDED = "attended"
 
 
 class Layout(Protocol):
@@ -50,4 +54,4 @@ class DenseLayout:
         return function(params, *inputs)
 
     def attend(self, q: Array, k: Array, v: Array, memory: None) -> tuple[Array, None]:
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True), None
+        return checkpoint_name(jax.nn.dot_product_attention(q, k, v, is_causal=True), ATTENDED), None

@@ -21,7 +21,7 @@ def to_hf_tensors(model: Model, tree: PyTree | None = None) -> dict[str, Array]:
 
     A tied head has no tensor of its own.
     """
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for path, leaf in traverse_util.flatten_dict(model.params if tree is None else tree).items():
         parts = [part.T for part in leaf] if path[0] == "layers" else [leaf]
         tensors.update(zip(_names(model.module, path), parts, strict=True))

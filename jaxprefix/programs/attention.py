@@ -6,18 +6,20 @@ its deepest ancestor among the keys, its anchor, and sees key `j` exactly when `
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxprefix.models.layout import ATTENDED
 from jaxprefix.programs.blocks import add_block, block_size, for_blocks, get_block, set_block
 
 __all__ = ["KeysValues", "Reach", "attend", "attend_with_normaliser"]
 
-_QUERIES = 128
+_QUERIES = 256
 _KEYS = 128
 
 KeysValues = tuple[Float[Array, "G K d"], Float[Array, "G K d"]]
@@ -106,8 +108,8 @@ def attend(
     return attend_with_normaliser(q, sources, reaches, count)[0]
 
 
-def _attend_forward(*inputs: Array) -> tuple[Array, tuple]:
-    output, normaliser = attend_with_normaliser(*inputs)
+def _attend_forward(*inputs: Any) -> tuple[Array, tuple]:
+    output, normaliser = (checkpoint_name(x, ATTENDED) for x in attend_with_normaliser(*inputs))
     return output, (*inputs, output, normaliser)
 
 

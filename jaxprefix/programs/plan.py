@@ -2,10 +2,10 @@
 
 import dataclasses
 import itertools
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxprefix.errors import InputError
 from jaxprefix.programs.blocks import capacity_for
@@ -31,14 +31,14 @@ class Microbatch(NamedTuple):
             It is -1 for a root, whose parent is the last token of the enclosing program.
     """
 
-    tokens: Int[np.ndarray, " T"]
-    positions: Int[np.ndarray, " T"]
-    ends: Int[np.ndarray, " T"]
-    anchors: Int[np.ndarray, "sources T"]
-    size: Int[np.ndarray, ""]
-    targets: Int[np.ndarray, " T"]
-    read_from: Int[np.ndarray, " T"]
-    reads: Int[np.ndarray, ""]
+    tokens: Int[Array, " T"]
+    positions: Int[Array, " T"]
+    ends: Int[Array, " T"]
+    anchors: Int[Array, "sources T"]
+    size: Int[Array, ""]
+    targets: Int[Array, " T"]
+    read_from: Int[Array, " T"]
+    reads: Int[Array, ""]
 
 
 class Plan(NamedTuple):
@@ -52,7 +52,7 @@ class Plan(NamedTuple):
 
     microbatches: list[Microbatch]
     sources: list[tuple[int, ...]]
-    results: Int[np.ndarray, "B S"]
+    results: Int[np.ndarray | Array, "B S"]
     tips: Int[np.ndarray, "microbatches B"]
 
 
@@ -123,8 +123,8 @@ def plan_tree(
     def slots(found: np.ndarray, span: range) -> np.ndarray:
         return np.where(found < 0, -1, runs_before[found] - runs_before[span.start])
 
-    def padded(values: np.ndarray, fill: int = 0) -> np.ndarray:
-        return np.pad(values, (0, capacity - len(values)), constant_values=fill).astype(np.int32)
+    def padded(values: np.ndarray, fill: int = 0) -> Any:
+        return _int32(np.pad(values, (0, capacity - len(values)), constant_values=fill))
 
     microbatches, sources, result_of = [], [], np.full(len(nodes) + 1, -1)
     starts = [span.start for span in spans]
@@ -143,11 +143,11 @@ def plan_tree(
                 tokens=padded(tokens[tree.rows[run], tree.depths[run]]),
                 positions=padded(tree.depths[run]),
                 ends=padded(slots(np.minimum(tree.ends[run], span.stop), span)),
-                anchors=np.array([padded(row, fill=-1) for row in anchors], np.int32).reshape(-1, capacity),
-                size=np.array(len(run), np.int32),
+                anchors=_int32(np.reshape([padded(row, fill=-1) for row in anchors], (-1, capacity))),
+                size=_int32(len(run)),
                 targets=padded(tokens[tree.rows[read], tree.depths[read]]),
                 read_from=padded(read_from),
-                reads=np.array(len(read), np.int32),
+                reads=_int32(len(read)),
             )
         )
         sources.append(tuple(earlier))
@@ -163,3 +163,8 @@ def _cut(running_totals: list[Int[np.ndarray, " N+1"]], budget: int) -> list[ran
     while cuts[-1] < len(running_totals[0]) - 1:
         cuts.append(min(int(np.searchsorted(sums, sums[cuts[-1]] + budget, "right")) - 1 for sums in running_totals))
     return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
+
+
+def _int32(values: np.ndarray | int) -> Any:
+    """A host array, for a field that will be sent to the device."""
+    return np.asarray(values, np.int32)

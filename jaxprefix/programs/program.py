@@ -49,7 +49,7 @@ class Replay(struct.PyTreeNode):
             BindingError: If `model` is not, in its present state, the one that was replayed.
         """
         program = self._program._checked(model, "replay")
-        given = Readout(cotangent, np.zeros(self.entropy.shape, np.float32) if entropy is None else entropy)
+        given = cotangent, np.zeros(self.entropy.shape, np.float32) if entropy is None else entropy
         for array in given:
             if np.shape(array) != self.logprobs.shape:
                 raise InputError(f"A cotangent must have the shape {self.logprobs.shape}, got {np.shape(array)}.")

@@ -33,7 +33,7 @@ def plan_rows(
     tokens: Int[ArrayLike, "B S"],
     mask: Bool[ArrayLike, "B S"],
     *,
-    start: Int[ArrayLike, ""],
+    start: Int[Array, ""] | int,
     read: bool,
     gaps: bool,
     token_budget: int | None,

@@ -86,5 +86,5 @@ def _nucleus_floor(weights: Float[Array, "... V"], share: float) -> Float[Array,
         held = jnp.where(weights >= (floor | bit).view(jnp.float32), weights, 0).sum(axis=-1, keepdims=True)
         return jnp.where(held >= wanted, floor | bit, floor), None
 
-    bits = 1 << np.arange(29, -1, -1, dtype=np.int32)  # No weight exceeds 1, whose top two bits are 0.
+    bits = 1 << jnp.arange(29, -1, -1, dtype=jnp.int32)  # No weight exceeds 1, whose top two bits are 0.
     return lax.scan(try_bit, jnp.zeros(wanted.shape, jnp.int32), bits)[0].view(jnp.float32)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxprefix.binding import Model
@@ -47,7 +48,7 @@ class Completer:
         check_ids(self._arch, ids, place, f"the prompt, with {self._max_new_tokens} new tokens,", self._max_new_tokens)
         return ids
 
-    def __call__(self, key: PRNGKeyArray, model: Model, prompts: list[list[int]], **options: Any) -> list[Completion]:
+    def __call__(self, key: PRNGKeyArray, model: Model, prompts: Sequence[np.ndarray | list[int]], **options: Any) -> list[Completion]:
         """Complete `prompts`, with the `options` of `generate`."""
         drawn = generate(
             key, model, prompts, max_new_tokens=self._max_new_tokens, stop_tokens=self._stop_tokens, **options

@@ -56,6 +56,5 @@ def _find(config: str | Path) -> Path:
         return path
     if (name := str(config).removesuffix(".yaml")) in bundled:
         return bundled[name]
-    raise InputError(
-        f"There is no config file {config}, and the bundled configs are {', '.join(bundled)}.{suggest(name, [*bundled])}"
-    )
+    known = f"the bundled configs are {', '.join(bundled)}.{suggest(name, [*bundled])}"
+    raise InputError(f"There is no config file {config}, and {known}")

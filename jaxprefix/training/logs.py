@@ -1,14 +1,16 @@
 """A run's files of metrics, samples and predictions, and its TensorBoard curves."""
 
+import contextlib
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 from tensorboardX import SummaryWriter
 
-__all__ = ["Logs"]
+__all__ = ["Logs", "counting_compilations"]
 
 
 class Logs:
@@ -36,6 +38,22 @@ class Logs:
 
     def close(self) -> None:
         self._curves.close()
+
+
+@contextlib.contextmanager
+def counting_compilations() -> Iterator[Callable[[], int]]:
+    """Yield a function that says how many programs XLA has compiled since."""
+    seen: list[bool] = []
+
+    def listen(event: str, duration_secs: float, **_: object) -> None:
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(True)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen.__len__
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def _write(path: Path, mode: str, rows: Iterable[Mapping[str, Any]]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from jaxprefix.errors import InputError
 from jaxprefix.tasks import TASKS, RunConfig, Task
 from jaxprefix.training.config import check_resumable, load_config
 from jaxprefix.training.display import Display
-from jaxprefix.training.logs import Logs
+from jaxprefix.training.logs import Logs, counting_compilations
 from jaxprefix.training.optimizer import build_optimizer, build_schedule
 
 __all__ = ["train"]
@@ -75,7 +75,7 @@ def _run(config: RunConfig, task: Task, run: RunFolder, model: Model, saved_step
         Saver(run, config.save_total_limit) as saver,
         contextlib.closing(Logs(run.path, first)) as logs,
         contextlib.closing(Display(saved_step or 0, task.max_steps, config.logging_steps)) as display,
-        _counting_compilations() as compilations,
+        counting_compilations() as compilations,
     ):
         for step in range(first, task.max_steps + 1):
             metrics: dict[str, float] = {}
@@ -114,18 +114,3 @@ def _check_unused(run: RunFolder) -> None:
             raise InputError(
                 f"{run.path} is not a run folder, and its {name} would be overwritten. Set another output_dir."
             )
-
-
-@contextlib.contextmanager
-def _counting_compilations() -> Iterator[Callable[[], int]]:
-    seen: list[bool] = []
-
-    def listen(event: str, duration_secs: float, **_: object) -> None:
-        if event == "/jax/core/compile/backend_compile_duration":
-            seen.append(True)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen.__len__
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,8 +1,7 @@
 """AdamW and its schedule, as transformers' `Trainer` sets them up."""
 
-import math
-
 import jax
+import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
@@ -26,11 +25,16 @@ def build_schedule(config: RunConfig, max_steps: int) -> optax.Schedule:
 def build_optimizer(config: RunConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
     """The chain is the same for every config, since checkpoints store its state."""
 
+    def clipped(grads: PyTree, _: PyTree) -> PyTree:
+        # optax.clip_by_global_norm divides each leaf, and XLA then keeps a second copy of the gradient.
+        scale = jnp.minimum(1, config.max_grad_norm / (optax.tree.norm(grads) + 1e-6))
+        return optax.tree.scale(scale, grads) if config.max_grad_norm else grads
+
     def decayed(params: PyTree) -> PyTree:
         return jax.tree.map_with_path(lambda path, _: path[-1].key not in ("bias", "scale"), params)
 
     return optax.chain(
-        optax.clip_by_global_norm(config.max_grad_norm or math.inf),
+        optax.stateless(clipped),
         optax.adamw(
             schedule,
             config.adam_beta1,

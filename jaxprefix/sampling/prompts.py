@@ -14,7 +14,7 @@ from jaxprefix.programs import pad_rows
 from jaxprefix.programs.blocks import capacity_for
 from jaxprefix.programs.plan import plan_tree
 from jaxprefix.programs.tree import grow
-from jaxprefix.sampling.decode import ROWS, Completions, decode
+from jaxprefix.sampling.loop import ROWS, Completions, decode
 from jaxprefix.sampling.tokens import Sampler
 
 __all__ = ["generate"]

@@ -50,7 +50,7 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _StepLayout:
-    """One token for each of `count` distinct live rows, packed at the front: `rows[i]` is at `i`, row `r` at `places[r]`."""
+    """One token for each of `count` distinct live rows, packed: `rows[i]` is at `i`, and row `r` at `places[r]`."""
 
     positions: Int[Array, " R"]
     memory: tuple[Int[Array, " L"], list[KeysValues]]

@@ -1,0 +1,56 @@
+import pytest
+import tokenizers
+import transformers
+
+from jaxprefix import InputError
+from jaxprefix.data import Tokenizer
+
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}{{ ':' if add_generation_prompt }}"
+
+
+def tokenizer(space=" "):
+    """It adds a start token, and merges a space into "yes" and "no". With "▁" it prepends one, as SentencePiece does."""
+    merges = [(space, "y"), (f"{space}y", "e"), (f"{space}ye", "s"), (space, "n"), (f"{space}n", "o")]
+    symbols = ["<s>", "</s>", space, *"Answer:yohi\n", *map("".join, merges)]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, merges))
+    core.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    core.decoder = tokenizers.decoders.Fuse()
+    if space != " ":
+        core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    backend = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+    return Tokenizer(backend, {})
+
+
+@pytest.mark.parametrize("space", [" ", "▁"])
+@pytest.mark.parametrize(("prompt", "answer"), [("Answer: ", "yes"), ("Answer: ", "no"), ("Answer:", " yes")])
+def test_no_text_is_lost_or_doubled_where_a_prompt_ends(space, prompt, answer):
+    t = tokenizer(space)
+    ids = t.encode_prompt(prompt, "row")
+    completion = t.encode_completion(ids, answer, "row")
+    assert completion
+    assert t.decode(ids + completion) == prompt + answer
+
+
+@pytest.mark.parametrize("prompt", ["hi", "<s>hi", [{"role": "user", "content": "hi"}]])
+def test_there_is_one_start_token_and_it_comes_first(prompt):
+    t = tokenizer()
+    ids = t.encode_prompt(prompt, "row")
+    ids += t.encode_completion(ids, "yes", "row")
+    assert (ids[0], ids.count(0)) == (0, 1)
+
+
+def test_ids_in_the_padding_of_a_wide_head_decode_to_nothing():
+    t = tokenizer()
+    assert t.decode([*t.encode_prompt("hi", "row"), len(t) + 2]) == "hi"
+
+
+def test_a_chat_without_a_template_names_its_row():
+    with pytest.raises(InputError, match=r"f:3: .* no chat template"):
+        Tokenizer.of_characters(["hi"]).encode_prompt([{"role": "user", "content": "hi"}], "f:3")
+
+
+def test_half_a_character_names_its_row():
+    with pytest.raises(InputError, match=r"f:3: .*\\ud83d"):
+        tokenizer().encode_prompt("hi\ud83d", "f:3")

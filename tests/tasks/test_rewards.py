@@ -1,0 +1,98 @@
+import asyncio
+import json
+
+import numpy as np
+import pytest
+
+from jaxprefix import InputError
+from jaxprefix.data import Example
+from jaxprefix.tasks.answers import exact_match, numeric_answer
+from jaxprefix.tasks.completer import Completion
+from jaxprefix.tasks.rewards import Rewards
+
+EXAMPLES = [Example(f"rows.csv:{line}", f"q{line}", {"answer": answer}) for line, answer in [(2, "1"), (3, "x")]]
+COMPLETIONS = [Completion([7, 0], "1", False, 0.0), Completion([8], "2", True, 0.0)]
+
+
+def scores(*functions, weights=None, examples=EXAMPLES):
+    return Rewards(functions, weights)(examples, COMPLETIONS, "state")
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        ("So 3 + 4 = 7.", "3+4=<<3+4=7>>7\n#### 7", 1),
+        ("#### $1,234.50 for 2 days", 1234.5, 1),
+        (r"\boxed{-12} after 3 tries", "-12", 1),
+        ("from 10-12", "12", 1),
+        ("72", "7", 0),
+        ("no idea", "7", 0),
+        ("7", "unknown", None),
+    ],
+)
+def test_numeric_answer_reads_the_final_number(completion, answer, reward):
+    assert numeric_answer([completion], [answer]) == [reward]
+
+
+def test_every_gsm8k_solution_earns_its_own_answer(shared_data):
+    solutions = [json.loads(line)["answer"] for line in (shared_data / "gsm8k/test.jsonl").read_text().splitlines()]
+    finals = [int(solution.rpartition("####")[2].replace(",", "")) for solution in solutions]
+    assert set(numeric_answer(solutions, finals)) == {1}
+    assert set(numeric_answer(solutions, [final + 1 for final in finals])) == {0}
+
+
+def test_exact_match_reads_text_and_chats():
+    completions = [" a b\n", [{"role": "assistant", "content": "7"}], "a bc", "a"]
+    assert exact_match(completions, ["a b", 7, "a b", None]) == [1, 1, 0, None]
+
+
+def test_a_function_gets_what_trl_passes():
+    seen = {}
+
+    def reward(**given):
+        seen.update(given)
+        given["log_metric"]("mine", 3)
+        given["log_extra"]("note", ["a", "b"])
+        return np.array([1, 2])
+
+    chat = [{"role": "user", "content": "q"}]
+    got = scores(reward, examples=[EXAMPLES[0], EXAMPLES[1]._replace(prompt=chat)])
+    assert seen["prompts"] == ["q2", chat]
+    assert seen["completions"] == ["1", [{"role": "assistant", "content": "2"}]]
+    assert (seen["completion_ids"], seen["answer"], seen["trainer_state"]) == ([[7, 0], [8]], ["1", "x"], "state")
+    assert (got.metrics["mine"], got.metrics["rewards/reward/mean"], got.extras) == (3, 1.5, {"note": ["a", "b"]})
+
+
+def test_none_leaves_a_function_out_and_is_not_zero():
+    async def slow(**_):
+        await asyncio.sleep(0)
+        return [3.0, None]
+
+    got = scores(slow, "numeric_answer", weights=[2, 10])
+    np.testing.assert_array_equal(got.total, [16, np.nan])
+    assert (got.metrics["reward"], got.metrics["num_unscored"]) == (16, 1)
+
+
+def test_a_function_in_a_file_can_import_its_neighbour(tmp_path):
+    (tmp_path / "neighbour_of_rewards.py").write_text("BONUS = 5")
+    code = "from neighbour_of_rewards import BONUS\ndef f(completions, **_): return [BONUS] * len(completions)"
+    (tmp_path / "my rewards.py").write_text(code)
+    assert scores(f"{tmp_path}/my rewards.py:f").total.tolist() == [5, 5]
+    with pytest.raises(InputError, match="has no function 'g'"):
+        scores(f"{tmp_path}/my rewards.py:g")
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda answer, **_: [int(a) for a in answer], r"rows.csv:3: .* raised ValueError: invalid literal"),
+        (lambda **_: [1], r"rows.csv:2: .* returned 1 rewards for 2 completions"),
+        (lambda **_: 1.0, "not a list"),
+        (lambda **_: [1, "good"], r"rows.csv:3: .* gave 'good'"),
+        (lambda **_: [np.inf, 1], r"rows.csv:2: .* gave inf"),
+        ("exact_mach", "Did you mean 'exact_match'"),
+    ],
+)
+def test_a_faulty_function_is_named_with_the_row(function, message):
+    with pytest.raises(InputError, match=message):
+        scores(function)

@@ -1,0 +1,78 @@
+"""Tiny models, and the dense computations that the fast paths are compared with."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxprefix import Model
+from jaxprefix.models import build_module
+
+VOCABULARY = 23
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 1024,
+}
+
+
+def tiny_model(seed=0, **config):
+    """A model in which every parameter, norms and biases too, is far from its neutral value."""
+    module, random = build_module(CONFIG | config), np.random.default_rng(seed)
+
+    def draw(path, leaf):
+        return (0.25 * random.normal(size=leaf.shape) + (path[-1].key == "scale")).astype(np.float32)
+
+    return Model.create(module, jax.tree.map_with_path(draw, jax.eval_shape(module.init_params, jax.random.key(0))))
+
+
+@functools.partial(jax.jit, static_argnames="temperature")
+def dense_readout(model, tokens, scored, temperature=1.0):
+    """Log-probabilities and entropies of whole rows, from all their logits."""
+    log_p = jax.nn.log_softmax(model.logits(tokens)[:, :-1] / temperature)
+    picked = jnp.take_along_axis(log_p, tokens[:, 1:, None], axis=-1)[..., 0]
+    entropy = -(jnp.exp(log_p) * log_p).sum(axis=-1)
+    return tuple(jnp.where(scored, jnp.pad(x, ((0, 0), (1, 0))), 0) for x in (picked, entropy))
+
+
+@functools.partial(jax.jit, static_argnames="temperature")
+def dense_gradient(model, tokens, scored, cotangent, entropy=0.0, temperature=1.0):
+    def objective(params):
+        logprobs, entropies = dense_readout(model.replace(params=params), tokens, scored, temperature)
+        return (logprobs * cotangent + entropies * entropy).sum()
+
+    return jax.grad(objective)(model.params)
+
+
+@jax.jit
+def relative_error(got, wanted):
+    return optax.tree.norm(optax.tree.sub(got, wanted)) / optax.tree.norm(wanted)
+
+
+def random_tree(random, rows=8, width=24, branching=3):
+    """Rows that copy a prefix of an earlier row, with completions that may be empty, one token long or repeated."""
+    tokens = random.integers(0, VOCABULARY, (rows, width))
+    for row in range(1, rows):
+        shared = random.integers(0, width + 1)
+        tokens[row, :shared] = tokens[random.integers(row), :shared]
+        tokens[row, shared : shared + 2] %= branching
+    starts = random.integers(1, width, rows)
+    ends = starts + np.append(random.choice([0, 1, 2, 5, width], rows - 1), 3)
+    return tokens, (np.arange(width) >= starts[:, None]) & (np.arange(width) < ends[:, None])
+
+
+def distinct_prefixes(tokens, scored):
+    """How many tokens must be run: every prefix that a scored token follows, or that leads to one."""
+    return len({tuple(tokens[row, : n + 1]) for row, end in np.argwhere(scored) for n in range(end)})
+
+
+def normal(random, shape):
+    return random.normal(size=shape).astype(np.float32)
