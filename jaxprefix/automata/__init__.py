@@ -3,10 +3,10 @@
 from jaxprefix.automata.acyclic import log_total
 from jaxprefix.automata.arpa import read_arpa
 from jaxprefix.automata.automaton import Automaton, stack
-from jaxprefix.automata.best_path import BestPath, viterbi
+from jaxprefix.automata.best_path import viterbi
 from jaxprefix.automata.ctc import ctc_loss
 from jaxprefix.automata.drawing import draw
-from jaxprefix.automata.full_sum import FullSum, forward_backward
+from jaxprefix.automata.full_sum import forward_backward
 from jaxprefix.automata.i6 import from_i6
 from jaxprefix.automata.k2 import read_k2
 from jaxprefix.automata.lexicon import pronounce, read_lexicon
@@ -19,8 +19,6 @@ from jaxprefix.automata.tries import trie
 
 __all__ = [
     "Automaton",
-    "BestPath",
-    "FullSum",
     "ctc_graph",
     "ctc_loss",
     "draw",

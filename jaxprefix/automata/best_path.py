@@ -72,7 +72,7 @@ def _viterbi(scores: Array, lengths: Array, graph: Automaton, *, low_memory: boo
 
 def _best_path(low_memory: bool, graph: Automaton, scores: Array, length: Array, valid: Array) -> BestPath:
     first, arcs, last = _search(*jax.lax.stop_gradient((graph, scores)), length, low_memory)
-    frames = jnp.arange(len(scores))
+    frames = jnp.arange(len(scores), dtype=jnp.int32)
     # Summing along the path is more accurate than the search's running totals, and gives the gradient.
     steps = graph.weights[arcs] + scores[frames, graph.labels[arcs]]
     score = graph.initial[first] + jnp.where(frames < length, steps, 0).sum() + graph.final[last]

@@ -68,7 +68,7 @@ def sanitized_batch(
     _, frames, columns = scores.shape
     lengths = lengths.astype(jnp.int32)
     scores = jnp.pad(scores.astype(jnp.float32), [(0, 0), (0, frames == 0), (0, 0)])
-    is_padding = jnp.arange(scores.shape[1])[None] >= lengths[:, None]
+    is_padding = jnp.arange(scores.shape[1], dtype=jnp.int32)[None] >= lengths[:, None]
     valid &= jnp.all(is_padding | (scores.sum(-1) < jnp.inf), -1)
     valid &= (graph.labels.max(-1) < columns) & (lengths >= 0) & (lengths <= frames)
     return _with_labels_below(graph, columns), scores, jnp.where(valid, lengths, 0), valid

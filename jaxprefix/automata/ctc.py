@@ -3,9 +3,13 @@
 Position `u` has two states: `label`, which has just read label `u`, and `blank`, which has read a blank since. Their
 sum feeds both the next blank and the next position's label, so a frame costs two additions a position, and saves two
 shares for the way back. Position 0 holds the leading blanks.
+
+Frames go in blocks. Emissions are gathered, mantissas normalised and occupancies summed by class once a block, which
+leaves the inner scan a few cheap operations on arrays that stay in the cache.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -15,14 +19,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxprefix.automata import wide
 from jaxprefix.automata.checks import check_scores, readable
-from jaxprefix.automata.indexing import shift, take, take_from_row
+from jaxprefix.automata.indexing import all_columns, segment_sum, shift, take, used_columns
 from jaxprefix.automata.sharding import batch_sharded, varying
 from jaxprefix.automata.sweep import Frame, sweep
-from jaxprefix.automata.wide import Wide
+from jaxprefix.automata.wide import Wide, finite_peak
 from jaxprefix.errors import InputError
 
 # Positions are padded to whole vector registers, which spares every step a scalar remainder loop.
 _VECTOR_WIDTH = 8
+# Frames between normalisations. A mantissa grows at most sixfold a frame, so it stays below 2**84.
+_BLOCK = 32
 
 
 def ctc_loss(
@@ -99,20 +105,21 @@ def _sequence_loss(logits: Array, is_frame: Array, columns: Array, count: Array)
 
 
 def _forward(logits: Array, is_frame: Array, columns: Array, count: Array) -> tuple[Array, Any]:
-    peak = _peak(logits)
+    peak = finite_peak(logits)
     exponentials = jnp.exp(logits - peak[:, None])
     norms = exponentials.sum(-1)
-    log_total, scales, occupancy = _align(logits, is_frame, columns, count)
+    used, slots, places = used_columns(logits, columns)
+    log_total, scales, posteriors = _align(used, is_frame, slots, columns == jnp.roll(columns, -1), count)
     log_norm = jnp.sum(jnp.where(is_frame, peak - scales + jnp.log(norms), 0))
     overflowed = ~(log_norm < jnp.inf)
     impossible = (log_total == -jnp.inf) & ~overflowed
-    loss = jnp.select([overflowed, impossible], [jnp.nan, jnp.inf], jnp.maximum(log_norm - log_total, 0))
-    return loss, (exponentials, norms, occupancy, columns, is_frame & ~impossible)
+    loss = jnp.where(impossible, jnp.inf, jnp.where(overflowed, jnp.nan, jnp.maximum(log_norm - log_total, 0)))
+    return loss, (exponentials, norms, posteriors, places, is_frame & ~impossible)
 
 
 def _backward(saved: Any, cotangent: Float[Array, ""]) -> tuple[Array, None, None, None]:
-    exponentials, norms, occupancy, columns, has_gradient = saved
-    gradient = exponentials * (1 / norms)[:, None] - _by_class(occupancy, columns, exponentials.shape[1])
+    exponentials, norms, posteriors, places, has_gradient = saved
+    gradient = exponentials * (1 / norms)[:, None] - all_columns(posteriors, places)
     return jnp.where(has_gradient[:, None], cotangent * gradient, 0), None, None, None
 
 
@@ -123,61 +130,56 @@ def _align(
     logits: Float[Array, "frames classes"],
     is_frame: Bool[Array, " frames"],
     columns: Int[Array, " positions"],
+    repeats_next: Bool[Array, " positions"],
     count: Int[Array, ""],
-) -> tuple[Float[Array, ""], Float[Array, " frames"], Float[Array, "frames positions"]]:
-    """The log of the sum over alignments of `exp(logits - scales)`, those scales, and each label's occupancy."""
-    positions = jnp.arange(len(columns), dtype=jnp.int32)
-    repeats_next = columns == jnp.roll(columns, -1)
-    has_unused_classes = logits.shape[1] > len(columns)
-    if has_unused_classes:  # Keep one class a position.
-        logits, columns = jax.vmap(take_from_row, (None, 0, None))(logits, jnp.arange(len(logits)), columns), positions
-    scales = _peak(logits)
-    # Subtracting a scale from a large logit would round; dividing wide numbers does not.
-    unit = wide.exp(-scales)
-    blank_emissions = wide.exp(logits[:, columns[0]]).times(unit)
+) -> tuple[Float[Array, ""], Float[Array, " frames"], Float[Array, "frames classes"]]:
+    """The log of the sum over alignments of `exp(logits - scales)`, those scales, and each class's posterior."""
+    (frames, classes), positions = logits.shape, jnp.arange(len(columns), dtype=jnp.int32)
+    is_blank = (jnp.arange(classes, dtype=jnp.int32) == columns[0])[None]
+    blocks = math.ceil(frames / _BLOCK)
+    times = jnp.arange(frames + -frames % blocks, dtype=jnp.int32)
+    # Padding moves to the end, where a certain blank changes no total. Between frames it would split a label in two.
+    rank = jnp.maximum(is_frame.cumsum(dtype=jnp.int32) - 1, 0)
+    order = jnp.zeros_like(times).at[rank].max(jnp.where(is_frame, times[:frames], 0))
+    logits = jnp.where(
+        times[:, None] < is_frame.sum(dtype=jnp.int32), take(logits, order), jnp.where(is_blank, 0, -jnp.inf)
+    )
+    logits = logits.reshape(blocks, -1, classes)
+    scales = finite_peak(logits)
 
-    def advance(carry: tuple[Wide, Wide], t: Frame) -> tuple[Any, Any]:
-        blank, label = (x.normalized() for x in carry)
+    def advance(carry: tuple[Wide, Wide], emissions: tuple[Wide, Wide]) -> tuple[Any, Any]:
+        blank, label = carry
         either = wide.add(blank, label)
         arrived = wide.add(label, wide.where(repeats_next, blank, either).shifted(1))
-        emissions = wide.exp(logits[t] if has_unused_classes else take_from_row(logits, t, columns)).times(unit.take(t))
-        advanced = either.times(blank_emissions.take(t)), arrived.times(emissions)
-        held = tuple(wide.where(is_frame[t], new, old) for new, old in zip(advanced, carry, strict=True))
-        return held, (label.share_of(either), label.share_of(arrived))
+        return (either.times(emissions[0]), arrived.times(emissions[1])), (
+            label.share_of(either),
+            label.share_of(arrived),
+        )
+
+    def advance_block(carry: tuple[Wide, Wide], block: Frame) -> tuple[Any, Any]:
+        # Subtracting a scale from a large logit would round; dividing wide numbers does not.
+        unit = wide.exp(-scales[block, :, None])
+        by_position = wide.exp(jax.vmap(take, (0, None))(logits[block], columns)).times(unit).normalized()
+        emissions = Wide(*(x[:, 0] for x in by_position)), by_position
+        return jax.lax.scan(advance, (carry[0].normalized(), carry[1].normalized()), emissions)
 
     def turn(carry: tuple[Wide, Wide]) -> tuple[Array, Array]:
         blank, label = (jnp.where(positions == count, x.share_of(wide.add(*carry)), 0) for x in carry)
         return blank, label
 
-    def retreat(carry: tuple[Array, Array], t: Frame, shares: tuple[Array, Array]) -> tuple[Any, Array]:
+    def retreat(carry: tuple[Array, Array], shares: tuple[Array, Array]) -> tuple[Any, Array]:
         (blank, label), (label_share, loop_share) = carry, shares
         looped = label * loop_share
         moved = shift(label - looped, -1)
         from_label = (blank + jnp.where(repeats_next, 0, moved)) * label_share
-        earlier = blank + moved - from_label, looped + from_label
-        return tuple(jnp.where(is_frame[t], new, old) for new, old in zip(earlier, carry, strict=True)), label
+        return (blank + moved - from_label, looped + from_label), label
+
+    def retreat_block(carry: tuple[Array, Array], _: Frame, shares: tuple[Array, Array]) -> tuple[Any, Array]:
+        carry, occupancy = jax.lax.scan(retreat, carry, shares, reverse=True)
+        return carry, segment_sum(occupancy.T, columns, classes).T
 
     start = wide.exp(jnp.where(positions == 0, 0, -jnp.inf)), wide.exp(jnp.full(len(columns), -jnp.inf))
-    end, _, occupancy = sweep(advance, turn, retreat, varying(start, logits), len(logits), low_memory=False)
-    return wide.add(*end).take(count).normalized().log(), scales, occupancy
-
-
-def _peak(logits: Float[Array, "frames n"]) -> Float[Array, " frames"]:
-    peak = jnp.max(logits, -1)
-    return jnp.where(jnp.isfinite(peak), peak, 0)
-
-
-def _by_class(
-    occupancy: Float[Array, "frames positions"], columns: Int[Array, " positions"], classes: int
-) -> Float[Array, "frames classes"]:
-    """Sum the labels' occupancies by class, and give the blank the rest. A product is faster here than a scatter."""
-
-    def summed(slots: Array, size: int) -> Array:
-        labels = jnp.matmul(occupancy, jax.nn.one_hot(slots, size, dtype=jnp.float32), precision="highest")
-        return jnp.where(jnp.arange(size)[None] == slots[0], 1 - labels.sum(-1, keepdims=True), labels)
-
-    positions = len(columns)
-    if classes <= positions:
-        return summed(columns, classes)
-    first_position = jnp.full(classes, positions, jnp.int32).at[columns].min(jnp.arange(positions, dtype=jnp.int32))
-    return jax.vmap(take, (0, None))(summed(first_position[columns], positions + 1), first_position)
+    end, _, labels = sweep(advance_block, turn, retreat_block, varying(start, logits), blocks, low_memory=False)
+    labels = take(labels.reshape(-1, classes), rank)
+    posteriors = jnp.where(is_blank, 1 - labels.sum(-1, keepdims=True), labels)
+    return wide.add(*end).take(count).normalized().log(), take(scales.reshape(-1), rank), posteriors

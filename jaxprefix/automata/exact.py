@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxprefix.automata import wide
 from jaxprefix.automata.automaton import Automaton
-from jaxprefix.automata.indexing import by_slot, segment_sum, shift, take, take_from_row
+from jaxprefix.automata.indexing import all_columns, by_slot, segment_sum, shift, take, take_from_row, used_columns
 from jaxprefix.automata.layouts import Banded
 from jaxprefix.automata.sweep import Frame, sweep
 from jaxprefix.automata.wide import Wide
@@ -111,10 +111,11 @@ def expectations(
     """Run one sequence through one graph. Where no path fits, the total is `-inf` and the derivatives are zero."""
     arcs = _Bands(graph, graph.layout) if isinstance(graph.layout, Banded) else _ArcList(graph)
     leak = _Leak(graph.initial, options.leak)
+    scores, labels, places = used_columns(scores, jnp.asarray(arcs.labels))
 
     def advance(alpha: Wide, t: Frame) -> tuple[Wide, Any]:
         leaked, leak_shares = leak.advance(alpha.normalized())
-        arrived, shares = arcs.advance(leaked, wide.exp(take_from_row(scores, t, arcs.labels)))
+        arrived, shares = arcs.advance(leaked, wide.exp(take_from_row(scores, t, labels)))
         return wide.where(t < length, arrived, alpha), (shares, leak_shares)
 
     def finish(alpha: Wide) -> tuple[Wide, Occupancy, Any]:
@@ -134,7 +135,7 @@ def expectations(
             landings += jnp.where(t < length, landed, 0)
         if options.count_arcs:
             counts += jnp.where(t < length, flow, 0)
-        posteriors = segment_sum(label_flow, arcs.labels, scores.shape[1])
+        posteriors = segment_sum(label_flow, labels, scores.shape[1])
         return (jnp.where(t < length, earlier, occupancy), landings, counts), jnp.where(t < length, posteriors, 0)
 
     start = wide.exp(graph.initial)
@@ -143,4 +144,4 @@ def expectations(
     )
     total, ends, _ = finish(alpha)
     counts = arcs.per_arc(counts) if options.count_arcs else None
-    return Expectations(total.log(), posteriors, counts, starts + landings, ends)
+    return Expectations(total.log(), all_columns(posteriors, places), counts, starts + landings, ends)

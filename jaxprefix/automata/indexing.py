@@ -21,6 +21,29 @@ def take_from_row(x: Float[Array, "rows columns"], row: Int[Array, ""], columns:
     return take(x.reshape(-1), jnp.minimum(row, len(x) - 1) * x.shape[1] + columns)
 
 
+def used_columns(
+    x: Float[Array, "rows columns"], labels: Int[Array, " n"]
+) -> tuple[Float[Array, "rows used"], Int[Array, " n"], Int[Array, " columns"] | None]:
+    """If `x` has more columns than there are labels, keep one a label, which spares the scans most of the memory.
+
+    Returns the narrower array, the labels as its columns, and the places that `all_columns` needs.
+    """
+    count = len(labels)
+    if x.shape[1] <= count:
+        return x, labels, None
+    places = jnp.full(x.shape[1], count, jnp.int32).at[labels].min(jnp.arange(count, dtype=jnp.int32))
+    return (
+        jax.vmap(take_from_row, (None, 0, None))(x, jnp.arange(len(x), dtype=jnp.int32), labels),
+        places[labels],
+        places,
+    )
+
+
+def all_columns(x: Float[Array, "rows used"], places: Int[Array, " columns"] | None) -> Float[Array, "rows columns"]:
+    """Undo `used_columns`, with zeros in the columns that it dropped."""
+    return x if places is None else jax.vmap(take, (0, None))(jnp.pad(x, [(0, 0), (0, 1)]), places)
+
+
 def segment_sum(x: Float[Array, "n ..."], segments: Int[Any, " n"], count: int) -> Float[Array, "count ..."]:
     return jnp.zeros((count, *x.shape[1:]), x.dtype).at[segments].add(x, **IN_BOUNDS)
 

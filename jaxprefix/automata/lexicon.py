@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 from jaxprefix.automata.arcs import EPSILON, Arc
@@ -17,11 +18,13 @@ def read_lexicon(path: PathLike) -> dict[str, list[tuple[str, ...]]]:
     """Read lines `word phone phone ...`, as Kaldi and CMUdict write them.
 
     A word's other pronunciations repeat it, plainly or as `word(2)`. Comments are lines that start with `;;;`, and
-    whatever follows a `#` that stands alone after the phones.
+    whatever follows a `#` that stands alone after the phones. Any white space separates fields, and words are
+    put into Unicode's composed form (NFC).
     """
     lexicon: dict[str, list[tuple[str, ...]]] = {}
     for line in read_lines(path):
-        word, phones = line.fields[0], tuple(itertools.takewhile(lambda field: field != "#", line.fields[1:]))
+        word, *rest = " ".join(line.fields).split()
+        word, phones = unicodedata.normalize("NFC", word), tuple(itertools.takewhile(lambda field: field != "#", rest))
         if word.startswith(";;;"):
             continue
         if not phones:
@@ -75,6 +78,7 @@ def pronounce(
 
 def _spellings(lexicon: Lexicon, phones: Mapping[str, int], word: str, position: int) -> list[list[int]]:
     place = f"word {position}, {word!r}"
+    word = word if word in lexicon else unicodedata.normalize("NFC", str(word))
     if word not in lexicon:
         raise InputError(f"{place}, is not in the lexicon")
     if not lexicon[word] or any(isinstance(spelling, str) or not spelling for spelling in lexicon[word]):

@@ -1,18 +1,19 @@
 """Text files as lines of fields, with errors that name the file and the line."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from jaxprefix.automata.arcs import MAX_WEIGHT
 from jaxprefix.errors import InputError, UnsupportedError
+from jaxprefix.text import read_text
 
 MAX_LINES = 10_000_000
-MAX_CHARACTERS = 500_000_000
+MAX_BYTES = 500_000_000
 
-PathLike = str | os.PathLike[str]
+PathLike = str | Path
 
 
 class Line(NamedTuple):
@@ -23,7 +24,9 @@ class Line(NamedTuple):
     fields: list[str]
 
     def error(self, cause: str) -> InputError:
-        return InputError(f"{self.path}, line {self.number}: {cause}")
+        if space := re.search(r"\s", "".join(self.fields)):
+            cause += f" (the line holds U+{ord(space[0]):04X}, and only plain spaces and tabs separate fields)"
+        return InputError(f"{self.path}:{self.number}: {cause}")
 
     def integer(self, index: int, what: str, high: int, low: int = 0) -> int:
         text = self.fields[index]
@@ -43,15 +46,11 @@ class Line(NamedTuple):
 
 def read_lines(path: PathLike) -> Iterator[Line]:
     """Split a UTF-8 file at spaces and tabs. Other white space can be part of a symbol."""
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text; print a binary file as text, or unpack it, first") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if len(text) > MAX_CHARACTERS or text.count("\n") > MAX_LINES:
-        raise UnsupportedError(f"{path}: the limit is {MAX_LINES:,} lines and {MAX_CHARACTERS:,} characters")
+    text = read_text(path, MAX_BYTES)
+    if not text.strip():
+        raise InputError(f"{path}: the file is empty")
+    if text.count("\n") > MAX_LINES:
+        raise UnsupportedError(f"{path}: the limit is {MAX_LINES:,} lines")
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             yield Line(path, number, re.findall(r"[^ \t]+", line))

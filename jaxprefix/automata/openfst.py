@@ -66,8 +66,6 @@ def read_openfst(
             hint = f"; if this is right, pass acceptor={not acceptor}" if len(line.fields) <= 5 else ""
             raise line.error(f"an arc has {width} or {width + 1} fields, got {len(line.fields)}{hint}")
     with naming(path):
-        if not initial:
-            raise InputError("the file holds no arcs and no states")
         return Automaton.from_arcs(arcs, initial, final)
 
 

@@ -18,7 +18,7 @@ from jaxprefix.automata.exact import Expectations, Options
 from jaxprefix.automata.indexing import by_slot, segment_sum, take
 from jaxprefix.automata.layouts import Dense, Rows, Sparse
 from jaxprefix.automata.sweep import Frame, sweep
-from jaxprefix.automata.wide import Wide
+from jaxprefix.automata.wide import Wide, finite_peak
 
 _FLOOR = 1e-30
 _TOLERATED_SHARE = 1e-6
@@ -56,7 +56,7 @@ def attempt(
     """The scaled pass alone, and for each sequence whether its result can be trusted."""
     assert isinstance(graph.layout, Dense | Sparse)
     (batch, frames, columns), entries = scores.shape, graph.layout.entries
-    is_frame = jnp.arange(frames)[None] < lengths[:, None]
+    is_frame = jnp.arange(frames, dtype=jnp.int32)[None] < lengths[:, None]
     emissions, frame_scales = _exp_below_one(scores)
     emissions = jnp.where(is_frame[..., None], emissions, 1).transpose(1, 2, 0)
     weights, weight_scale = _exp_below_one(graph.weights)
@@ -124,8 +124,7 @@ def attempt(
 
 
 def _exp_below_one(x: Float[Array, "*rest n"]) -> tuple[Float[Array, "*rest n"], Float[Array, "*rest"]]:
-    peak = jnp.max(x, -1)
-    peak = jnp.where(jnp.isfinite(peak), peak, 0)
+    peak = finite_peak(x)
     return jnp.exp(x - peak[..., None]), peak
 
 

@@ -89,6 +89,12 @@ def where(condition: Bool[Array, "..."], x: Wide, y: Wide) -> Wide:
     return Wide(jnp.where(condition, x.mantissa, y.mantissa), jnp.where(condition, x.exponent, y.exponent))
 
 
+def finite_peak(x: Float[Array, "*rest n"]) -> Float[Array, "*rest"]:
+    """A scale to take out before exponentiating: the maximum over the last axis, or 0 where that is not finite."""
+    peak = jnp.max(x, -1)
+    return jnp.where(jnp.isfinite(peak), peak, 0)
+
+
 def _larger(x: Float[Array, "..."], y: Float[Array, "..."] | float) -> Float[Array, "..."]:
     """One instruction, where `jnp.maximum` takes several to propagate NaN."""
     return jnp.where(x > y, x, y)

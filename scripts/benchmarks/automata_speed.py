@@ -38,7 +38,7 @@ def megabytes(run):
     return f"{scratch_bytes(run.func, *run.args) / 1e6:.1f}" if isinstance(run, functools.partial) else "-"
 
 
-def compare(ours, peers, repeats=9):
+def compare(ours, peers, repeats=15):
     """One row for each pair of ours and theirs, after checking that they compute the same thing."""
     seconds = median_seconds(ours | peers, repeats)
     for (work, run), (peer, peer_run) in itertools.product(ours.items(), peers.items()):

@@ -38,6 +38,7 @@ def check(results, expected):
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)
     expected = jax.jit(step)(*BATCH)
     for axis_type in (AxisType.Auto, AxisType.Explicit):
         mesh = jax.make_mesh((2,), ("data",), (axis_type,))

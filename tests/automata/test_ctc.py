@@ -99,6 +99,7 @@ def optax_in_float64(logits, paddings, labels):
 
 
 @pytest.mark.parametrize("name", HARD_CASES)
+@pytest.mark.usefixtures("optimized")
 def test_gradients_are_within_1e_4_of_float64(name):
     logits, paddings, labels = (x[None] for x in hard_case(**HARD_CASES[name]))
     with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
@@ -147,6 +148,7 @@ def test_edge_cases(loss, logits, labels, expected, per_frame):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.usefixtures("optimized")
 def test_half_precision_has_float32_accuracy(dtype):
     value, gradient = loss_and_gradient(fused, jnp.zeros((2000, 32), dtype), [1])
     np.testing.assert_allclose(value, 2000 * np.log(32) - np.log(2000 * 2001 / 2), rtol=5e-7)

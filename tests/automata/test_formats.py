@@ -105,13 +105,13 @@ def test_a_damaged_file_is_read_or_refused_by_name(saved, read, text):
 @pytest.mark.parametrize(
     ("read", "text", "message"),
     [
-        (automata.read_openfst, "0 1 1 1\n\n1 2 3\n", "line 3: an arc has 4 or 5 fields, got 3.*acceptor=True"),
-        (automata.read_openfst, "0 1 1 0.5\n", "line 1: the output label.*acceptor=True"),
-        (automata.read_openfst, "0 1 a a\n", "line 1: the input label.*input_symbols"),
-        (automata.read_openfst, "0 -1 1 1\n", "line 1: the state must be a whole number"),
-        (automata.read_openfst, "0 1 1 1 nan\n", "line 1: the weight must be a finite"),
-        (automata.read_openfst, "0 1 1 1 0,5\n", "line 1: the weight must be a finite"),
-        (automata.read_openfst, "0 1 1 1\n1 -Infinity\n", "line 2: the weight must be a finite"),
+        (automata.read_openfst, "0 1 1 1\n\n1 2 3\n", ":3: an arc has 4 or 5 fields, got 3.*acceptor=True"),
+        (automata.read_openfst, "0 1 1 0.5\n", ":1: the output label.*acceptor=True"),
+        (automata.read_openfst, "0 1 a a\n", ":1: the input label.*input_symbols"),
+        (automata.read_openfst, "0 -1 1 1\n", ":1: the state must be a whole number"),
+        (automata.read_openfst, "0 1 1 1 nan\n", ":1: the weight must be a finite"),
+        (automata.read_openfst, "0 1 1 1 0,5\n", ":1: the weight must be a finite"),
+        (automata.read_openfst, "0 1 1 1\n1 -Infinity\n", ":2: the weight must be a finite"),
         (
             automata.read_openfst,
             "0 1 0 0\n1 2 0 0\n2 0 0 0\n",
@@ -122,24 +122,33 @@ def test_a_damaged_file_is_read_or_refused_by_name(saved, read, text):
             "0 1 0 5\n1 2 1 6\n2\n",
             "output label 5 on an epsilon path from state 0.*keep_outputs",
         ),
-        (automata.read_openfst, "\n", "no arcs and no states"),
+        (automata.read_openfst, "\n", "the file is empty"),
+        (automata.read_lexicon, "", "the file is empty"),
+        (automata.read_symbols, "a\u00a01\n", r":1: expected a symbol and its id.*U\+00A0"),
         (automata.read_openfst, b"\xd6\xfd\xb2\x7e", "not UTF-8 text"),
         (automata.read_k2, "0 1 1\n1 2 -1\n", "the last line must hold the final state"),
-        (automata.read_k2, "0 1 1\n1\n", "line 2: the final state must be the highest"),
-        (automata.read_k2, "0 1 -1\n2\n", "line 1: label -1 must lead"),
-        (automata.read_k2, "0 1 -1\n1\n0 1 -1\n", "line 3: nothing may follow"),
-        (automata.read_symbols, "a 1\na 2\n", "line 2: symbol 'a' already has the id 1"),
-        (automata.read_lexicon, "yes Y\nno\n", "line 2: 'no' has no phones"),
-        (automata.read_lexicon, "yes 1.0 Y\n", "line 1: pronunciation probabilities"),
+        (automata.read_k2, "0 1 1\n1\n", ":2: the final state must be the highest"),
+        (automata.read_k2, "0 1 -1\n2\n", ":1: label -1 must lead"),
+        (automata.read_k2, "0 1 -1\n1\n0 1 -1\n", ":3: nothing may follow"),
+        (automata.read_symbols, "a 1\na 2\n", ":2: symbol 'a' already has the id 1"),
+        (automata.read_lexicon, "yes Y\nno\n", ":2: 'no' has no phones"),
+        (automata.read_lexicon, "yes 1.0 Y\n", ":1: pronunciation probabilities"),
         (read_arpa, ARPA.replace("\\end\\", ""), "cut short"),
-        (read_arpa, ARPA.replace("2=2", "2=3"), "line 12: the header declares 3 2-grams, but the file has 2"),
-        (read_arpa, ARPA.replace("-2 b", "-2 c"), "line 8: 'c' has no column in tokens"),
+        (read_arpa, ARPA.replace("2=2", "2=3"), ":12: the header declares 3 2-grams, but the file has 2"),
+        (read_arpa, ARPA.replace("-2 b", "-2 c"), ":8: 'c' has no column in tokens"),
         pytest.param(automata.read_openfst, "0\n" * 10_000_001, "the limit is 10,000,000 lines", id="too long"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(saved, read, text, message):
     with pytest.raises(InputError, match=f"file.txt.*{message}"):
         read(saved(text))
+
+
+def test_a_lexicon_may_have_no_break_spaces_and_decomposed_accents(saved):
+    lexicon = automata.read_lexicon(saved("cafe\u0301\u00a0K\u00a0EY\n"))
+    assert lexicon == {"caf\u00e9": [("K", "EY")]}
+    for word in ("caf\u00e9", "cafe\u0301"):
+        assert automata.pronounce([word], lexicon, {"K": 0, "EY": 1}).labels.tolist() == [0, 1]
 
 
 def test_huge_state_numbers_take_no_room(saved):

@@ -82,6 +82,12 @@ def test_the_leak_and_low_memory_equal_the_textbook_recursion(kind, low_memory):
         assert_matches(reference, [graph] * 2, graph, np.float32(scores), lengths, leak=0.1, low_memory=low_memory)
 
 
+@pytest.mark.parametrize("kind", ["banded", "arc list"])
+def test_scores_may_have_more_columns_than_the_graph_reads(kind):
+    graph, unread = random_graph(kind, 1), np.full((4, 5, 20), 50, np.float32)
+    assert_matches(enumerated, [graph] * 4, graph, np.concatenate([random_scores(0, 3), unread], -1))
+
+
 def test_low_memory_grows_with_the_square_root_of_the_frames():
     graph = automata.ctc_graph(np.arange(2000) % 2 + 1)
 
@@ -106,6 +112,7 @@ def test_the_scaled_pass_trusts_mild_scores_and_nothing_that_is_wrong(kind):
 
 
 @pytest.mark.parametrize("kind", ["arc list", "sparse by state"])
+@pytest.mark.usefixtures("optimized")
 def test_long_inputs_stay_accurate(kind):
     graph = random_graph(kind, 0)
     scores = np.float32(np.random.default_rng(0).normal(size=(2, 5000, COLUMNS)) * np.array([2, 1000])[:, None, None])

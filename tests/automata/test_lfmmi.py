@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ def wsj(shared_data):
 
 
 @pytest.mark.parametrize(("name", "expected"), [("den", -7.589755), ("num", -7.839933)])
+@pytest.mark.usefixtures("optimized")
 def test_the_wsj_graphs_have_their_known_totals(wsj, name, expected):
     total = automata.forward_backward(automata.read_openfst(wsj[name]), np.zeros((1, 300, 84)), [300]).log_total
     np.testing.assert_allclose(total, [expected], atol=2e-5)
@@ -43,6 +45,7 @@ def test_openfst_agrees_on_the_wsj_graphs(wsj, name, length):
         )
 
 
+@pytest.mark.usefixtures("optimized")
 def test_an_utterance_too_short_for_its_numerator_drops_out(wsj):
     numerator, denominator = (automata.read_openfst(wsj[name]) for name in ("num", "den"))
     scores, lengths = np.float32(np.random.default_rng(0).normal(size=(2, 166, 84))), np.array([165, 166])
@@ -105,3 +108,10 @@ def test_the_leak_applies_to_the_denominator_and_zero_infinity_to_the_impossible
     losses = automata.lfmmi_loss(scores, [6, 1], numerator, denominator, zero_infinity=True, leak=0.1)
     expected = recursed(denominator, scores[0], leak=0.1)[0] - recursed(numerator, scores[0])[0]
     np.testing.assert_allclose(losses, [expected, 0], atol=1e-5)
+
+
+def test_the_manuals_example_runs():
+    manual, names = (Path(__file__).parents[2] / "docs" / "automata.md").read_text("utf-8"), {}
+    exec(manual.split("```python\n")[1].split("```")[0], names)
+    assert [segment.label for segment in names["best"].segments(0) if segment.label] == [1, 2, 2]
+    assert np.isfinite(names["gradient"]).all()
