@@ -5,6 +5,7 @@ output_dir: runs/quickstart
 
 model:
   family: llama
+  num_key_value_heads: 2
 
 data:
   train: generated:most_common_digit/train

@@ -7,8 +7,8 @@ from jaxprefix.errors import BindingError, InputError, JaxprefixError, Unsupport
 
 if TYPE_CHECKING:
     from jaxprefix.binding import Gradients, Model, apply_gradients
-    from jaxprefix.checkpoints import load_pretrained, save_pretrained
-    from jaxprefix.models import to_hf_tensors
+    from jaxprefix.checkpoints import load_pretrained, save_adapter, save_pretrained
+    from jaxprefix.models import add_lora, base_model, to_hf_tensors
     from jaxprefix.programs import Program, Replay, prefix_program, score
     from jaxprefix.sampling import generate, sample
     from jaxprefix.training import train
@@ -22,11 +22,14 @@ __all__ = [
     "Program",
     "Replay",
     "UnsupportedError",
+    "add_lora",
     "apply_gradients",
+    "base_model",
     "generate",
     "load_pretrained",
     "prefix_program",
     "sample",
+    "save_adapter",
     "save_pretrained",
     "score",
     "to_hf_tensors",

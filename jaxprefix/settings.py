@@ -1,5 +1,6 @@
 """Typed, frozen settings, read from YAML and `key=value` overrides."""
 
+import dataclasses
 import difflib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from pydantic.fields import FieldInfo
 from jaxprefix.errors import InputError
 from jaxprefix.text import read_text
 
-__all__ = ["Section", "Several", "flatten", "merge", "parse_override", "read_yaml", "suggest"]
+__all__ = ["Section", "Several", "fields_from", "flatten", "merge", "parse_override", "read_yaml", "suggest"]
 
 T = TypeVar("T")
 Several = Annotated[tuple[T, ...], pydantic.BeforeValidator(lambda x: x if isinstance(x, list | tuple) else [x])]
@@ -56,6 +57,11 @@ class Section(pydantic.BaseModel):
         else:
             message = f"{key}: {fault['msg']}, got {fault['input']!r}."
         return f"{places[key]}: {message}" if key in places else message
+
+
+def fields_from(cls: type[T], section: Section) -> T:
+    """Make the dataclass `cls` from the keys of `section` that its fields are named after."""
+    return cls(**{field.name: getattr(section, field.name) for field in dataclasses.fields(cls)})  # type: ignore[arg-type]
 
 
 def suggest(wrong: str, options: list[str]) -> str:

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import jax
@@ -6,6 +7,10 @@ import pytest
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")
+# The models are tiny, so nearly all of the time is spent compiling.
+jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +29,11 @@ def compilations():
 
     with counting_compilations() as count:
         yield count
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """The folder of a tiny model with a token for each printable character, and a chat template."""
+    from tests.runs import save_chat_model
+
+    return save_chat_model(tmp_path_factory.mktemp("chat_model"))

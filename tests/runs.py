@@ -1,11 +1,49 @@
 """Small training runs."""
 
 import json
+import string
 
+import jaxprefix as jp
+from jaxprefix.data import Tokenizer
 from jaxprefix.tasks import TASKS
 from jaxprefix.training.config import load_config
+from tests.tiny import tiny_model
 
 TINY = {"family": "llama", "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}<end>{% endfor %}{{ '[a]' if add_generation_prompt }}"
+)
+
+
+def chat(*turns):
+    """Messages from texts, the user and the assistant taking turns."""
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
+
+
+def chat_tokenizer(template=TEMPLATE):
+    tokenizer = Tokenizer.of_characters([string.printable])
+    tokenizer.backend.chat_template = template
+    return tokenizer
+
+
+def save_chat_model(folder):
+    jp.save_pretrained(tiny_model(vocab_size=len(chat_tokenizer()), eos_token_id=0, bos_token_id=None), folder)
+    chat_tokenizer().save(folder)
+    return str(folder)
+
+
+def config_for(task, source, rows, **keys):
+    """A config whose one batch is all of `rows`, in order."""
+    batch = {"per_device_train_batch_size": len(rows), "shuffle_dataset": False, "token_budget": 256}
+    return {
+        "task": task,
+        "output_dir": "unused",
+        "model": {"source": source},
+        "data": {"train": rows, "eval": rows},
+        **batch,
+        **keys,
+    }
 
 
 def write_rows(path, rows):

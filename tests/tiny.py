@@ -1,14 +1,12 @@
 """Tiny models, and the dense computations that the fast paths are compared with."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jaxprefix import Model
-from jaxprefix.models import build_module
+from jaxprefix.models import build_module, resized
 
 VOCABULARY = 23
 CONFIG = {
@@ -26,7 +24,16 @@ CONFIG = {
 
 def tiny_model(seed=0, **config):
     """A model in which every parameter, norms and biases too, is far from its neutral value."""
-    module, random = build_module(CONFIG | config), np.random.default_rng(seed)
+    return _drawn(build_module(CONFIG | config), seed)
+
+
+def tiny_looped(family, depth=3, **config):
+    sizes = CONFIG | ({"head_dim": 4, "num_key_value_heads": 4} if family == "huginn" else {})
+    return _drawn(build_module(resized({"model_type": family}, depth, **sizes) | {"model_type": family} | config), 0)
+
+
+def _drawn(module, seed):
+    random = np.random.default_rng(seed)
 
     def draw(path, leaf):
         return (0.25 * random.normal(size=leaf.shape) + (path[-1].key == "scale")).astype(np.float32)
@@ -34,19 +41,23 @@ def tiny_model(seed=0, **config):
     return Model.create(module, jax.tree.map_with_path(draw, jax.eval_shape(module.init_params, jax.random.key(0))))
 
 
-@functools.partial(jax.jit, static_argnames="temperature")
-def dense_readout(model, tokens, scored, temperature=1.0):
+STATIC = ("temperature", "depth", "backprop_depth", "all_depths", "readout")
+
+
+@jax.jit(static_argnames=STATIC)
+def dense_readout(model, tokens, scored, temperature=1.0, **options):
     """Log-probabilities and entropies of whole rows, from all their logits."""
-    log_p = jax.nn.log_softmax(model.logits(tokens)[:, :-1] / temperature)
-    picked = jnp.take_along_axis(log_p, tokens[:, 1:, None], axis=-1)[..., 0]
-    entropy = -(jnp.exp(log_p) * log_p).sum(axis=-1)
-    return tuple(jnp.where(scored, jnp.pad(x, ((0, 0), (1, 0))), 0) for x in (picked, entropy))
+    log_p = jax.nn.log_softmax(model.logits(tokens, **options)[..., :-1, :] / temperature)
+    targets = jnp.broadcast_to(tokens[:, 1:, None], (*log_p.shape[:-1], 1))
+    readouts = jnp.take_along_axis(log_p, targets, axis=-1)[..., 0], -(jnp.exp(log_p) * log_p).sum(axis=-1)
+    shifted = (jnp.concatenate([0 * x[..., :1], x], axis=-1) for x in readouts)
+    return tuple(jnp.where(jnp.broadcast_to(scored, x.shape), x, 0) for x in shifted)
 
 
-@functools.partial(jax.jit, static_argnames="temperature")
-def dense_gradient(model, tokens, scored, cotangent, entropy=0.0, temperature=1.0):
+@jax.jit(static_argnames=STATIC)
+def dense_gradient(model, tokens, scored, cotangent, entropy=0.0, temperature=1.0, **options):
     def objective(params):
-        logprobs, entropies = dense_readout(model.replace(params=params), tokens, scored, temperature)
+        logprobs, entropies = dense_readout(model.replace(params=params), tokens, scored, temperature, **options)
         return (logprobs * cotangent + entropies * entropy).sum()
 
     return jax.grad(objective)(model.params)

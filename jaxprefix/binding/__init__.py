@@ -1,8 +1,18 @@
 """Binding: saved work records the model it came from, and refuses every other."""
 
 from jaxprefix.binding.fingerprint import fingerprints
-from jaxprefix.binding.model import Model, leaf_names
-from jaxprefix.binding.stamp import Stamp, is_traced
+from jaxprefix.binding.model import Model, leaf_names, merge_weights
+from jaxprefix.binding.stamp import Stamp, is_traced, refusal
 from jaxprefix.binding.update import Gradients, apply_gradients
 
-__all__ = ["Gradients", "Model", "Stamp", "apply_gradients", "fingerprints", "is_traced", "leaf_names"]
+__all__ = [
+    "Gradients",
+    "Model",
+    "Stamp",
+    "apply_gradients",
+    "fingerprints",
+    "is_traced",
+    "leaf_names",
+    "merge_weights",
+    "refusal",
+]

@@ -7,17 +7,24 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from flax import struct, traverse_util
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt32
 
 from jaxprefix.errors import InputError
 
-__all__ = ["Model", "leaf_names"]
+__all__ = ["Model", "leaf_names", "merge_weights"]
 
 
 def leaf_names(tree: PyTree) -> list[str]:
     """Name the leaves of `tree` by their paths, in the order of `jax.tree.leaves`."""
     return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def merge_weights(params: PyTree, frozen: PyTree | None) -> PyTree:
+    """Lay the trained leaves beside the frozen ones, as a module reads them."""
+    if frozen is None:
+        return params
+    return traverse_util.unflatten_dict(traverse_util.flatten_dict(frozen) | traverse_util.flatten_dict(params))
 
 
 class Model(struct.PyTreeNode):
@@ -28,6 +35,7 @@ class Model(struct.PyTreeNode):
             never see it.
         lineage: A random id, drawn at each load or initialisation.
         role: What the model is used as. Work saved under one role is refused under another.
+        frozen: Weights that are not trained, such as the base under a LoRA adapter. They are bound like `params`.
     """
 
     params: PyTree[Float[Array, "..."]]
@@ -35,9 +43,10 @@ class Model(struct.PyTreeNode):
     lineage: UInt32[Array, "2"]
     module: Any = struct.field(pytree_node=False)
     role: str = struct.field(pytree_node=False, default="actor")
+    frozen: PyTree[Float[Array, "..."]] = None
 
     @classmethod
-    def create(cls, module: Any, params: PyTree, versions: PyTree | None = None) -> Self:
+    def create(cls, module: Any, params: PyTree, versions: PyTree | None = None, frozen: PyTree | None = None) -> Self:
         """Start a new lineage from `params`, at version 0 unless `versions` are given."""
         versions = jax.tree.map(lambda _: 0, params) if versions is None else versions
         return cls(
@@ -45,6 +54,7 @@ class Model(struct.PyTreeNode):
             versions=jax.tree.map(lambda version: jnp.asarray(np.uint32(version)), versions),
             lineage=jnp.asarray(np.frombuffer(secrets.token_bytes(8), np.uint32)),
             module=module,
+            frozen=frozen,
         )
 
     def with_role(self, role: str) -> Self:
@@ -61,7 +71,6 @@ class Model(struct.PyTreeNode):
             params=jax.tree.map(jnp.asarray, params), versions=jax.tree.map(lambda version: version + 1, self.versions)
         )
 
-    def logits(self, tokens: Int[ArrayLike, "B S"], *, all_depths: bool = False) -> Float[Array, "*depth B S V"]:
-        """Run the plain forward pass, with nothing shared and nothing bound."""
-        logits = self.module.logits(self.params, tokens)
-        return logits[None] if all_depths else logits
+    def logits(self, tokens: Int[ArrayLike, "B S"], **options: Any) -> Float[Array, "*depth B S V"]:
+        """Run the plain forward pass, with nothing shared or bound. It takes `score`'s `latent` and depth options."""
+        return self.module.logits(merge_weights(self.params, self.frozen), tokens, **options)

@@ -14,7 +14,7 @@ from jaxprefix.binding.fingerprint import fingerprints
 from jaxprefix.binding.model import Model, leaf_names
 from jaxprefix.errors import BindingError
 
-__all__ = ["Stamp", "is_traced"]
+__all__ = ["Stamp", "is_traced", "refusal"]
 
 _LEAVES_NAMED = 3
 
@@ -32,7 +32,7 @@ class Leaf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """All that is known of a model at trace time. The module holds the architecture and the readout."""
+    """All that is known of a model at trace time."""
 
     role: str
     module: Any
@@ -40,14 +40,15 @@ class Identity:
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        named = zip(leaf_names(model.params), jax.tree.leaves(model.params), strict=True)
+        names = leaf_names(model.params) + leaf_names(model.frozen)
+        named = zip(names, jax.tree.leaves((model.params, model.frozen)), strict=True)
         return cls(model.role, model.module, tuple(Leaf(name, x.shape, x.dtype.name) for name, x in named))
 
     def difference(self, live: Self) -> str:
         if self.role != live.role:
             return f"it was made for the role {self.role!r}, and this model's role is {live.role!r}"
         if self.module != live.module:
-            return "it was made for another architecture or readout"
+            return "it was made for another architecture or depth"
         was, now = sorted(set(self.leaves) - set(live.leaves)), sorted(set(live.leaves) - set(self.leaves))
         return f"it was made for the parameters {was[:_LEAVES_NAMED]}, and this model has {now[:_LEAVES_NAMED]}"
 
@@ -69,8 +70,9 @@ class Stamp(struct.PyTreeNode):
     @jax.jit
     def of(model: Model) -> "Stamp":
         """Record `model`, hashing its live parameters. The arrays are new, so donating the model leaves them whole."""
-        versions = jnp.stack(jax.tree.leaves(model.versions))
-        return Stamp(Identity.of(model), jnp.copy(model.lineage), versions, fingerprints(model.params), jnp.array(True))
+        versions = jnp.pad(jnp.stack(jax.tree.leaves(model.versions)), (0, len(jax.tree.leaves(model.frozen))))
+        hashes = fingerprints((model.params, model.frozen))
+        return Stamp(Identity.of(model), jnp.copy(model.lineage), versions, hashes, jnp.array(True))
 
     def check(self, live: "Stamp", work: str) -> Self:
         """Check that the `work` which carries this stamp may meet `live`.
@@ -88,10 +90,10 @@ class Stamp(struct.PyTreeNode):
         except AssertionError:
             same_identity = False
         if not same_identity:
-            raise _refusal(work, self.identity.difference(live.identity))
+            raise refusal(work, self.identity.difference(live.identity))
         valid = _agree(self, live)
         if not is_traced(valid) and not valid:
-            raise _refusal(work, _difference(*jax.device_get((self, live))))
+            raise refusal(work, _difference(*jax.device_get((self, live))))
         return self.replace(valid=valid)
 
     def poison(self, tree: PyTree[Array]) -> PyTree[Array]:
@@ -125,7 +127,7 @@ def _first(items: list[str]) -> str:
     return ", ".join(items[:_LEAVES_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def _refusal(work: str, cause: str) -> BindingError:
+def refusal(work: str, cause: str) -> BindingError:
     return BindingError(
         f"This {work} is bound to another model state: {cause}. "
         f"Pass the model that the {work} was made with, or make it again from the current one."

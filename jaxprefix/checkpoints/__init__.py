@@ -1,17 +1,18 @@
-"""Load, save and export: hub ids, Hugging Face folders and run folders."""
+"""Load, save and export: hub ids, Hugging Face and PEFT folders, and run folders."""
 
-from jaxprefix.checkpoints.huggingface import read_json, read_module, write_config
+from jaxprefix.checkpoints.huggingface import read_json, read_module
 from jaxprefix.checkpoints.run import RunFolder, Saver, digests
-from jaxprefix.checkpoints.sources import load_pretrained, model_files, save_pretrained
+from jaxprefix.checkpoints.sources import copy_model_code, load_pretrained, model_files, save_adapter, save_pretrained
 
 __all__ = [
     "RunFolder",
     "Saver",
+    "copy_model_code",
     "digests",
     "load_pretrained",
     "model_files",
     "read_json",
     "read_module",
+    "save_adapter",
     "save_pretrained",
-    "write_config",
 ]

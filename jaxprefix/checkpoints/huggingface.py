@@ -1,28 +1,51 @@
 """Read and write models in Hugging Face's layout."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jaxtyping import Array, PyTree
 
 from jaxprefix.binding import Model
 from jaxprefix.errors import InputError
 from jaxprefix.models import Decoder, build_module, from_hf_tensors, to_hf_tensors
 
-__all__ = ["download", "read_json", "read_model", "read_module", "write_config", "write_model"]
+__all__ = [
+    "blame",
+    "download",
+    "read_json",
+    "read_model",
+    "read_module",
+    "read_tensors",
+    "write_config",
+    "write_json",
+    "write_model",
+    "write_tensors",
+]
 
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
 
+@functools.cache
 def download(hub_id: str) -> Path:
     """Fetch a model's config, tokenizer and weights into the hub's cache."""
-    wanted = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+    wanted = [
+        "*.json",
+        "*.jinja",
+        "*.py",
+        "merges.txt",
+        "tokenizer.model",
+        "model*.safetensors",
+        "adapter*.safetensors",
+    ]
     try:
         return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=wanted, ignore_patterns="*/*"))
     except (OSError, ValueError) as error:
@@ -31,7 +54,7 @@ def download(hub_id: str) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with _blame(path):
+    with blame(path):
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict):
             raise InputError("expected a JSON object.")
@@ -41,7 +64,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_module(folder: Path) -> Decoder:
     """Build the module that the folder's `config.json` describes."""
     config = read_json(folder / _CONFIG)
-    with _blame(folder / _CONFIG):
+    with blame(folder / _CONFIG):
         return build_module(config)
 
 
@@ -50,32 +73,46 @@ def read_model(folder: Path) -> Model:
     module = read_module(folder)
     sharded = (folder / _INDEX).exists() and not (folder / _WEIGHTS).exists()
     shards = set(read_json(folder / _INDEX).get("weight_map", {}).values()) if sharded else {_WEIGHTS}
+    return Model.create(
+        module, read_tensors(module, jax.eval_shape(module.init_params, jax.random.key(0)), folder, shards)
+    )
+
+
+def read_tensors(module: Decoder, shapes: PyTree, folder: Path, shards: Iterable[str]) -> PyTree:
+    """Read parameters like `shapes` from the safetensors files `shards`."""
     with contextlib.ExitStack() as stack:
         files: dict[str, Any] = {}
         for shard in sorted(shards):
-            with _blame(folder / shard):
+            with blame(folder / shard):
                 file = stack.enter_context(safetensors.safe_open(folder / shard, "numpy"))
             files.update(dict.fromkeys(file.keys(), file))
-        with _blame(folder):
-            return Model.create(module, from_hf_tensors(module, files, lambda name: files[name].get_tensor(name)))
+        with blame(folder):
+            return from_hf_tensors(module, shapes, files, lambda name: files[name].get_tensor(name))
+
+
+def write_json(content: Mapping[str, Any], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def write_config(module: Decoder, folder: Path) -> None:
     """Write the config that `module` was built from, with the dtype that its weights have here."""
     config = json.loads(module.arch.hf_config)
-    config.update({key: "float32" for key in ("dtype", "torch_dtype") if key in config})
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    write_json(config | {key: "float32" for key in ("dtype", "torch_dtype") if key in config}, folder / _CONFIG)
 
 
 def write_model(model: Model, folder: Path) -> None:
     write_config(model.module, folder)
-    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in to_hf_tensors(model).items()}
-    safetensors.numpy.save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
+    write_tensors(to_hf_tensors(model) | model.module.buffers(model.params), folder / _WEIGHTS)
+
+
+def write_tensors(tensors: Mapping[str, Array], path: Path) -> None:
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
 
 
 @contextlib.contextmanager
-def _blame(path: Path) -> Iterator[None]:
+def blame(path: Path) -> Iterator[None]:
     """Name `path` in any error from reading it."""
     try:
         yield

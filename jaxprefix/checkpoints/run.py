@@ -1,6 +1,7 @@
 """A run folder's checkpoints."""
 
 import dataclasses
+import functools
 import logging
 from pathlib import Path
 from types import TracebackType
@@ -12,8 +13,9 @@ import orbax.checkpoint as ocp
 from jaxtyping import PyTree
 
 from jaxprefix.binding import Model, fingerprints, leaf_names
-from jaxprefix.checkpoints.huggingface import read_json, read_module
+from jaxprefix.checkpoints import huggingface, peft
 from jaxprefix.errors import InputError, UnsupportedError
+from jaxprefix.models import base_model, init_adapter, with_lora
 
 __all__ = ["RunFolder", "Saver", "digests"]
 
@@ -24,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 def digests(tree: PyTree) -> dict[str, str]:
     """Each leaf's fingerprint in hexadecimal, by name."""
-    words = fingerprints(tree).tolist()
+    words = fingerprints(tree).tolist() if jax.tree.leaves(tree) else []
     return {name: f"{high:08x}{low:08x}" for name, (high, low) in zip(leaf_names(tree), words, strict=True)}
 
 
@@ -40,8 +42,28 @@ class RunFolder:
 
     @property
     def model_files(self) -> Path:
-        """The Hugging Face config and tokenizer."""
+        """The Hugging Face config and tokenizer; under LoRA also the frozen weights, which no checkpoint repeats."""
         return self.path / "model"
+
+    @property
+    def lora_file(self) -> Path:
+        """The adapter's config, under a name that does not make `model_files` look like an adapter."""
+        return self.model_files / "lora.json"
+
+    def adapter_base(self) -> str:
+        """The model that the run's adapter belongs on."""
+        if not self.lora_file.exists():
+            raise InputError(f"{self.path} was trained without LoRA, so it has no adapter.")
+        return peft.base_source(self.lora_file)
+
+    def write_model_files(self, model: Model, source: str | None) -> None:
+        """Write what stays the same at every step. `source` is a hub id or folder that holds the frozen weights."""
+        self.lora_file.unlink(missing_ok=True)
+        if model.frozen is None:
+            huggingface.write_config(model.module, self.model_files)
+        else:
+            huggingface.write_model(base_model(model), self.model_files)
+            huggingface.write_json(peft.adapter_config(model, source or self.model_files), self.lora_file)
 
     def steps(self) -> list[int]:
         """The steps whose save finished, in order. Orbax gives a step its bare number only then."""
@@ -49,7 +71,7 @@ class RunFolder:
 
     def record(self, step: int) -> dict[str, Any]:
         """Read a step's format, versions, fingerprints and the trainer's own state."""
-        record = read_json(self.checkpoints / str(step) / "record" / "metadata")
+        record = huggingface.read_json(self.checkpoints / str(step) / "record" / "metadata")
         if record.get("format") != FORMAT:
             raise UnsupportedError(
                 f"{self.path} has the format {record.get('format')}, and this release reads format {FORMAT}. "
@@ -65,10 +87,18 @@ class RunFolder:
                 f"{self.path} has no checkpoint{'' if step is None else f' {step}'}; its steps are {steps}."
             )
         step = steps[-1] if step is None else step
-        module = read_module(self.model_files)
-        params = self._read(step, "params", jax.eval_shape(module.init_params, jax.random.key(0)))
+        if self.lora_file.exists():
+            base = huggingface.read_model(self.model_files)
+            module, frozen = with_lora(base.module, peft.read_lora(self.lora_file)), base.params
+            if digests(frozen) != self.record(step)["fingerprints"]["frozen"]:
+                raise InputError(f"The frozen weights in {self.model_files} are not those that were trained on.")
+            init = functools.partial(init_adapter, module)
+        else:
+            module, frozen = huggingface.read_module(self.model_files), None
+            init = functools.partial(module.init_params)
+        params = self._read(step, "params", jax.eval_shape(init, jax.random.key(0)))
         versions = map(self.record(step)["versions"].get, leaf_names(params))
-        return Model.create(module, params, jax.tree.unflatten(jax.tree.structure(params), versions))
+        return Model.create(module, params, jax.tree.unflatten(jax.tree.structure(params), versions), frozen)
 
     def read_optimizer(self, step: int, shapes: optax.OptState) -> optax.OptState:
         return self._read(step, "optimizer", shapes)
@@ -92,7 +122,9 @@ class RunFolder:
 class Saver:
     """Writes checkpoints in the background. An old step is deleted only once a newer one is whole."""
 
-    def __init__(self, run: RunFolder, keep: int | None) -> None:
+    def __init__(self, run: RunFolder, keep: int | None, model: Model, opt_state: optax.OptState) -> None:
+        # Hashing the first state compiles now what every save needs.
+        *_, self._frozen = map(digests, (model.params, opt_state, model.frozen))
         for unfinished in run.checkpoints.glob("*orbax-checkpoint-tmp*"):
             logger.warning("Discarding %s, whose save did not finish.", unfinished)
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
@@ -104,7 +136,7 @@ class Saver:
         record = {
             "format": FORMAT,
             "versions": dict(zip(leaf_names(model.versions), map(int, jax.tree.leaves(model.versions)), strict=True)),
-            "fingerprints": {item: digests(tree) for item, tree in arrays.items()},
+            "fingerprints": {item: digests(tree) for item, tree in arrays.items()} | {"frozen": self._frozen},
             "trainer": trainer,
         }
         items = {item: ocp.args.StandardSave(tree) for item, tree in arrays.items()}

@@ -1,16 +1,18 @@
-"""Load a model from a hub id, a Hugging Face folder or a run folder, and export it."""
+"""Load a model from a hub id, a Hugging Face or PEFT folder or a run folder, and export it."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from jaxprefix.binding import Model
-from jaxprefix.checkpoints import huggingface
+from jaxprefix.checkpoints import huggingface, peft
 from jaxprefix.checkpoints.run import RunFolder
 from jaxprefix.errors import InputError
+from jaxprefix.models import merge_lora
 
-__all__ = ["load_pretrained", "model_files", "save_pretrained"]
+__all__ = ["copy_model_code", "load_pretrained", "model_files", "save_adapter", "save_pretrained"]
 
-_COMPANIONS = (
+_TOKENIZER = (
     "*token*.json",
     "tokenizer.model",
     "vocab.json",
@@ -23,6 +25,8 @@ _COMPANIONS = (
 def load_pretrained(source: str | Path, *, step: int | None = None) -> Model:
     """Load a hub id, a Hugging Face folder or a run folder, in float32, as an actor with a new lineage.
 
+    A LoRA adapter in PEFT's layout is loaded on top of the base that its config names.
+
     Args:
         step: Which of a run folder's checkpoints; by default the latest.
     """
@@ -31,29 +35,63 @@ def load_pretrained(source: str | Path, *, step: int | None = None) -> Model:
         return found.read_model(step)
     if step is not None:
         raise InputError(f"{source} is not a run folder, so it has no step {step}.")
+    if base := _base_of(found):
+        return peft.read_adapter(found, merge_lora(load_pretrained(base)))
     return huggingface.read_model(found)
 
 
 def save_pretrained(model: Model, folder: str | Path, *, tokenizer_from: str | Path | None = None) -> None:
-    """Write `model` to a new or empty folder that transformers loads.
+    """Write `model`, with any adapter merged in, to a new or empty folder that transformers loads.
 
     Args:
         tokenizer_from: A source, as in `load_pretrained`, whose tokenizer and generation config go with it.
     """
-    folder = Path(folder).expanduser()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists and is not an empty folder. Choose another, or delete it first.")
-    companions = [] if tokenizer_from is None else list(model_files(tokenizer_from).iterdir())
-    huggingface.write_model(model, folder)
-    for file in companions:
-        if any(map(file.match, _COMPANIONS)):
-            shutil.copyfile(file, folder / file.name)
+    folder, files = _unused(folder), None if tokenizer_from is None else model_files(tokenizer_from)
+    huggingface.write_model(merge_lora(model), folder)
+    if files:
+        _copy(_TOKENIZER, files, folder)
+        copy_model_code(files, folder)
+
+
+def save_adapter(model: Model, folder: str | Path, base: str | Path) -> None:
+    """Write `model`'s LoRA adapter alone to a new or empty folder that PEFT loads on top of `base`."""
+    if model.frozen is None:
+        raise InputError("The model has no LoRA adapter to export.")
+    peft.write_adapter(model, _unused(folder), base)
 
 
 def model_files(source: str | Path) -> Path:
-    """The local folder with a source's config and tokenizer."""
+    """The local folder with a source's config and tokenizer; for an adapter, its base's."""
     found = _find(source)
-    return found.model_files if isinstance(found, RunFolder) else found
+    if isinstance(found, RunFolder):
+        return found.model_files
+    return model_files(base) if (base := _base_of(found)) else found
+
+
+def copy_model_code(source: Path, folder: Path) -> None:
+    """Pass on the makers' own modelling code, which transformers needs for a looped model. It is never run here."""
+    if "auto_map" in huggingface.read_json(source / "config.json"):
+        _copy(["*.py"], source, folder)
+
+
+def _copy(patterns: Iterable[str], source: Path, folder: Path) -> None:
+    for file in (file for pattern in patterns for file in source.glob(pattern)):
+        shutil.copyfile(file, folder / file.name)
+
+
+def _unused(folder: str | Path) -> Path:
+    folder = Path(folder).expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not an empty folder. Choose another, or delete it first.")
+    return folder
+
+
+def _base_of(folder: Path) -> str | None:
+    if not (folder / peft.CONFIG).exists():
+        return None
+    if Path(base := peft.base_source(folder / peft.CONFIG)).resolve() == folder.resolve():
+        raise InputError(f"{folder / peft.CONFIG} names its own folder as its base. Move the adapter to another.")
+    return base
 
 
 def _find(source: str | Path) -> Path | RunFolder:

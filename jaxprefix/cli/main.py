@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from jaxprefix.errors import JaxprefixError
+from jaxprefix.errors import InputError, JaxprefixError
 
 __all__ = ["main"]
 
@@ -25,6 +25,7 @@ checkpoint = typer.Typer(help="Work with a run folder's checkpoints.", no_args_i
 app.add_typer(checkpoint, name="checkpoint")
 
 Source = Annotated[str, Argument(metavar="MODEL", help="A hub id, a Hugging Face folder or a run folder.")]
+Depth = Annotated[int | None, Option(min=1, help="A looped model's loops; by default its config's.")]
 TokenBudget = Annotated[int | None, Option(min=1, help="The most distinct tokens in a microbatch.")]
 
 
@@ -43,18 +44,20 @@ def train(
 def score(
     model: Source,
     file: Annotated[Path, Argument(help='JSON lines of {"prompt": ..., "completions": [...]}.')],
+    depth: Depth = None,
     token_budget: TokenBudget = None,
 ) -> None:
     """Print the log-probability of each completion after its prompt. No end token is added."""
     from jaxprefix.tasks.inference import score_file
 
-    _print_lines(score_file(model, file, token_budget))
+    _print_lines(score_file(model, file, depth=depth, token_budget=token_budget))
 
 
 @app.command()
 def generate(
     model: Source,
     file: Annotated[Path, Argument(help="JSON lines or CSV with a prompt column.")],
+    choices: Annotated[Path | None, Option(help="Weigh only these answers: one a line, or a JSON list.")] = None,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 1.0,
     max_new_tokens: Annotated[int, Option(min=1, help="The most tokens in a completion.")] = 128,
     num_generations: Annotated[int, Option(min=1, help="Completions for each prompt.")] = 1,
@@ -63,13 +66,22 @@ def generate(
     min_p: Annotated[float, Option(min=0, max=1, help="Keep tokens at least this likely, beside the likeliest.")] = 0.0,
     stop: Annotated[list[str] | None, Option(help="Text that ends a completion; may be repeated.")] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the sampling.")] = 0,
+    depth: Depth = None,
     token_budget: TokenBudget = None,
 ) -> None:
-    """Print completions for each prompt."""
-    from jaxprefix.tasks.inference import generate_file
+    """Print completions for each prompt; with --choices, each candidate's probability and the likeliest one."""
+    if "" in (stop := stop or []):
+        raise InputError("A stop string cannot be empty.")
+    if choices and (num_generations, top_k, top_p, min_p) != (1, 0, 1, 0):
+        raise InputError("--choices samples nothing, so it takes no --num-generations, --top-k, --top-p or --min-p.")
+    from jaxprefix.tasks.inference import choose_file, generate_file
 
-    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "token_budget": token_budget}
-    _print_lines(generate_file(model, file, max_new_tokens, num_generations, stop or (), seed, **options))
+    options: dict[str, Any] = {"depth": depth, "token_budget": token_budget}
+    if choices:
+        _print_lines(choose_file(model, file, choices, stop, temperature=temperature or 1, **options))
+    else:
+        options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        _print_lines(generate_file(model, file, max_new_tokens, num_generations, stop, seed, **options))
 
 
 @checkpoint.command()
@@ -77,11 +89,16 @@ def export(
     run: Annotated[Path, Argument(help="A run folder.")],
     out: Annotated[Path, Argument(help="A new or empty folder.")],
     step: Annotated[int | None, Option(help="By default, the latest.")] = None,
+    adapter: Annotated[bool, Option("--adapter", help="Write a LoRA run's adapter alone, for PEFT.")] = False,
 ) -> None:
-    """Write a checkpoint, with its tokenizer, as a folder that transformers loads."""
-    from jaxprefix.checkpoints import RunFolder, save_pretrained
+    """Write a checkpoint, with its tokenizer and any adapter merged in, as a folder that transformers loads."""
+    from jaxprefix.checkpoints import RunFolder, save_adapter, save_pretrained
 
-    save_pretrained(RunFolder(run.expanduser()).read_model(step), out, tokenizer_from=run)
+    folder = RunFolder(run.expanduser())
+    if adapter:
+        save_adapter(folder.read_model(step), out, folder.adapter_base())
+    else:
+        save_pretrained(folder.read_model(step), out, tokenizer_from=run)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,19 +1,19 @@
-"""Read rows from JSON lines and CSV."""
+"""Read rows from JSON lines, JSON, CSV and Parquet, or from Python."""
 
 import csv
 import io
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.settings import suggest
-from jaxprefix.text import read_text
+from jaxprefix.text import check_size, read_text
 
-__all__ = ["Row", "read_rows"]
+__all__ = ["Row", "read_choices", "read_rows", "rows_of"]
 
 _MAX_BYTES = 2**30
 _HEADER_WITHIN = 20  # Rows; there may be a title above it.
@@ -26,51 +26,87 @@ class Row(NamedTuple):
     columns: dict[str, Any]
 
 
-def read_rows(path: str | Path, needed: Collection[str]) -> list[Row]:
-    """Read a `.jsonl`, `.csv` or `.tsv` file, each of whose rows must have the `needed` columns.
+def read_rows(path: str | Path, needed: Collection[str], optional: Collection[str] = ()) -> list[Row]:
+    """Read a `.jsonl`, `.json`, `.csv`, `.tsv` or `.parquet` file, each of whose rows must have the `needed` columns.
 
-    A column whose name differs from a needed one only in case, spaces or underscores is taken for it.
+    A column whose name differs from a needed or `optional` one only in case, spaces or underscores is taken for it.
     """
-    text, suffix = read_text(path, _MAX_BYTES), Path(path).suffix.lower()
+    suffix = Path(path).suffix.lower()
+    if suffix == ".parquet":
+        return rows_of(str(path), _parquet_records(path), needed, optional)
+    if suffix not in (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ""):
+        raise UnsupportedError(f"{path}: cannot read {suffix} files; use .jsonl, .json, .csv, .tsv or .parquet.")
+    text = read_text(path, _MAX_BYTES)
     if suffix in (".csv", ".tsv"):
-        rows = list(_csv_rows(str(path), text, needed))
-    elif suffix in (".jsonl", ".ndjson", ".json", ""):
-        rows = list(_json_rows(str(path), text, needed))
+        rows = list(_csv_rows(str(path), text, needed, optional))
+    elif text.lstrip().startswith("["):
+        return rows_of(str(path), _parse_json(text, path), needed, optional)
     else:
-        raise UnsupportedError(f"{path}: cannot read {suffix} files; use .jsonl, .csv or .tsv.")
+        lines = ((number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip())
+        rows = [_row(f"{path}:{n}", _parse_json(line, path, n), needed, optional) for n, line in lines]
+    return _not_empty(rows, path)
+
+
+def rows_of(name: str, records: Iterable[Any], needed: Collection[str], optional: Collection[str] = ()) -> list[Row]:
+    """Take rows that have no line numbers, such as a list of dicts or a `datasets.Dataset`, counting them from 1."""
+    return _not_empty([_row(f"{name}, row {n}", row, needed, optional) for n, row in enumerate(records, start=1)], name)
+
+
+def read_choices(path: str | Path) -> list[str]:
+    """Read a list of answers: a JSON list in a `.json` file, and in any other one answer a line."""
+    text = read_text(path, _MAX_BYTES)
+    if Path(path).suffix.lower() != ".json":
+        return _not_empty([line.strip() for line in text.split("\n") if line.strip()], path)
+    if not isinstance(choices := _parse_json(text, path), list):
+        raise InputError(f"{path}: expected a JSON list of answers, got a {type(choices).__name__}.")
+    return _not_empty(choices, path)
+
+
+def _not_empty(rows: list, name: str | Path) -> list:
     if not rows:
-        raise InputError(f"{path}: the file has no rows.")
+        raise InputError(f"{name}: there are no rows.")
     return rows
 
 
-def _json_rows(path: str, text: str, needed: Collection[str]) -> Iterator[Row]:
-    for number, line in enumerate(text.split("\n"), start=1):
-        if not line.strip():
-            continue
-        place = f"{path}:{number}"
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{place}: expected a JSON object on each line: {error.msg}, column {error.colno}."
-            ) from None
-        if not isinstance(record, dict):
-            raise InputError(f"{place}: expected a JSON object on each line, got a {type(record).__name__}.")
-        yield Row(place, dict(zip(_checked_names(place, list(record), needed), record.values(), strict=True)))
+def _row(place: str, record: object, needed: Collection[str], optional: Collection[str]) -> Row:
+    if not isinstance(record, Mapping):
+        raise InputError(f"{place}: expected an object with named columns, got a {type(record).__name__}.")
+    names = _checked_names(place, list(map(str, record)), needed, optional)
+    return Row(place, dict(zip(names, record.values(), strict=True)))
 
 
-def _csv_rows(path: str, text: str, needed: Collection[str]) -> Iterator[Row]:
-    # The header is the row, under any delimiter, that names the most needed columns; then the widest, then the first.
+def _parse_json(text: str, path: str | Path, line: int | None = None) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        expected = "a JSON object on each line" if line else "JSON"
+        raise InputError(
+            f"{path}:{line or error.lineno}: expected {expected}: {error.msg}, column {error.colno}."
+        ) from None
+
+
+def _parquet_records(path: str | Path) -> list[dict[str, Any]]:
+    import pyarrow.parquet
+
+    try:
+        return pyarrow.parquet.read_table(check_size(path, _MAX_BYTES)).to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path}: this cannot be read as Parquet: {error}") from None
+
+
+def _csv_rows(path: str, text: str, needed: Collection[str], optional: Collection[str]) -> Iterator[Row]:
+    known = {*needed, *optional}
+    # The header is the row, under any delimiter, that names the most known columns; then the widest, then the first.
     _, _, _, delimiter, line, header = max(
         (
-            (len(set(needed) & set(_names(cells, needed))), sum(map(bool, cells)), -line, delimiter, line, cells)
+            (len(known & set(_names(cells, known))), sum(map(bool, cells)), -line, delimiter, line, cells)
             for delimiter in ",;\t|"
             for line, cells in itertools.islice(_records(path, text, delimiter, strict=False), _HEADER_WITHIN)
         ),
         key=lambda found: (found[0], found[1] if found[0] else found[1] > 1, found[2]),
         default=(0, 0, 0, ",", 1, []),
     )
-    names = _checked_names(f"{path}:{line}", header, needed)
+    names = _checked_names(f"{path}:{line}", header, needed, optional)
     for number, cells in _records(path, text, delimiter, strict=True):
         if number <= line:
             continue
@@ -103,8 +139,8 @@ def _names(given: list[str], needed: Collection[str]) -> list[str]:
     return [spellings.get(plain(name), name.strip()) for name in given]
 
 
-def _checked_names(place: str, given: list[str], needed: Collection[str]) -> list[str]:
-    names = _names(given, needed)
+def _checked_names(place: str, given: list[str], needed: Collection[str], optional: Collection[str]) -> list[str]:
+    names = _names(given, [*optional, *needed])
     for name in sorted(set(needed) - set(names)):
         raise InputError(f"{place}: there is no column {name!r} among {names}.{suggest(name, names)}")
     for name in (name for name in names if name and names.count(name) > 1):

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from jaxprefix.data.files import Row
 from jaxprefix.errors import InputError
 
 __all__ = ["SCHEME", "generated_rows"]
@@ -11,14 +10,14 @@ SCHEME = "generated:"
 _SPLITS = {"train": slice(256, None), "eval": slice(256)}
 
 
-def generated_rows(name: str) -> list[Row]:
+def generated_rows(name: str) -> list[dict[str, str]]:
     """Make the rows of `generated:TASK/SPLIT`. The splits have no question in common."""
     task, _, split = name.removeprefix(SCHEME).partition("/")
     if task not in _TASKS or split not in _SPLITS:
         known = [f"{SCHEME}{task}/{split}" for task in _TASKS for split in _SPLITS]
         raise InputError(f"{name} is not generated here; these are: {', '.join(known)}.")
     pairs = list(_TASKS[task](np.random.RandomState(0)).items())[_SPLITS[split]]
-    return [Row(f"{name}:{line}", {"prompt": q, "answer": a}) for line, (q, a) in enumerate(pairs, start=1)]
+    return [{"prompt": question, "answer": answer} for question, answer in pairs]
 
 
 def _most_common_digit(random: np.random.RandomState) -> dict[str, str]:

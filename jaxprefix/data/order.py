@@ -1,18 +1,50 @@
 """Which examples a step trains on."""
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
+from jaxtyping import Int
 
-__all__ = ["batch_indices"]
+__all__ = ["batch_indices", "prefix_groups", "shared_length"]
+
+_WORTH_SHARING = 32  # Tokens.
 
 
-def batch_indices(count: int, size: int, batch: int, seed: int | None) -> list[int]:
+def shared_length(a: Sequence[int] | np.ndarray, b: Sequence[int] | np.ndarray) -> int:
+    """The length of the longest common prefix."""
+    length = min(len(a), len(b))
+    return int(np.logical_and.accumulate(np.equal(a[:length], b[:length])).sum())
+
+
+def prefix_groups(rows: Sequence[np.ndarray]) -> Int[np.ndarray, " rows"]:
+    """Number the groups of rows that save much by being in one batch.
+
+    Beyond the prefix that all rows have, neighbours in a group share at least 32 tokens and half of the shorter.
+    """
+    order = sorted(range(len(rows)), key=lambda row: rows[row].tobytes())
+    pairs = [(rows[a], rows[b]) for a, b in itertools.pairwise(order)]
+    shared, shorter = np.array([(shared_length(a, b), min(len(a), len(b))) for a, b in pairs]).reshape(-1, 2).T
+    common = shared.min(initial=2**31)
+    apart = shared - common < np.maximum(_WORTH_SHARING, (shorter - common) / 2)
+    return np.cumsum([0, *apart])[np.argsort(order)]
+
+
+def batch_indices(count: int, size: int, batch: int, seed: int | None, groups: np.ndarray | None = None) -> list[int]:
     """The examples of batch number `batch`, from an endless run of epochs over `count` of them.
 
     Each epoch is shuffled by `seed`, or left in order if that is None. There is no state, so a resume loses none.
+    Shuffling keeps up to `size` examples of one of the `groups` together; each example still comes once in an epoch.
     """
     epochs, places = np.divmod(np.arange(batch * size, (batch + 1) * size), count)
-    if seed is not None:
-        for epoch in np.unique(epochs):
-            # RandomState's stream is frozen across NumPy releases, and Generator's is not.
-            places[epochs == epoch] = np.random.RandomState([seed, epoch]).permutation(count)[places[epochs == epoch]]
+    for epoch in np.unique(epochs) if seed is not None else ():
+        # RandomState's stream is frozen across NumPy releases, and Generator's is not.
+        random = np.random.RandomState([seed or 0, epoch])
+        order = random.permutation(count)
+        if groups is not None and groups.max() + 1 < count:
+            order = order[np.argsort(groups[order], kind="stable")]
+            rank = np.arange(count) - np.searchsorted(groups[order], groups[order])
+            pieces = np.split(order, np.flatnonzero(rank % size == 0)[1:])
+            order = np.concatenate([pieces[piece] for piece in random.permutation(len(pieces))])
+        places[epochs == epoch] = order[places[epochs == epoch]]
     return places.tolist()

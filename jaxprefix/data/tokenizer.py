@@ -1,9 +1,11 @@
 """Between text and token ids, with one start token and no text lost at a prompt's end."""
 
+import copy
 import dataclasses
 import functools
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +19,8 @@ from jaxprefix.errors import InputError
 __all__ = ["Tokenizer"]
 
 _GENERATION_CONFIG = "generation_config.json"
+# Such a template would quote arguments that are JSON text a second time, or fail on them.
+_WANTS_PARSED_ARGUMENTS = re.compile(r"\A(?!.*arguments\W* is string).*arguments\W*(tojson|items|dictsort)", re.DOTALL)
 
 
 def _transformers() -> Any:
@@ -65,44 +69,64 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self.backend)
 
+    def template(self, place: str, tools: Any = None) -> str:
+        if not self.backend.chat_template:
+            raise InputError(
+                f"{place}: this is a chat, but the tokenizer has no chat template. Set chat_template_path."
+            )
+        return self.backend.get_chat_template(tools=tools)
+
+    def apply_template(self, messages: list[dict[str, Any]], place: str, **options: Any) -> Any:
+        """Render a chat, with the options of `apply_chat_template`. Nothing in it is silently left out."""
+        template = self.template(place, options.get("tools"))
+        if "tool_calls" not in template and any(message.get("tool_calls") for message in messages):
+            raise InputError(
+                f"{place}: the chat has tool calls, which this chat template cannot render. "
+                "Set chat_template_path to one that can."
+            )
+        try:
+            messages = _parse_arguments(messages) if _WANTS_PARSED_ARGUMENTS.search(template) else messages
+            return self.backend.apply_chat_template(messages, **{"tokenize": False, **options})
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"{place}: the chat template cannot render this chat: {error}") from None
+
     def render(self, prompt: Prompt, place: str, **template_options: Any) -> str:
         """The text of a prompt. A chat ends where the assistant is to speak, or go on speaking."""
         if isinstance(prompt, str):
             return prompt
-        if not self.backend.chat_template:
-            raise InputError(f"{place}: the prompt is a chat, but the model's tokenizer has no chat template.")
         begun = prompt[-1]["role"] == "assistant"
+        ending = {"add_generation_prompt": not begun, "continue_final_message": begun}
+        return self.apply_template(prompt, place, **ending, **template_options)
+
+    def encode(self, text: str, place: str, *, special: bool = False) -> list[int]:
         try:
-            return self.backend.apply_chat_template(
-                prompt,
-                tokenize=False,
-                add_generation_prompt=not begun,
-                continue_final_message=begun,
-                **template_options,
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"{place}: the chat template cannot render this prompt: {error}") from None
+            text.encode()
+        except UnicodeEncodeError as error:
+            half = f"{text[error.start]!a}, which is only half of a character"
+            raise InputError(f"{place}: the text holds {half}.") from None
+        return self.backend.encode(text, add_special_tokens=special, verbose=False)
 
     def encode_prompt(self, prompt: Prompt, place: str, **template_options: Any) -> list[int]:
         """A prompt's ids. The tokenizer adds its start token only to plain text that does not already have one."""
-        text = self.render(prompt, place, **template_options)
-        _check_characters(text, place)
-        has_start = not isinstance(prompt, str) or bool(
-            self.backend.bos_token and text.startswith(self.backend.bos_token)
-        )
-        if ids := self._encode(text, special=not has_start):
+        text, start = self.render(prompt, place, **template_options), self.backend.bos_token
+        if ids := self.encode(text, place, special=isinstance(prompt, str) and not (start and text.startswith(start))):
             return ids
         raise InputError(f"{place}: the prompt has no tokens.")
 
     def encode_completion(self, prompt_ids: list[int], completion: str, place: str) -> list[int]:
         """A completion's ids, which never merge with the prompt's last token."""
-        _check_characters(completion, place)
-        alone, tail = self._encode(completion), prompt_ids[-4:]
+        alone, tail = self.encode(completion, place), prompt_ids[-4:]
         if self.backend.decode(tail + alone) == self.backend.decode(tail) + completion:
             return alone
         # SentencePiece puts a space before any text. It does not after a newline, which it never merges.
-        newline, after_newline = self._encode("\n"), self._encode("\n" + completion)
+        newline, after_newline = self.encode("\n", place), self.encode("\n" + completion, place)
         return after_newline[len(newline) :] if after_newline[: len(newline)] == newline else alone
+
+    def closed(self, ids: list[int]) -> list[int]:
+        """`ids` with the end token after them, unless it is there already."""
+        if (end := self.backend.eos_token_id) is None:
+            raise InputError("The tokenizer has no end token to close an answer with.")
+        return ids if ids[-1:] == [end] else [*ids, end]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, less special tokens and any ids past the tokenizer's last."""
@@ -119,12 +143,11 @@ class Tokenizer:
     def _size(self) -> int:
         return len(self)
 
-    def _encode(self, text: str, *, special: bool = False) -> list[int]:
-        return self.backend.encode(text, add_special_tokens=special, verbose=False)
 
-
-def _check_characters(text: str, place: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{place}: the text holds {text[error.start]!a}, which is only half of a character.") from None
+def _parse_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Turn tool calls' arguments, which OpenAI's shape has as JSON text, into objects."""
+    messages = copy.deepcopy(messages)
+    for call in (call.get("function", call) for message in messages for call in message.get("tool_calls", ())):
+        if isinstance(call.get("arguments"), str):
+            call["arguments"] = json.loads(call["arguments"] or "{}")
+    return messages

@@ -1,9 +1,32 @@
-"""Decoders, and their Hugging Face configs and tensor names."""
+"""Decoders, plain and looped; LoRA; and their Hugging Face configs and tensor names."""
 
-from jaxprefix.models.architecture import Architecture
+from jaxprefix.models.architecture import Architecture, Lora
 from jaxprefix.models.decoder import Decoder, as_tokens
-from jaxprefix.models.families import build_module
+from jaxprefix.models.depths import DepthOptions, Depths
+from jaxprefix.models.families import build_module, resized
+from jaxprefix.models.latent import Latent, as_latent, is_key
 from jaxprefix.models.layout import DenseLayout
+from jaxprefix.models.lora import add_lora, base_model, init_adapter, merge_lora, with_lora
 from jaxprefix.models.tensors import from_hf_tensors, to_hf_tensors
 
-__all__ = ["Architecture", "Decoder", "DenseLayout", "as_tokens", "build_module", "from_hf_tensors", "to_hf_tensors"]
+__all__ = [
+    "Architecture",
+    "Decoder",
+    "DenseLayout",
+    "DepthOptions",
+    "Depths",
+    "Latent",
+    "Lora",
+    "add_lora",
+    "as_latent",
+    "as_tokens",
+    "base_model",
+    "build_module",
+    "from_hf_tensors",
+    "init_adapter",
+    "is_key",
+    "merge_lora",
+    "resized",
+    "to_hf_tensors",
+    "with_lora",
+]

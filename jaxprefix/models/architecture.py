@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models.rope import Rope
 
-__all__ = ["Architecture"]
+__all__ = ["Architecture", "Lora", "positive", "refuse_unless"]
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
@@ -29,6 +29,33 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
+def refuse_unless(config: Mapping[str, Any], **neutral: tuple[object, ...]) -> None:
+    """Refuse by name an option of `config` that is set to anything but one of its `neutral` values."""
+    for option, values in neutral.items():
+        if config.get(option) not in (None, *values):
+            raise UnsupportedError(f"{option}={config[option]!r} is not implemented.")
+
+
+def positive(config: Mapping[str, Any], key: str) -> int:
+    if not isinstance(config.get(key), int) or config[key] < 1:
+        raise InputError(f"{key} must be a positive integer, got {config.get(key)!r}.")
+    return config[key]
+
+
+@dataclasses.dataclass(frozen=True)
+class Lora:
+    """An adapter's settings, under PEFT's names."""
+
+    r: int
+    lora_alpha: float
+    target_modules: tuple[str, ...] | str
+    use_rslora: bool
+
+    @property
+    def scale(self) -> float:
+        return self.lora_alpha / (self.r**0.5 if self.use_rslora else self.r)
+
+
 @dataclasses.dataclass(frozen=True)
 class Architecture:
     """Everything static that the forward pass depends on.
@@ -36,6 +63,10 @@ class Architecture:
     Attributes:
         sliding_window: The window of any layer that has one. Within it, such a layer is an ordinary one.
         hf_config: The config that this was read from, as JSON, kept for export.
+        second_norms: Where a layer has two more norms: on each branch, or on its sum with the stream.
+        fused_projections: One matrix gives queries, keys and values, and one both of the MLP's inputs.
+        depth: The config's number of loops; None for a model that is not looped.
+        exit_threshold: The config's, for a model with an exit gate.
     """
 
     vocab_size: int
@@ -56,18 +87,22 @@ class Architecture:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    qk_bias: bool = False
+    second_norms: Literal["branch", "sum"] | None = None
+    fused_projections: bool = False
+    depth: int | None = None
+    norm_between_loops: bool = True
+    exit_threshold: float | None = None
+    has_latent: bool = False
+    lora: Lora | None = None
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **switches: Any) -> Self:
         """Read the keys that all families share; `switches` sets the fields that depend on the family."""
-        for option, neutral in _NEUTRAL.items():
-            if config.get(option) not in (None, *neutral):
-                raise UnsupportedError(f"{option}={config[option]!r} is not implemented.")
+        refuse_unless(config, **_NEUTRAL)
         if others := set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
             raise UnsupportedError(f"layer_types {sorted(others)} are not implemented.")
-        for size in _SIZES:
-            if not isinstance(config.get(size), int) or config[size] < 1:
-                raise InputError(f"{size} must be a positive integer, got {config.get(size)!r}.")
+        sizes: dict[str, Any] = {size: positive(config, size) for size in _SIZES}
         heads = config["num_attention_heads"]
         kv_heads = config.get("num_key_value_heads") or heads
         head_dim = config.get("head_dim") or config["hidden_size"] // heads
@@ -77,7 +112,7 @@ class Architecture:
                 f"and head_dim ({head_dim}) must be even."
             )
         return cls(
-            **{size: config[size] for size in _SIZES},
+            **sizes,
             num_key_value_heads=kv_heads,
             head_dim=head_dim,
             rms_norm_eps=float(config.get("rms_norm_eps", 1e-6)),

@@ -1,7 +1,8 @@
-"""A decoder-only transformer, scanned and rematerialised over its layers."""
+"""A decoder-only transformer, scanned over its loops and layers, and rematerialised for each visit to a layer."""
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Unpack
 
 import flax.linen as nn
 import jax
@@ -13,6 +14,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from jaxprefix.binding import is_traced
 from jaxprefix.errors import InputError
 from jaxprefix.models.architecture import Architecture
+from jaxprefix.models.depths import DepthOptions, Depths, Loop
+from jaxprefix.models.latent import Latent, as_latent
 from jaxprefix.models.layers import AfterAttention, BeforeAttention, rms_norm
 from jaxprefix.models.layout import ATTENDED, DenseLayout, Layout
 
@@ -33,38 +36,85 @@ class Decoder(nn.Module):
     arch: Architecture
 
     @nn.compact
-    def __call__(self, tokens: Int[Array, "*tokens"], layout: Layout) -> tuple[Float[Array, "*tokens D"], PyTree]:
-        arch = self.arch
-        table = nn.initializers.normal(arch.initializer_range), (arch.vocab_size, arch.hidden_size)
-        embedding = self.param("embedding", *table)
-        if not arch.tie_word_embeddings:
-            self.param("head", *table)
-        layers = self.param("layers", functools.partial(_init_layers, arch))
-        before, after = _pure(BeforeAttention(arch, parent=None)), _pure(AfterAttention(arch, parent=None))
-        turns = arch.rope.turns(layout.positions)
+    def __call__(
+        self, tokens: Int[Array, "*tokens"], layout: Layout, depths: Depths, latent: Latent
+    ) -> tuple[Float[Array, "Z *tokens D"], dict[str, PyTree]]:
+        """Compute the states that the head reads, at each depth that is read, and what `layout` keeps of each stage."""
+        x = self.embed(tokens)
+        layers = self.stack("layers", self.arch.num_hidden_layers, layout)
+        norm = self.pointwise("norm", rms_norm(self.arch, None), layout, x)
 
-        @functools.partial(
-            jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(ATTENDED)
+        def loop(x: Array, memory: PyTree) -> tuple[Array, PyTree]:
+            x, kept = layers(x, memory)
+            return (norm(x) if self.arch.norm_between_loops else x), kept
+
+        states, kept = depths.repeat(loop, x, layout)
+        return self.select(states if self.arch.norm_between_loops else lax.map(norm, states), depths), kept
+
+    @nn.nowrap
+    def select(self, states: Float[Array, "R *tokens D"], depths: Depths) -> Float[Array, "Z *tokens D"]:
+        """Turn the states of all depths into one, for a family that has such a readout."""
+        return states
+
+    @nn.nowrap
+    def exit_distribution(
+        self, params: PyTree, states: Float[Array, "R *tokens D"]
+    ) -> Float[Array, "R *tokens"] | None:
+        """The probability of leaving after each loop, for a family that has an exit gate."""
+        return None
+
+    @nn.nowrap
+    def embed(self, tokens: Int[Array, "*tokens"]) -> Float[Array, "*tokens D"]:
+        table = nn.initializers.normal(self.arch.initializer_range), (self.arch.vocab_size, self.arch.hidden_size)
+        if not self.arch.tie_word_embeddings:
+            self.param("head", *table)
+        return self.param("embedding", *table).at[tokens].get(mode="fill", wrap_negative_indices=False)
+
+    @nn.nowrap
+    def pointwise(self, name: str, module: nn.Module, layout: Layout, *like: Array) -> Callable[..., Array]:
+        """Give `module`, which acts on every token alone, its parameters, as a function that a scan can call."""
+        params = self._subtree(name, lambda key: module.init(key, *like)["params"])
+        return functools.partial(
+            jax.checkpoint(functools.partial(layout.map, _pure(module)), prevent_cse=False), params
         )
+
+    @nn.nowrap
+    def stack(self, name: str, count: int, layout: Layout) -> Loop:
+        """Give `count` layers their parameters, as a function of the stream and of the layers' memory."""
+        if not count:
+            return lambda x, _: (x, None)
+        arch, turns = self.arch, self.arch.rope.turns(layout.positions)
+        layers = self._subtree(name, functools.partial(_init_layers, arch, count))
+        before, after = _pure(BeforeAttention(arch, parent=None)), _pure(AfterAttention(arch, parent=None))
+        # A looped model has many visits for each layer, so it keeps nothing of one but its input.
+        policy = jax.checkpoint_policies.save_only_these_names(*([] if arch.depth else [ATTENDED]))
+
+        @functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
         def layer(x: Array, visit: tuple[PyTree, PyTree]) -> tuple[Array, PyTree]:
             params, memory = visit
             q, k, v = layout.map(before, params["before"], x, turns)
             attended, kept = layout.attend(q, k, v, memory)
             return layout.map(after, params["after"], x, attended), kept
 
-        x = embedding.at[tokens].get(mode="fill", wrap_negative_indices=False)
-        x, kept = lax.scan(layer, x, (layers, layout.memory))
-        return rms_norm(arch, "norm")(x), kept
+        return lambda x, memory: lax.scan(layer, x, (layers, memory))
+
+    @nn.nowrap
+    def _subtree(self, name: str, init: Callable[[PRNGKeyArray], PyTree]) -> PyTree:
+        """Like `param`, which would trace `init` at every call to check shapes, and refuse an adapter's leaves."""
+        return self.param(name, init) if self.is_initializing() else self.get_variable("params", name)
 
     @nn.nowrap
     def init_params(self, key: PRNGKeyArray) -> PyTree:
         """Draw random parameters."""
-        return self.init(key, jnp.zeros((1, 1), jnp.int32), DenseLayout((1, 1)))["params"]
+        arguments = DenseLayout((1, 1)), Depths.choose(self.arch, depth=1), as_latent(self.arch, None, (1, 1))
+        return self.init(key, jnp.zeros((1, 1), jnp.int32), *arguments)["params"]
 
     @nn.nowrap
-    def states(self, params: PyTree, tokens: Int[Array, "*tokens"], layout: Layout) -> tuple[Array, PyTree]:
-        """Compute the states that the head reads, and what `layout` keeps of each layer."""
-        states, kept = self.apply({"params": params}, tokens, layout)
+    def states(
+        self, params: PyTree, tokens: Int[Array, "*tokens"], layout: Layout, depths: Depths, latent: Latent
+    ) -> tuple[Float[Array, "Z *tokens D"], PyTree]:
+        """Call the module with `params`."""
+        states, kept = self.apply({"params": params}, tokens, layout, depths, latent)
         return states, kept
 
     @nn.nowrap
@@ -73,30 +123,50 @@ class Decoder(nn.Module):
         return params["embedding" if self.arch.tie_word_embeddings else "head"]
 
     @nn.nowrap
-    def logits(self, params: PyTree, tokens: Int[ArrayLike, "B S"]) -> Float[Array, "B S V"]:
+    def logits(
+        self,
+        params: PyTree,
+        tokens: Int[ArrayLike, "B S"],
+        latent: ArrayLike | None = None,
+        **options: Unpack[DepthOptions],
+    ) -> Float[Array, "*depth B S V"]:
         """Run a dense batch."""
-        tokens = as_tokens(tokens, ndim=2)
+        tokens, depths = as_tokens(tokens, ndim=2), Depths.choose(self.arch, **options)
         self.arch.check_length(tokens.shape[1], "Each row")
         if isinstance(tokens, np.ndarray):
             self.arch.check_tokens(tokens)
-        return _dense_logits(self, params, tokens)
+        return _dense_logits(self, depths, params, tokens, as_latent(self.arch, latent, tokens.shape))
+
+    @nn.nowrap
+    def tensor_name(self, path: Sequence[str]) -> str:
+        """Hugging Face's name for the module or table at `path`, with `{}` for the layer if it is one of a stack."""
+        if path[0] != "layers":
+            return {"embedding": "model.embed_tokens", "head": "lm_head"}.get(path[0], f"model.{path[0]}")
+        part = path[-1]
+        group = "" if "layernorm" in part else "mlp." if part.startswith(("gate", "up", "down")) else "self_attn."
+        return f"model.layers.{{}}.{group}{part}"
+
+    @nn.nowrap
+    def buffers(self, params: PyTree) -> dict[str, Array]:
+        """Tensors that follow from the config and the parameters, but that the makers' loader wants in the file."""
+        return {}
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _dense_logits(decoder: Decoder, params: PyTree, tokens: Int[Array, "B S"]) -> Float[Array, "B S V"]:
-    states, _ = decoder.states(params, tokens, DenseLayout(tokens.shape))
-    return states @ decoder.head(params).T
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _dense_logits(decoder: Decoder, depths: Depths, params: PyTree, tokens: Int[Array, "B S"], latent: Latent) -> Array:
+    states, _ = decoder.states(params, tokens, DenseLayout(tokens.shape), depths, latent)
+    return (states if depths.all_depths else states[0]) @ decoder.head(params).T
 
 
 def _pure(module: nn.Module) -> Callable[..., PyTree]:
     return lambda params, *inputs: module.apply({"params": params}, *inputs)
 
 
-def _init_layers(arch: Architecture, key: PRNGKeyArray) -> PyTree:
+def _init_layers(arch: Architecture, count: int, key: PRNGKeyArray) -> PyTree:
     x, turns = jnp.zeros((1, arch.hidden_size)), arch.rope.turns(jnp.arange(1))
 
     def init_layer(keys: PRNGKeyArray) -> PyTree:
         (q, _, _), before = BeforeAttention(arch, parent=None).init_with_output(keys[0], x, turns)
         return {"before": before["params"], "after": AfterAttention(arch, parent=None).init(keys[1], x, q)["params"]}
 
-    return jax.vmap(init_layer)(jax.random.split(key, (arch.num_hidden_layers, 2)))
+    return jax.vmap(init_layer)(jax.random.split(key, (count, 2)))

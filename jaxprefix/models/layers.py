@@ -1,20 +1,37 @@
 """The two halves of a transformer layer. Each acts on every token alone; attention runs between them."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxprefix.models.architecture import Architecture
-from jaxprefix.models.rope import rotate
 
-__all__ = ["AfterAttention", "BeforeAttention", "rms_norm"]
-
-
-def rms_norm(arch: Architecture, name: str) -> nn.RMSNorm:
-    return nn.RMSNorm(epsilon=arch.rms_norm_eps, name=name)
+__all__ = ["AfterAttention", "BeforeAttention", "Linear", "rms_norm"]
 
 
-def _linear(arch: Architecture, name: str, features: int, bias: bool) -> nn.Dense:
-    return nn.Dense(features, use_bias=bias, kernel_init=nn.initializers.normal(arch.initializer_range), name=name)
+def rms_norm(arch: Architecture, name: str | None) -> nn.RMSNorm:
+    """A norm of the module being run or, with no `name`, one that stands alone."""
+    return nn.RMSNorm(epsilon=arch.rms_norm_eps, name=name) if name else nn.RMSNorm(arch.rms_norm_eps, parent=None)
+
+
+class Linear(nn.Module):
+    """`x W + b`, plus `x A B`, scaled, where the parameters hold a LoRA adapter."""
+
+    arch: Architecture
+    features: int
+    bias: bool
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens features"]:
+        y = x @ self.param("kernel", nn.initializers.normal(self.arch.initializer_range), (x.shape[-1], self.features))
+        if self.bias:
+            y += jnp.broadcast_to(self.param("bias", nn.initializers.zeros, (self.features,)), y.shape)
+        if self.arch.lora and self.has_variable("params", "lora_A"):
+            adapter = self.variables["params"]
+            y += (x @ adapter["lora_A"] * self.arch.lora.scale) @ adapter["lora_B"]
+        return y
 
 
 class BeforeAttention(nn.Module):
@@ -30,14 +47,20 @@ class BeforeAttention(nn.Module):
         x = rms_norm(arch, "input_layernorm")(x)
 
         def heads(name: str, count: int) -> Float[Array, "*tokens count d"]:
-            projected = _linear(arch, name, count * arch.head_dim, arch.qkv_bias)(x)
+            projected = Linear(arch, count * arch.head_dim, arch.qkv_bias, name=name)(x)
             return projected.reshape(*x.shape[:-1], count, arch.head_dim)
 
-        q = heads("q_proj", arch.num_attention_heads)
-        k, v = heads("k_proj", arch.num_key_value_heads), heads("v_proj", arch.num_key_value_heads)
+        if arch.fused_projections:
+            q, k, v = jnp.split(heads("qkv_proj", 3 * arch.num_attention_heads), 3, axis=-2)
+        else:
+            q = heads("q_proj", arch.num_attention_heads)
+            k, v = heads("k_proj", arch.num_key_value_heads), heads("v_proj", arch.num_key_value_heads)
+        if arch.qk_bias:
+            q_bias, k_bias = self.param("qk_bias", nn.initializers.zeros, (2, 1, *q.shape[-2:]))
+            q, k = q + jnp.broadcast_to(q_bias, q.shape), k + jnp.broadcast_to(k_bias, k.shape)
         if arch.qk_norm:
             q, k = rms_norm(arch, "q_norm")(q), rms_norm(arch, "k_norm")(k)
-        return rotate(q, turns), rotate(k, turns), v
+        return arch.rope.rotate(q, turns), arch.rope.rotate(k, turns), v
 
 
 class AfterAttention(nn.Module):
@@ -50,8 +73,20 @@ class AfterAttention(nn.Module):
         self, x: Float[Array, "*tokens D"], attended: Float[Array, "*tokens H d"]
     ) -> Float[Array, "*tokens D"]:
         arch = self.arch
-        x = x + _linear(arch, "o_proj", arch.hidden_size, arch.output_bias)(attended.reshape(*x.shape[:-1], -1))
+
+        def add(x: Array, branch: Array, name: str) -> Array:
+            if arch.second_norms == "branch":
+                return x + rms_norm(arch, name)(branch)
+            return rms_norm(arch, name)(x + branch) if arch.second_norms == "sum" else x + branch
+
+        def mlp(name: str, features: int) -> Callable[[Array], Array]:
+            return Linear(arch, features, arch.mlp_bias, name=name)
+
+        attention = Linear(arch, arch.hidden_size, arch.output_bias, name="o_proj")(attended.reshape(*x.shape[:-1], -1))
+        x = add(x, attention, "input_layernorm_2")
         normed = rms_norm(arch, "post_attention_layernorm")(x)
-        gate = _linear(arch, "gate_proj", arch.intermediate_size, arch.mlp_bias)(normed)
-        up = _linear(arch, "up_proj", arch.intermediate_size, arch.mlp_bias)(normed)
-        return x + _linear(arch, "down_proj", arch.hidden_size, arch.mlp_bias)(nn.silu(gate) * up)
+        if arch.fused_projections:
+            gate, up = jnp.split(mlp("gate_up_proj", 2 * arch.intermediate_size)(normed), 2, axis=-1)
+        else:
+            gate, up = (mlp(name, arch.intermediate_size)(normed) for name in ("gate_proj", "up_proj"))
+        return add(x, mlp("down_proj", arch.hidden_size)(nn.silu(gate) * up), "post_attention_layernorm_2")

@@ -22,9 +22,8 @@ class Layout(Protocol):
     def positions(self) -> Int[Array, "*tokens"]:
         """Each token's position in its sequence."""
 
-    @property
-    def memory(self) -> PyTree[Array]:
-        """What attention reads besides these tokens, stacked over layers."""
+    def memory(self, stage: str) -> PyTree[Array]:
+        """What attention reads besides these tokens, stacked over the loops and layers of one stage of the model."""
 
     def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: Array) -> PyTree:
         """Compute `function(params, *inputs)`, which acts on every token alone."""
@@ -44,11 +43,13 @@ class DenseLayout:
     """Rows of one length, each attending causally to itself."""
 
     shape: tuple[int, ...]
-    memory: None = None
 
     @property
     def positions(self) -> Int[Array, "B S"]:
         return jnp.broadcast_to(jnp.arange(self.shape[1]), self.shape)
+
+    def memory(self, stage: str) -> None:
+        return None
 
     def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: Array) -> PyTree:
         return function(params, *inputs)

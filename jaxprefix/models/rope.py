@@ -11,17 +11,22 @@ from jaxtyping import Array, Float, Int
 
 from jaxprefix.errors import InputError, UnsupportedError
 
-__all__ = ["Rope", "rotate"]
+__all__ = ["Rope"]
 
 Settings = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """The angle per position of each pair of channels, and a factor on the rotated vectors."""
+    """The angle per position of each pair of channels, and a factor on the rotated vectors.
+
+    Attributes:
+        adjacent: Pair `j` is the channels `(2j, 2j + 1)`, and not `(j, j + d/2)`.
+    """
 
     frequencies: tuple[float, ...]
     gain: float = 1.0
+    adjacent: bool = False
 
     @classmethod
     def from_config(cls, config: Settings, head_dim: int) -> Self:
@@ -55,11 +60,11 @@ class Rope:
         angles = jnp.einsum("...,p->...p", positions.astype(jnp.float32), jnp.array(self.frequencies, jnp.float32))
         return self.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-2)
 
-
-def rotate(x: Float[Array, "*tokens H d"], turns: Float[Array, "*tokens 2 pairs"]) -> Float[Array, "*tokens H d"]:
-    """Rotate each pair of channels `(j, j + d/2)` of every head."""
-    (a, b), (cos, sin) = jnp.split(x, 2, axis=-1), jnp.split(turns, 2, axis=-2)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+    def rotate(self, x: Float[Array, "*tokens H d"], turns: Float[Array, "*tokens 2 pairs"]) -> Float[Array, "..."]:
+        """Rotate each pair of channels of every head. The pairs come out in split halves, which no score can tell."""
+        a, b = (x[..., ::2], x[..., 1::2]) if self.adjacent else jnp.split(x, 2, axis=-1)
+        cos, sin = jnp.split(turns, 2, axis=-2)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
 def _llama3(frequencies: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:

@@ -13,59 +13,62 @@ from jaxprefix.models.decoder import Decoder
 
 __all__ = ["from_hf_tensors", "to_hf_tensors"]
 
-_OUTSIDE_LAYERS = {"embedding": "model.embed_tokens.weight", "norm": "model.norm.weight", "head": "lm_head.weight"}
+_MATRICES = ("kernel", "lora_A", "lora_B")
 
 
 def to_hf_tensors(model: Model, tree: PyTree | None = None) -> dict[str, Array]:
-    """Give the parameters, or any `tree` shaped like them, Hugging Face's names and layout.
+    """Give the parameters, or any `tree` shaped like them, Hugging Face's names and layout; an adapter's are PEFT's.
 
     A tied head has no tensor of its own.
     """
     tensors: dict[str, Array] = {}
     for path, leaf in traverse_util.flatten_dict(model.params if tree is None else tree).items():
-        parts = [part.T for part in leaf] if path[0] == "layers" else [leaf]
-        tensors.update(zip(_names(model.module, path), parts, strict=True))
+        name, leaf = _name(model.module, path), leaf.mT if path[-1] in _MATRICES else leaf
+        tensors |= {name.format(layer): part for layer, part in enumerate(leaf if "{}" in name else [leaf])}
     return tensors
 
 
-def from_hf_tensors(module: Decoder, names: Collection[str], read: Callable[[str], np.ndarray]) -> PyTree:
-    """Assemble float32 parameters from the tensors `names`, reading each when it is needed.
+def from_hf_tensors(
+    module: Decoder, shapes: PyTree, names: Collection[str], read: Callable[[str], np.ndarray]
+) -> PyTree:
+    """Assemble float32 parameters like `shapes` from the tensors `names`, reading each when it is needed.
 
     Raises:
         InputError: If a tensor is missing, misshapen, or has no place in `module`.
     """
-    shapes = traverse_util.flatten_dict(jax.eval_shape(module.init_params, jax.random.key(0)))
-    wanted = {name for path in shapes for name in _names(module, path)}
+    leaves = traverse_util.flatten_dict(shapes)
+    patterns = {path: _name(module, path) for path in leaves}
+    parts = {path: [p.format(i) for i in range(len(leaves[path]) if "{}" in p else 1)] for path, p in patterns.items()}
+    wanted = set().union(*parts.values())
     if missing := sorted(wanted - set(names)):
         raise InputError(f"the config needs {len(missing)} tensors that are missing, such as {missing[0]}.")
-    # Old checkpoints store RoPE's frequencies, which follow from the config.
-    extra = sorted(name for name in set(names) - wanted if not name.endswith("rotary_emb.inv_freq"))
-    if "lm_head.weight" in extra:
-        if not np.array_equal(read("lm_head.weight"), read("model.embed_tokens.weight")):
-            raise InputError("tie_word_embeddings is true, but lm_head.weight differs from the embedding.")
+    # Some checkpoints store RoPE's tables, which follow from the config.
+    extra = sorted(name for name in set(names) - wanted if not name.endswith(("rotary_emb.inv_freq", "freqs_cis")))
+    if "lm_head.weight" in extra and ("embedding",) in parts:
+        if not np.array_equal(read("lm_head.weight"), read(*parts["embedding",])):
+            raise InputError(
+                "the config ties the head to the embedding, but lm_head.weight differs from the embedding."
+            )
         extra.remove("lm_head.weight")
     if extra:
         raise InputError(f"the config has no place for {len(extra)} tensors, such as {extra[0]}.")
 
-    def checked(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        tensor = read(name)
-        if tensor.shape != shape:
-            raise InputError(f"{name} has the shape {tensor.shape}, but the config implies {shape}.")
-        return tensor.astype(np.float32)
-
     def assemble(path: tuple[str, ...], shape: tuple[int, ...]) -> np.ndarray:
-        if path[0] == "layers":
-            return np.stack([checked(name, shape[:0:-1]).T for name in _names(module, path)])
-        return checked(_OUTSIDE_LAYERS[path[0]], shape)
+        stacked = np.empty(shape if "{}" in patterns[path] else (1, *shape), np.float32)
+        for name, part in zip(parts[path], stacked.mT if path[-1] in _MATRICES else stacked, strict=True):
+            if (tensor := read(name)).shape != part.shape:
+                raise InputError(f"{name} has the shape {tensor.shape}, but the config implies {part.shape}.")
+            part[...] = tensor
+        return stacked.reshape(shape)
 
-    return traverse_util.unflatten_dict({path: jax.device_put(assemble(path, x.shape)) for path, x in shapes.items()})
+    return traverse_util.unflatten_dict({path: jax.device_put(assemble(path, x.shape)) for path, x in leaves.items()})
 
 
-def _names(module: Decoder, path: tuple[str, ...]) -> list[str]:
-    """The tensors that make up the parameter at `path`."""
-    if path[0] != "layers":
-        return [_OUTSIDE_LAYERS[path[0]]]
-    *_, part, kind = path
-    group = "" if part.endswith("layernorm") else "mlp." if part.startswith(("gate", "up", "down")) else "self_attn."
-    suffix = "bias" if kind == "bias" else "weight"
-    return [f"model.layers.{layer}.{group}{part}.{suffix}" for layer in range(module.arch.num_hidden_layers)]
+def _name(module: Decoder, path: tuple[str, ...]) -> str:
+    """The name of the parameter at `path`, with `{}` for the layer if it is one of a stack."""
+    if len(path) == 1:
+        return f"{module.tensor_name(path)}.weight"
+    owner, kind = module.tensor_name(path[:-1]), path[-1]
+    if kind.startswith("lora_"):
+        return f"base_model.model.{owner}.{kind}.weight"
+    return f"{owner}.{kind if kind.endswith('bias') else 'weight'}"

@@ -47,12 +47,14 @@ class Plan(NamedTuple):
     Attributes:
         sources: For each microbatch, the earlier ones that hold its ancestors.
         results: Where each scored position's result is, in the microbatches' targets laid end to end; else -1.
+        origins: For each microbatch, the row and the position that each of its tokens comes from.
         tips: For each microbatch, each row's deepest token there, or -1. It is meant for rows that are run whole.
     """
 
     microbatches: list[Microbatch]
     sources: list[tuple[int, ...]]
     results: Int[np.ndarray | Array, "B S"]
+    origins: list[Int[np.ndarray, "2 T"]]
     tips: Int[np.ndarray, "microbatches B"]
 
 
@@ -100,16 +102,18 @@ def plan_tree(
     lengths: Int[np.ndarray, " B"],
     scored: Bool[np.ndarray, "B S"] | None,
     token_budget: int | None,
+    kinds: Int[np.ndarray, "#B #S"] | int = 0,
 ) -> Plan:
     """Plan to run each distinct prefix of the rows once.
 
     Args:
         scored: The positions to read out. With None the rows are run whole, to be continued later.
         token_budget: The most tokens in a microbatch, as in `score`.
+        kinds: Tells apart positions that hold the same token but not the same input.
     """
     if token_budget is not None and token_budget < 1:
         raise InputError(f"token_budget must be at least 1, got {token_budget}.")
-    tree = _Tree.merge(tokens, lengths)
+    tree = _Tree.merge(tokens + (np.asarray(kinds, np.int64) << 32), lengths)
     nodes = np.arange(len(tree.ends))
     is_run = tree.ends > nodes + 1 if scored is not None else np.ones(len(nodes), bool)
     scored = np.zeros(tokens.shape, bool) if scored is None else scored
@@ -126,7 +130,7 @@ def plan_tree(
     def padded(values: np.ndarray, fill: int = 0) -> Any:
         return _int32(np.pad(values, (0, capacity - len(values)), constant_values=fill))
 
-    microbatches, sources, result_of = [], [], np.full(len(nodes) + 1, -1)
+    microbatches, sources, origins, result_of = [], [], [], np.full(len(nodes) + 1, -1)
     starts = [span.start for span in spans]
     for index, span in enumerate(spans):
         run, read = (span.start + np.flatnonzero(mask[span.start : span.stop]) for mask in (is_run, is_read))
@@ -151,10 +155,11 @@ def plan_tree(
             )
         )
         sources.append(tuple(earlier))
+        origins.append(np.stack([padded(tree.rows[run]), padded(tree.depths[run])]))
         result_of[read] = index * capacity + np.arange(len(read))
     tips = [slots(tree.deepest(np.arange(len(tokens)), lengths - 1, span), span) for span in spans]
     results = np.where(scored, result_of[tree.paths], -1)
-    return Plan(microbatches, sources, results.astype(np.int32), np.array(tips, np.int32))
+    return Plan(microbatches, sources, results.astype(np.int32), origins, np.array(tips, np.int32))
 
 
 def _cut(running_totals: list[Int[np.ndarray, " N+1"]], budget: int) -> list[range]:

@@ -1,7 +1,8 @@
 """Prefix programs and replays: a tree's saved work, bound to the model that did it."""
 
+import dataclasses
 import math
-from typing import Self
+from typing import Any, Self, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -9,26 +10,31 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxprefix.binding import Gradients, Model, Stamp, is_traced
+from jaxprefix.binding import Gradients, Model, Stamp, is_traced, refusal
 from jaxprefix.errors import InputError
-from jaxprefix.models import as_tokens
+from jaxprefix.models import DepthOptions, Depths, Latent, as_latent, as_tokens, is_key
 from jaxprefix.programs.readout import Readout
 from jaxprefix.programs.rows import plan_rows
-from jaxprefix.programs.tree import Node, grow, pull_back
+from jaxprefix.programs.tree import Tree
 
 __all__ = ["Program", "Replay", "prefix_program", "score"]
 
 
 class Replay(struct.PyTreeNode):
-    """Scored sequences, and what their backward pass needs.
+    """Scored sequences, and what their backward pass needs. Each readout is 0 where nothing was scored.
 
     Attributes:
-        logprobs: Each scored token's log-probability; 0 elsewhere.
-        entropy: The entropy, in nats, of the distribution that each scored token was predicted from; 0 elsewhere.
+        logprobs: Each scored token's log-probability.
+        entropy: The entropy, in nats, of the distribution that it was predicted from.
+        accuracy: 1 where it was the likeliest token. This has no gradient.
+        exit_distribution: With `all_depths` and an exit gate, the probability that the position which predicted it
+            would leave after each loop. Otherwise None.
     """
 
     logprobs: Float[Array, "*depth B S"]
     entropy: Float[Array, "*depth B S"]
+    accuracy: Float[Array, "*depth B S"]
+    exit_distribution: Float[Array, "depth B S"] | None
     _program: "Program"
     _results: Int[Array, "B S"]
     _first_own: int = struct.field(pytree_node=False)
@@ -39,75 +45,122 @@ class Replay(struct.PyTreeNode):
         return self._program._size
 
     def backward(
-        self, model: Model, cotangent: Float[ArrayLike, "..."], *, entropy: Float[ArrayLike, "..."] | None = None
+        self,
+        model: Model,
+        cotangent: Float[ArrayLike, "..."],
+        *,
+        entropy: Float[ArrayLike, "..."] | None = None,
+        exit_distribution: Float[ArrayLike, "..."] | None = None,
     ) -> Gradients:
-        """Turn the cotangent of `logprobs`, and optionally that of `entropy`, into the parameters' gradient.
+        """Turn the cotangent of `logprobs`, and optionally those of other readouts, into the parameters' gradient.
 
         Cotangents at unscored positions are ignored. It can be called again with others.
 
         Raises:
             BindingError: If `model` is not, in its present state, the one that was replayed.
         """
-        program = self._program._checked(model, "replay")
-        given = cotangent, np.zeros(self.entropy.shape, np.float32) if entropy is None else entropy
+        program, shape = self._program._checked(model, "replay"), self.logprobs.shape
+        if exit_distribution is not None and self.exit_distribution is None:
+            raise InputError("This replay has no exit distribution; that needs an exit gate and all_depths=True.")
+        given: list[Any] = [cotangent, entropy, None, exit_distribution][: 3 + (self.exit_distribution is not None)]
         for array in given:
-            if np.shape(array) != self.logprobs.shape:
-                raise InputError(f"A cotangent must have the shape {self.logprobs.shape}, got {np.shape(array)}.")
-        targets = [node.batch.targets for node in program._nodes[self._first_own :]]
-        cotangents = _to_targets(Readout(*map(jnp.asarray, given)), self._results, targets) if targets else []
-        grads = pull_back(model, program._nodes, program._temperature, cotangents)
+            if array is not None and np.shape(array) != shape:
+                raise InputError(f"A cotangent must have the shape {shape}, got {np.shape(array)}.")
+        whole = Readout(*(jnp.zeros(shape) if array is None else jnp.asarray(array) for array in given))
+        targets = [node.batch.targets for node in program._tree.nodes[self._first_own :]]
+        grads = program._tree.pull_back(model, _to_targets(whole, self._results, targets) if targets else [])
         return Gradients(program._stamp.poison(grads), program._stamp)
 
 
 class Program(struct.PyTreeNode):
-    """A prefix that has been run once, to be continued any number of times by the model that ran it."""
+    """A prefix that has been run once, to be continued any number of times by the model that ran it.
+
+    A continuation takes the program's depth and readout; it may name them again, but no others. For Huginn it also
+    takes the program's key as its `latent`, unless it is given its own.
+    """
 
     _stamp: Stamp
-    _temperature: Float[Array, ""]
-    _all_depths: bool = struct.field(pytree_node=False)
+    _tree: Tree
     _token_budget: int | None = struct.field(pytree_node=False)
-    _nodes: tuple[Node, ...] = ()
+    _key: Latent = None
 
-    def __call__(self, model: Model, tokens: Int[ArrayLike, "G R"], mask: Bool[ArrayLike, "G R"]) -> Replay:
+    def __call__(
+        self,
+        model: Model,
+        tokens: Int[ArrayLike, "G R"],
+        mask: Bool[ArrayLike, "G R"],
+        *,
+        latent: ArrayLike | None = None,
+        **options: Unpack[DepthOptions],
+    ) -> Replay:
         """Score continuations of the prefix, padded on the right. They share their own common prefixes too.
 
         Raises:
             BindingError: If `model` is not, in its present state, the one that made the program.
         """
-        return self._checked(model, "program")._replay(model, tokens, mask, gaps=False)
+        return self._checked(model, "program", **options)._replay(model, tokens, mask, latent, gaps=False)
 
-    def extend(self, model: Model, tokens: Int[ArrayLike, " P"]) -> Self:
+    def extend(
+        self,
+        model: Model,
+        tokens: Int[ArrayLike, " P"],
+        *,
+        latent: ArrayLike | None = None,
+        **options: Unpack[DepthOptions],
+    ) -> Self:
         """Make a program for this prefix followed by `tokens`. It reads this one's keys and values in place."""
-        return self._checked(model, "program")._extend(model, tokens)
+        return self._checked(model, "program", **options)._extend(model, tokens, latent)
 
     @property
     def _size(self) -> Int[Array, ""]:
-        return jnp.asarray(sum(node.batch.size for node in self._nodes))
+        return jnp.asarray(sum(node.batch.size for node in self._tree.nodes))
 
-    def _checked(self, model: Model, work: str) -> Self:
-        return self.replace(_stamp=self._stamp.check(Stamp.of(model), work))
+    def _checked(self, model: Model, work: str, **options: Any) -> Self:
+        stamp, made = self._stamp.check(Stamp.of(model), work), self._tree.depths
+        asked = Depths.choose(model.module.arch, **dataclasses.asdict(made) | options) if options else made
+        for name in options:
+            if getattr(asked, name) != getattr(made, name):
+                raise refusal(work, f"it was made with {name}={getattr(made, name)!r}, not {getattr(asked, name)!r}")
+        return self.replace(_stamp=stamp)
 
-    def _grow(self, model: Model, tokens: ArrayLike, mask: ArrayLike, *, read: bool, gaps: bool) -> tuple:
-        start = self._size if self._nodes else 0
+    def _grow(
+        self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, *, read: bool, gaps: bool
+    ) -> tuple:
+        arch, rows, nested = model.module.arch, as_tokens(tokens, ndim=2), bool(self._tree.nodes)
+        if arch.has_latent and nested and latent is None and self._key is None:
+            raise InputError("The program's latent was given as states, so its continuations need their own `latent`.")
+        own = as_latent(arch, self._key if latent is None else latent, rows.shape)
         plan, sound = plan_rows(
-            model.module.arch, tokens, mask, start=start, read=read, gaps=gaps, token_budget=self._token_budget
+            arch,
+            rows,
+            mask,
+            own,
+            start=self._size if nested else 0,
+            read=read,
+            gaps=gaps,
+            token_budget=self._token_budget,
         )
-        nodes, readouts = grow(model, self._nodes, plan, self._temperature, keep_open=not read)
-        stamp = self._stamp.replace(valid=self._stamp.valid & sound)
-        return self.replace(_stamp=stamp, _nodes=nodes), readouts, plan.results
+        tree, readouts = self._tree.grow(model, plan, own, keep_open=not read)
+        stamp = self._stamp if sound is True else self._stamp.replace(valid=self._stamp.valid & sound)
+        key = own if own is not None and is_key(own) and not own.ndim else None
+        return self.replace(_stamp=stamp, _tree=tree, _key=key), readouts, plan.results
 
-    def _extend(self, model: Model, tokens: Int[ArrayLike, " P"]) -> Self:
+    def _extend(self, model: Model, tokens: Int[ArrayLike, " P"], latent: ArrayLike | None) -> Self:
         row = as_tokens(tokens, ndim=1)[None]
-        if not row.size and not self._nodes:
+        if not row.size and not self._tree.nodes:
             raise InputError("The prompt is empty; a continuation's first token needs one to be predicted from.")
-        return self._grow(model, row, np.ones(row.shape, bool), read=False, gaps=False)[0]
+        latent = jnp.asarray(latent)[None] if latent is not None and np.ndim(latent) == 2 else latent
+        return self._grow(model, row, np.ones(row.shape, bool), latent, read=False, gaps=False)[0]
 
-    def _replay(self, model: Model, tokens: ArrayLike, mask: ArrayLike, *, gaps: bool) -> Replay:
-        grown, readouts, results = self._grow(model, tokens, mask, read=True, gaps=gaps)
-        logprobs, entropy = grown._stamp.poison(_from_targets(readouts, results))
-        if self._all_depths:
-            logprobs, entropy = logprobs[None], entropy[None]
-        return Replay(logprobs, entropy, grown, jnp.asarray(results), len(self._nodes))
+    def _replay(
+        self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, *, gaps: bool
+    ) -> Replay:
+        grown, readouts, results = self._grow(model, tokens, mask, latent, read=True, gaps=gaps)
+        depths, results = self._tree.depths, jnp.asarray(results)
+        gated = depths.all_depths and model.module.arch.exit_threshold is not None
+        readout = _from_targets(readouts, results, (depths.depth,) if depths.all_depths else (), gated)
+        readout = grown._stamp.poison(readout)
+        return Replay(**readout._asdict(), _program=grown, _results=results, _first_own=len(self._tree.nodes))
 
 
 def prefix_program(
@@ -115,11 +168,12 @@ def prefix_program(
     prompt: Int[ArrayLike, " P"],
     *,
     temperature: float = 1.0,
-    all_depths: bool = False,
     token_budget: int | None = None,
+    latent: ArrayLike | None = None,
+    **options: Unpack[DepthOptions],
 ) -> Program:
     """Run `prompt` once, and bind the result to `model` as it is now. The options are those of `score`."""
-    return _empty_program(model, temperature, all_depths, token_budget)._extend(model, prompt)
+    return _empty_program(model, temperature, token_budget, options)._extend(model, prompt, latent)
 
 
 def score(
@@ -128,8 +182,9 @@ def score(
     scored: Bool[ArrayLike, "B S"],
     *,
     temperature: float = 1.0,
-    all_depths: bool = False,
     token_budget: int | None = None,
+    latent: ArrayLike | None = None,
+    **options: Unpack[DepthOptions],
 ) -> Replay:
     """Compute `log p(tokens[b, s] | tokens[b, :s])` where `scored`, running each distinct prefix of the rows once.
 
@@ -137,28 +192,38 @@ def score(
 
     Args:
         temperature: Divides the logits. Use the one that the tokens were sampled at.
-        all_depths: Give the readouts a leading axis over the model's depths; a plain transformer has one.
         token_budget: The most tokens in one microbatch. Setting it also fixes the shapes that are compiled.
             By default, the smallest power of two that holds the tree, up to 8192.
+        latent: For Huginn: a key, one key for each row, or each position's initial state; by default the key of seed
+            0. Rows share a prefix only where they share its latent.
+        options: `depth`, `backprop_depth`, `all_depths`, `readout` and `threshold`; see `DepthOptions`.
     """
-    return _empty_program(model, temperature, all_depths, token_budget)._replay(model, tokens, scored, gaps=True)
+    return _empty_program(model, temperature, token_budget, options)._replay(model, tokens, scored, latent, gaps=True)
 
 
-def _empty_program(model: Model, temperature: float, all_depths: bool, token_budget: int | None) -> Program:
+def _empty_program(model: Model, temperature: float, token_budget: int | None, options: DepthOptions) -> Program:
     if not is_traced(temperature) and not 0 < temperature < math.inf:
         raise InputError(f"Scoring needs a positive, finite temperature, got {temperature}.")
-    return Program(Stamp.of(model), jnp.asarray(temperature, jnp.float32), all_depths, token_budget)
+    tree = Tree(Depths.choose(model.module.arch, **options), jnp.asarray(temperature, jnp.float32))
+    return Program(Stamp.of(model), tree, token_budget)
 
 
-@jax.jit
-def _from_targets(readouts: list[Readout], results: Int[Array, "B S"]) -> Readout:
+@jax.jit(static_argnums=(2, 3))
+def _from_targets(
+    readouts: list[Readout], results: Int[Array, "B S"], leading: tuple[int, ...], gated: bool
+) -> Readout:
     """Hand each position its target's readout. The index -1 of an unscored position finds the 0 put last."""
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[results], *readouts, Readout(*jnp.zeros((2, 1))))
+
+    def gather(*parts: Float[Array, "Z _"]) -> Array:
+        return jnp.concatenate(parts, axis=1)[:, results].reshape(*leading, *results.shape)
+
+    return jax.tree.map(gather, *readouts, Readout(*jnp.zeros((3 + gated, math.prod(leading), 1))))
 
 
 @jax.jit
 def _to_targets(cotangent: Readout, results: Int[Array, "B S"], targets: list[Int[Array, " T"]]) -> list[Readout]:
     """The transpose of `_from_targets`: sum the cotangents of the positions that share a target."""
-    readouts = [Readout(*jnp.zeros((2, len(part)))) for part in targets]
-    cotangent = jax.tree.map(lambda x: x.astype(jnp.float32).reshape(results.shape), cotangent)
-    return jax.vjp(lambda readouts: _from_targets(readouts, results), readouts)[1](cotangent)[0]
+    leading, gated = cotangent.logprobs.shape[:-2], cotangent.exit_distribution is not None
+    readouts = [Readout(*jnp.zeros((3 + gated, math.prod(leading), len(part)))) for part in targets]
+    _, pullback = jax.vjp(lambda readouts: _from_targets(readouts, results, leading, gated), readouts)
+    return pullback(jax.tree.map(lambda x: x.astype(jnp.float32), cotangent))[0]

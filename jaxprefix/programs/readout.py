@@ -16,8 +16,12 @@ _WORDS = 2048
 
 
 class Readout(NamedTuple):
-    logprobs: Float[Array, " T"]
-    entropy: Float[Array, " T"]
+    """See `Replay`."""
+
+    logprobs: Float[Array, "..."]
+    entropy: Float[Array, "..."]
+    accuracy: Float[Array, "..."]
+    exit_distribution: Float[Array, "..."] | None = None
 
 
 class _Tile(NamedTuple):
@@ -69,10 +73,11 @@ def _read_out_forward(states: Array, head: Array, targets: Array, count: Array) 
         zeros = jnp.zeros(size, states.dtype)
         peak, total, moment, picked = for_blocks(len(head), _WORDS, absorb, (zeros - 1e30, zeros, zeros, zeros))
         log_total = jnp.log(total)
-        return set_block(results, block, (picked - peak - log_total, log_total - moment / total, peak, log_total))
+        return set_block(results, block, (picked - peak, log_total - moment / total, peak, log_total))
 
-    logprobs, entropy, peak, log_total = for_blocks(count, size, read_block, (jnp.zeros_like(states[:, 0]),) * 4)
-    return Readout(logprobs, entropy), (states, head, targets, count, entropy, peak, log_total)
+    margin, entropy, peak, log_total = for_blocks(count, size, read_block, (jnp.zeros_like(states[:, 0]),) * 4)
+    readout = Readout(margin - log_total, entropy, (margin == 0).astype(margin.dtype))
+    return readout, (states, head, targets, count, entropy, peak, log_total)
 
 
 def _read_out_backward(saved: tuple, cotangent: Readout) -> tuple:
@@ -82,7 +87,7 @@ def _read_out_backward(saved: tuple, cotangent: Readout) -> tuple:
     def pull_block(block: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, row_targets = get_block((states, targets), block, size)
         entropy, peak, log_total, d_logprob, d_entropy = (
-            x[:, None] for x in get_block((*statistics, *cotangent), block, size)
+            x[:, None] for x in get_block((*statistics, cotangent.logprobs, cotangent.entropy), block, size)
         )
 
         def pull_tile(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxprefix.binding import is_traced
 from jaxprefix.errors import InputError
-from jaxprefix.models import Architecture, as_tokens
+from jaxprefix.models import Architecture, Latent, is_key
 from jaxprefix.programs.blocks import capacity_for
 from jaxprefix.programs.plan import Plan, plan_tree
 
-__all__ = ["pad_rows", "plan_rows"]
+__all__ = ["latent_kinds", "pad_rows", "plan_rows"]
 
 _WIDTH_STEP = 64
 
@@ -30,8 +31,9 @@ def pad_rows(
 
 def plan_rows(
     arch: Architecture,
-    tokens: Int[ArrayLike, "B S"],
+    tokens: Int[np.ndarray | Array, "B S"],
     mask: Bool[ArrayLike, "B S"],
+    latent: Latent,
     *,
     start: Int[Array, ""] | int,
     read: bool,
@@ -47,8 +49,7 @@ def plan_rows(
     Returns:
         The plan, and whether the rows are sound; that is false only under `jax.jit`, where a fault cannot raise.
     """
-    tokens = as_tokens(tokens, ndim=2)
-    xp = jnp if is_traced(tokens, mask, start) else np
+    xp = jnp if is_traced(tokens, mask, start, None if latent is None or not latent.ndim else latent) else np
     mask = jnp.asarray(mask, bool) if is_traced(mask) else np.asarray(mask, bool)
     if mask.shape != tokens.shape:
         raise InputError(f"The mask has the shape {mask.shape}, but the tokens have {tokens.shape}.")
@@ -64,11 +65,21 @@ def plan_rows(
         for row in np.argsort(lengths)[-1:]:
             arch.check_length(int(start) + lengths[row], f"Row {row}")
         arch.check_tokens(np.asarray(tokens), used)
-        return plan_tree(np.asarray(tokens), lengths, np.asarray(mask) if read else None, token_budget), True
+        scored = np.asarray(mask) if read else None
+        return plan_tree(np.asarray(tokens), lengths, scored, token_budget, latent_kinds(latent)), True
 
     outside = used & ((tokens < 0) | (tokens >= arch.vocab_size))
     sound = ~(rootless | holed | outside.any(axis=1) | (start + lengths > arch.max_length)).any()
     return _plan_unseen(jnp.where(used, tokens, 0), jnp.asarray(mask), read, token_budget), sound
+
+
+def latent_kinds(latent: Latent) -> Int[np.ndarray, "B #S"] | int:
+    """Number the rows' keys, or the positions' states, so that equal ones get equal numbers."""
+    if latent is None or not latent.ndim:
+        return 0
+    values = np.ascontiguousarray(jax.random.key_data(latent) if is_key(latent) else latent)
+    whole = values.view(f"V{values.shape[-1] * values.itemsize}")
+    return np.unique(whole, return_inverse=True)[1].reshape(values.shape[:2])
 
 
 def _plan_unseen(tokens: Int[Array, "B S"], mask: Bool[Array, "B S"], read: bool, token_budget: int | None) -> Plan:

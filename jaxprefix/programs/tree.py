@@ -1,6 +1,7 @@
 """Walk a planned tree: forward from the root, and backward from the leaves with each node run once."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,14 @@ from flax import struct
 from jaxtyping import Array, Float, PyTree
 
 from jaxprefix.binding import Model
+from jaxprefix.models import Depths, Latent, is_key
 from jaxprefix.programs import passes
 from jaxprefix.programs.passes import Boundary
 from jaxprefix.programs.plan import Microbatch, Plan
 from jaxprefix.programs.pullback import SavedPullback
 from jaxprefix.programs.readout import Readout
 
-__all__ = ["Node", "grow", "pull_back"]
+__all__ = ["Node", "Tree"]
 
 
 class Node(struct.PyTreeNode):
@@ -27,70 +29,70 @@ class Node(struct.PyTreeNode):
     """
 
     batch: Microbatch
+    latent: Latent
     sources: tuple[int, ...] = struct.field(pytree_node=False)
     boundary: Boundary | None = None
     pullback: SavedPullback | None = None
 
 
-def grow(
-    model: Model, trunk: Sequence[Node], plan: Plan, temperature: Float[Array, ""], *, keep_open: bool
-) -> tuple[tuple[Node, ...], list[Readout]]:
-    """Run `plan` below `trunk`, and return all the nodes and the new ones' readouts.
+class Tree(struct.PyTreeNode):
+    """The nodes that have been run, each after its sources. Nothing here checks the model: `Program` does."""
 
-    Only the first new node keeps its activations, so that the token budget bounds them however large the tree is.
-    With `keep_open` every boundary is kept, for continuations that are not yet known.
-    """
-    nodes, readouts = list(trunk), []
-    read_later = {source for sources in plan.sources for source in sources}
-    for index, (batch, sources) in enumerate(zip(plan.microbatches, plan.sources, strict=True)):
-        node = Node(jax.device_put(batch), (*range(len(trunk)), *(len(trunk) + source for source in sources)))
-        boundary, readout, pullback = _forward(model, nodes, node, temperature)
-        is_read = keep_open or index in read_later
-        nodes.append(node.replace(boundary=boundary if is_read else None, pullback=None if index else pullback))
-        readouts.append(readout)
-        del boundary, pullback
-    return tuple(nodes), readouts
+    depths: Depths = struct.field(pytree_node=False)
+    temperature: Float[Array, ""]
+    nodes: tuple[Node, ...] = ()
 
+    def grow(self, model: Model, plan: Plan, latent: Latent, *, keep_open: bool) -> tuple[Self, list[Readout]]:
+        """Run `plan` below the present nodes, which must be a single sequence, and return the new nodes' readouts.
 
-def pull_back(model: Model, nodes: Sequence[Node], temperature: Float[Array, ""], cotangents: list[Readout]) -> PyTree:
-    """Turn the cotangents of the last nodes' readouts into a gradient, through those nodes and all before them."""
-    grads = _zeros_like(model.params)
-    owed: dict[int, Boundary] = {}
-    readout_cotangents = dict(enumerate(cotangents, start=len(nodes) - len(cotangents)))
-    for index, node in reversed(list(enumerate(nodes))):
-        pullback = node.pullback or _forward(model, nodes, node, temperature)[2]
-        boundaries = [nodes[source].boundary for source in node.sources]
-        no_boundary, no_readout = _output_shapes(model, nodes, node, temperature)
-        own = (
-            owed.pop(index, None) or _zeros_like(no_boundary),
-            readout_cotangents.get(index) or _zeros_like(no_readout),
-        )
-        sums = [owed.get(source) or _zeros_like(nodes[source].boundary) for source in node.sources]
-        grads, sums = passes.backward(pullback, (model.params, boundaries), own, (grads, sums))
-        owed.update(zip(node.sources, sums, strict=True))
-        del pullback, own
-    return grads
+        Only the first new node keeps its activations, so that the token budget bounds them however large the tree is.
+        With `keep_open` every boundary is kept, for continuations that are not yet known.
+        """
+        nodes, trunk, readouts = list(self.nodes), len(self.nodes), []
+        read_later = {source for sources in plan.sources for source in sources}
+        for index, (batch, sources, origin) in enumerate(
+            zip(plan.microbatches, plan.sources, plan.origins, strict=True)
+        ):
+            own = latent if latent is None or not latent.ndim else latent[origin[0], 0 if is_key(latent) else origin[1]]
+            node = Node(jax.device_put(batch), own, (*range(trunk), *(trunk + source for source in sources)))
+            boundary, readout, pullback = passes.forward(*self._arguments(model, nodes, node))
+            is_read = keep_open or index in read_later
+            nodes.append(node.replace(boundary=boundary if is_read else None, pullback=None if index else pullback))
+            readouts.append(readout)
+            del boundary, pullback
+        return self.replace(nodes=tuple(nodes)), readouts
 
+    def pull_back(self, model: Model, cotangents: list[Readout]) -> PyTree:
+        """Turn the cotangents of the last nodes' readouts into a gradient, through those nodes and all before them."""
+        nodes, grads = self.nodes, _zeros_like(model.params)
+        owed: dict[int, Boundary] = {}
+        readout_cotangents = dict(enumerate(cotangents, start=len(nodes) - len(cotangents)))
+        for index, node in reversed(list(enumerate(nodes))):
+            arguments = self._arguments(model, nodes, node)
+            pullback = node.pullback or passes.forward(*arguments)[2]
+            boundaries = [nodes[source].boundary for source in node.sources]
+            no_boundary, no_readout, _ = passes.forward.eval_shape(*arguments)
+            own = (
+                owed.pop(index, None) or _zeros_like(no_boundary),
+                readout_cotangents.get(index) or _zeros_like(no_readout),
+            )
+            sums = [owed.get(source) or _zeros_like(nodes[source].boundary) for source in node.sources]
+            grads, sums = passes.backward(pullback, (model.params, model.frozen, boundaries), own, (grads, sums))
+            owed.update(zip(node.sources, sums, strict=True))
+            del pullback, own
+        return grads
 
-def _arguments(model: Model, nodes: Sequence[Node], node: Node, temperature: Array) -> tuple:
-    sources = [nodes[source] for source in node.sources]
-    return (
-        model.module,
-        model.params,
-        [s.boundary for s in sources],
-        [s.batch for s in sources],
-        node.batch,
-        temperature,
-    )
-
-
-def _forward(model: Model, nodes: Sequence[Node], node: Node, temperature: Array) -> tuple:
-    return passes.forward(*_arguments(model, nodes, node, temperature))
-
-
-def _output_shapes(model: Model, nodes: Sequence[Node], node: Node, temperature: Array) -> tuple:
-    return passes.forward.eval_shape(*_arguments(model, nodes, node, temperature))[:2]
+    def _arguments(self, model: Model, nodes: Sequence[Node], node: Node) -> tuple:
+        boundaries, batches = [nodes[i].boundary for i in node.sources], [nodes[i].batch for i in node.sources]
+        weights = model.params, model.frozen
+        return model.module, self.depths, *weights, boundaries, batches, node.batch, node.latent, self.temperature
 
 
 def _zeros_like(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree)
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, _zeros(tuple((x.shape, x.dtype) for x in leaves)))
+
+
+@jax.jit(static_argnums=0)
+def _zeros(shapes: tuple) -> list[Array]:
+    return [jnp.zeros(*shape) for shape in shapes]

@@ -1,8 +1,12 @@
 """Tasks: each has a config, and turns batches into gradients, metrics or predictions."""
 
+from jaxprefix.tasks.choice import Choice
+from jaxprefix.tasks.dpo import DPO
 from jaxprefix.tasks.grpo import GRPO
+from jaxprefix.tasks.rltt import RLTT
+from jaxprefix.tasks.sft import SFT
 from jaxprefix.tasks.task import Report, RunConfig, Task
 
 __all__ = ["TASKS", "Report", "RunConfig", "Task"]
 
-TASKS: dict[str, type[Task]] = {"grpo": GRPO}
+TASKS: dict[str, type[Task]] = {"grpo": GRPO, "rltt": RLTT, "sft": SFT, "dpo": DPO, "choice": Choice}

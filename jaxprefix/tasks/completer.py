@@ -26,11 +26,11 @@ class Completion(NamedTuple):
     entropy: float
 
 
-def check_ids(arch: Architecture, ids: list[int], place: str, what: str, reserve: int = 0) -> None:
+def check_ids(arch: Architecture, ids: list[int] | np.ndarray, place: str, what: str, reserve: int = 0) -> None:
     """Refuse the row at `place` if the model cannot run its `ids` and `reserve` more."""
     arch.check_length(len(ids) + reserve, f"{place}: {what}")
-    if max(ids) >= arch.vocab_size:
-        raise InputError(f"{place}: the token id {max(ids)} is outside the model's vocabulary of {arch.vocab_size}.")
+    if (largest := np.max(ids)) >= arch.vocab_size:
+        raise InputError(f"{place}: the token id {largest} is outside the model's vocabulary of {arch.vocab_size}.")
 
 
 class Completer:
@@ -48,7 +48,9 @@ class Completer:
         check_ids(self._arch, ids, place, f"the prompt, with {self._max_new_tokens} new tokens,", self._max_new_tokens)
         return ids
 
-    def __call__(self, key: PRNGKeyArray, model: Model, prompts: Sequence[np.ndarray | list[int]], **options: Any) -> list[Completion]:
+    def __call__(
+        self, key: PRNGKeyArray, model: Model, prompts: Sequence[np.ndarray | list[int]], **options: Any
+    ) -> list[Completion]:
         """Complete `prompts`, with the `options` of `generate`."""
         drawn = generate(
             key, model, prompts, max_new_tokens=self._max_new_tokens, stop_tokens=self._stop_tokens, **options

@@ -1,62 +1,85 @@
-"""Score and generate for the rows of a file."""
+"""Score, generate and choose for the rows of a file. Every row is checked before the first is run."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxprefix.checkpoints import load_pretrained, model_files
-from jaxprefix.data import Row, Tokenizer, checked_prompt, read_rows
+from jaxprefix.checkpoints import RunFolder, load_pretrained, model_files
+from jaxprefix.data import Example, Row, Tokenizer, checked_prompt, read_choices, read_rows
 from jaxprefix.errors import InputError
-from jaxprefix.programs import pad_rows, score
+from jaxprefix.tasks.candidates import CandidateCompiler, ScoredCandidates, as_texts
 from jaxprefix.tasks.completer import Completer, check_ids
+from jaxprefix.tasks.continuations import Scored
 
-__all__ = ["generate_file", "score_file"]
+__all__ = ["choose_file", "generate_file", "score_file"]
 
 _ROWS_PER_BATCH = 64
+_CANDIDATES_PER_BATCH = 2048
 
 
-def score_file(source: str, path: Path, token_budget: int | None) -> Iterator[dict[str, Any]]:
-    """Give each row's completions their summed log-probabilities. Every row is checked before the first is run."""
+def score_file(source: str, path: Path, **options: Any) -> Iterator[dict[str, Any]]:
+    """Give each row's completions their summed log-probabilities, with the `options` of `score`."""
     rows = read_rows(path, ["prompt", "completions"])
     model, tokenizer = load_pretrained(source), Tokenizer.load(model_files(source))
 
-    def encode(row: Row) -> tuple[int, list[list[int]]]:
-        prompt = tokenizer.encode_prompt(checked_prompt(row.columns["prompt"], row.place), row.place)
-        whole = [prompt + tokenizer.encode_completion(prompt, text, row.place) for text in _completions(row)]
-        for ids in whole:
-            check_ids(model.module.arch, ids, row.place, "the prompt with a completion")
-        return len(prompt), whole
+    def encode(row: Row) -> list[tuple[list[int], list[int]]]:
+        prompt = tokenizer.encode_prompt(_example(row).prompt, row.place)
+        completions = [tokenizer.encode_completion(prompt, text, row.place) for text in _completions(row)]
+        for ids in completions:
+            check_ids(model.module.arch, prompt + ids, row.place, "the prompt with a completion")
+        return [(prompt, ids) for ids in completions]
 
     for batch in _batches([encode(row) for row in rows], _ROWS_PER_BATCH):
-        starts = np.array([start for start, whole in batch for _ in whole])
-        sums: Iterator[float] = iter(())
-        if len(starts):
-            tokens, mask = pad_rows([ids for _, whole in batch for ids in whole])
-            replay = score(
-                model, tokens, mask & (np.arange(mask.shape[1]) >= starts[:, None]), token_budget=token_budget
-            )
-            sums = iter(np.asarray(replay.logprobs).sum(axis=1, dtype=float).tolist())
-        for _, whole in batch:
-            yield {"logprobs": [next(sums) for _ in whole]}
+        pairs = [pair for row in batch for pair in row]
+        sums = iter(
+            Scored(model, *zip(*pairs, strict=True), **options).read().sum(axis=1, dtype=float) if pairs else ()
+        )
+        for row in batch:
+            yield {"logprobs": [float(next(sums)) for _ in row]}
 
 
 def generate_file(
     source: str, path: Path, max_new_tokens: int, num_generations: int, stop: Sequence[str], seed: int, **options: Any
 ) -> Iterator[dict[str, Any]]:
-    """Complete each row's prompt, with the `options` of `generate`. Every row is checked before the first is run."""
-    rows = read_rows(path, ["prompt"])
-    if "" in stop:
-        raise InputError("A stop string cannot be empty.")
+    """Complete each row's prompt, with the `options` of `generate`."""
+    examples = [_example(row) for row in read_rows(path, ["prompt"])]
     model = load_pretrained(source)
     complete = Completer(model.module.arch, Tokenizer.load(model_files(source)), max_new_tokens, stop)
-    prompts = [complete.encode(checked_prompt(row.columns["prompt"], row.place), row.place) for row in rows]
+    prompts = [complete.encode(example.prompt, example.place) for example in examples]
     for number, batch in enumerate(_batches(prompts, max(_ROWS_PER_BATCH // num_generations, 1))):
         key = jax.random.fold_in(jax.random.key(seed), number)
         for group in _batches(complete(key, model, batch, num_generations=num_generations, **options), num_generations):
             yield {"completions": [completion.text for completion in group]}
+
+
+def choose_file(
+    source: str, path: Path, choices: Path, stop: Sequence[str], **options: Any
+) -> Iterator[dict[str, Any]]:
+    """Give each row's candidates their normalised probabilities, with the `options` of `score`.
+
+    On a run folder, candidates are opened and closed as that run's were, unless `stop` is given.
+    """
+    examples, texts = [_example(row) for row in read_rows(path, ["prompt"])], read_choices(choices)
+    texts, model, run = (
+        as_texts(texts, str(choices), "the list"),
+        load_pretrained(source),
+        RunFolder(Path(source).expanduser()),
+    )
+    trained = run.record(run.steps()[-1])["trainer"]["config"] if run.steps() else {"data": {"target_delimiter": " "}}
+    closing: tuple[Any, Any] = stop or trained.get("stop_strings", ()), trained["data"]["target_delimiter"]
+    compiler = CandidateCompiler(model.module.arch, Tokenizer.load(model_files(source)), *closing)
+    for batch in _batches([compiler(e, texts) for e in examples], max(_CANDIDATES_PER_BATCH // len(texts), 1)):
+        for shares in ScoredCandidates(model, batch, **options).probabilities:
+            yield {
+                "completions": [texts[shares.argmax()]],
+                "probabilities": dict(zip(texts, shares.tolist(), strict=True)),
+            }
+
+
+def _example(row: Row) -> Example:
+    return Example(row.place, checked_prompt(row.columns["prompt"], row.place), row.columns)
 
 
 def _completions(row: Row) -> list[str]:

@@ -1,76 +1,114 @@
-"""The language model and tokenizer that a text task starts from."""
+"""What all language tasks do alike: start, order their rows, keep a reference, and take a loss's cotangents."""
 
-import dataclasses
-from collections.abc import Iterable
+import functools
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 import jax
-import pydantic
-from pydantic import PositiveInt
+import numpy as np
+from jaxtyping import Array
 
 from jaxprefix.binding import Model
-from jaxprefix.checkpoints import load_pretrained, model_files, read_module, write_config
-from jaxprefix.data import Tokenizer
-from jaxprefix.models import Decoder, build_module
-from jaxprefix.settings import Section
+from jaxprefix.checkpoints import RunFolder, digests
+from jaxprefix.data import Example, batch_indices, prefix_groups
+from jaxprefix.errors import BindingError, InputError
+from jaxprefix.models import base_model
+from jaxprefix.tasks.language_config import LanguageConfig
+from jaxprefix.tasks.start import StartingPoint
+from jaxprefix.tasks.task import Progress
 
-__all__ = ["ModelConfig", "StartingPoint"]
-
-
-class ModelConfig(Section):
-    source: str | None = None
-    """A hub id, a Hugging Face folder or a run folder to start from. It takes the place of the other `model` keys."""
-    family: str | None = None
-    """Start from random weights of this family, with a token for each character of the data."""
-    hidden_size: PositiveInt = 64
-    """A random model's width."""
-    intermediate_size: PositiveInt = 128
-    """Its MLP's width."""
-    num_hidden_layers: PositiveInt = 2
-    """Its layers."""
-    num_attention_heads: PositiveInt = 4
-    """Its query heads."""
-    num_key_value_heads: PositiveInt = 2
-    """Its key and value heads."""
-
-    @pydantic.model_validator(mode="after")
-    def _has_an_origin(self) -> Self:
-        if not (self.source or self.family):
-            raise ValueError("set model.source, or model.family to start from random weights.")
-        return self
+__all__ = ["LanguageTask", "differentiate"]
 
 
-@dataclasses.dataclass(frozen=True)
-class StartingPoint:
-    """A module and tokenizer, and the way to their first weights, which are loaded only when asked for."""
+class LanguageTask:
+    """The base of a `Task` that trains a language model. A subclass calls `_schedule` once its rows are tokenized."""
 
-    module: Decoder
-    tokenizer: Tokenizer
-    source: str | None
-    seed: int
+    def __init__(
+        self, config: LanguageConfig, model_files: Path | None, examples: Iterable[Example], texts: Iterable[str] = ()
+    ) -> None:
+        """`texts` are any besides the `examples`' that a new character tokenizer must be able to write."""
+        columns = ("answer", "completion", "chosen", "rejected")
+        own = (f"{e.prompt}{e.columns.get(name) or ''}" for e in examples for name in columns)
+        self._start = StartingPoint.open(config, model_files, (text for part in (own, texts) for text in part))
+        self._tokenizer, self._arch = self._start.tokenizer, self._start.module.arch
+        self._frozen: tuple[Model, dict[str, str]] | None = None
+        self._num_tokens = 0
 
-    @classmethod
-    def open(cls, config: ModelConfig, seed: int, saved: Path | None, texts: Iterable[str]) -> Self:
-        """Use the files that a run has `saved`, or the source's, or make a new model for the characters of `texts`."""
-        if folder := saved or (model_files(config.source) if config.source else None):
-            return cls(read_module(folder), Tokenizer.load(folder), config.source, seed)
-        tokenizer = Tokenizer.of_characters(texts)
-        hf_config = {
-            **config.model_dump(exclude={"source", "family"}),
-            **tokenizer.generation_config,
-            "model_type": config.family,
-            "head_dim": config.hidden_size // config.num_attention_heads,
-            "vocab_size": len(tokenizer),
-            "bos_token_id": None,
-        }
-        return cls(build_module(hf_config), tokenizer, None, seed)
+    def initial_model(self) -> Model:
+        return self._start.model()
 
-    def model(self) -> Model:
-        if self.source:
-            return load_pretrained(self.source)
-        return Model.create(self.module, jax.jit(self.module.init_params)(jax.random.key(self.seed)))
+    def save_model_files(self, run: RunFolder, model: Model) -> None:
+        self._start.save(run, model)
 
-    def save(self, folder: Path) -> None:
-        write_config(self.module, folder)
-        self.tokenizer.save(folder)
+    def state(self, step: int) -> dict[str, Any]:
+        return {"num_tokens": self._num_tokens, "reference": self._frozen and self._frozen[1]}
+
+    def restore(self, state: dict[str, Any], model: Model) -> None:
+        if state["reference"] and digests(self._reference(model).params) != state["reference"]:
+            raise BindingError("The weights of model.source have changed since this run took them as its reference.")
+        self._num_tokens = state["num_tokens"]
+
+    def _schedule(self, rows: Sequence[np.ndarray], rows_per_batch: int, steps_per_batch: int = 1) -> None:
+        """Set the order and the length of the run, given each training row's tokens."""
+        config = self._start.config
+        groups = prefix_groups(rows) if config.group_by_prefix else None
+        seed = config.seed if config.shuffle_dataset else None
+        self._batch = functools.partial(batch_indices, len(rows), rows_per_batch, seed=seed, groups=groups)
+        self._steps_per_epoch = len(rows) / rows_per_batch * steps_per_batch
+        epochs_steps = math.ceil(config.num_train_epochs * self._steps_per_epoch)
+        self.max_steps = epochs_steps if config.max_steps is None else config.max_steps
+
+    def _totals(self, step: int) -> dict[str, float]:
+        return {"num_tokens": self._num_tokens, "epoch": (step + 1) / self._steps_per_epoch}
+
+    def _reference(self, actor: Model) -> Model:
+        """The model of step 0, in arrays that no update donates. Under a new adapter, those are the actor's base."""
+        if not self._frozen:
+            start = (
+                base_model(actor) if self._start.config.use_peft else self._start.model().replace(frozen=actor.frozen)
+            )
+            self._frozen = start.with_role("reference"), digests(start.params)
+        return self._frozen[0]
+
+    def _latent(self, batch: int) -> Array | None:
+        """The key of a batch's latent, for a model that has one. Evaluation uses the default key."""
+        key = jax.random.fold_in(jax.random.key(self._start.config.seed), 2**31 + batch)
+        return key if self._arch.has_latent else None
+
+    def _options(self, **more: Any) -> dict[str, Any]:
+        """The options of `score`."""
+        return self._start.config.model_dump(include={"token_budget", "backprop_depth"}) | more
+
+    def _template_options(self, example: Example) -> dict[str, Any]:
+        """The chat template's options: the config's, then the row's own and its tools, as TRL reads them."""
+        try:
+            tools, own = (
+                json.loads(value) if isinstance(value, str) and value and not isinstance(example.prompt, str) else value
+                for value in map(example.columns.get, ("tools", "chat_template_kwargs"))
+            )
+        except json.JSONDecodeError as error:
+            raise InputError(f"{example.place}: tools and chat_template_kwargs must be JSON: {error.msg}.") from None
+        own = own if isinstance(own, dict) else {}
+        return self._start.config.chat_template_kwargs | own | ({"tools": tools} if tools else {})
+
+    def _eval_batches(self, rows: list, progress: Progress) -> Iterator[list]:
+        size = self._start.config.per_device_eval_batch_size
+        for start in range(0, len(rows), size):
+            progress(start, len(rows))
+            yield rows[start : start + size]
+
+
+def differentiate(
+    loss: Callable[..., Any], readouts: dict[str, Any], **constants: Any
+) -> tuple[dict[str, float], dict]:
+    """Evaluate `loss(**readouts, **constants)`, and give its metrics and each readout's cotangent on the host."""
+    (value, metrics), cotangents = jax.device_get(_value_and_grad(loss, readouts, constants))
+    return {name: float(x) for name, x in {"loss": value, **metrics}.items()}, cotangents
+
+
+@jax.jit(static_argnums=0)
+def _value_and_grad(loss: Callable[..., Any], readouts: dict[str, Any], constants: dict[str, Any]) -> Any:
+    return jax.value_and_grad(lambda readouts: loss(**readouts, **constants), has_aux=True)(readouts)

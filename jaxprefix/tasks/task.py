@@ -7,9 +7,12 @@ from typing import Any, Literal, NamedTuple, Protocol
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxprefix.binding import Gradients, Model
+from jaxprefix.checkpoints import RunFolder
 from jaxprefix.settings import Section
 
-__all__ = ["Report", "RunConfig", "Task"]
+__all__ = ["Progress", "Report", "RunConfig", "Task"]
+
+Progress = Callable[[int, int], None]
 
 
 class RunConfig(Section):
@@ -70,17 +73,17 @@ class Task(Protocol):
     def initial_model(self) -> Model:
         """Load or draw the model of step 0, in arrays of its own."""
 
-    def save_model_files(self, folder: Path) -> None:
-        """Write all but the weights that is needed to use the model."""
+    def save_model_files(self, run: RunFolder, model: Model) -> None:
+        """Write what is needed to use the model, besides the parameters that are trained."""
 
     def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
         """Compute the gradient of the update that follows `step` earlier ones."""
 
-    def evaluate(self, model: Model, step: int, progress: Callable[[int, int], None]) -> Report:
+    def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
         """Evaluate on the held-out data, if any, telling `progress` how many rows are done, of how many."""
 
     def state(self, step: int) -> dict[str, Any]:
         """What a resume after `step` updates cannot work out again, as JSON."""
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """Take up a saved `state`."""
+    def restore(self, state: dict[str, Any], model: Model) -> None:
+        """Take up the `state` that was saved with `model`."""

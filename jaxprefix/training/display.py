@@ -10,7 +10,7 @@ from rich.text import Text
 
 __all__ = ["Display"]
 
-_HEADLINE = ("loss", "reward", "tokens_saved", "eval/accuracy", "eval/loss", "eval/wer")
+_HEADLINE = ("loss", "reward", "accuracy", "tokens_saved", "eval/accuracy", "eval/loss", "eval/wer")
 _PROMPT_TAIL = 200  # Characters.
 
 

@@ -46,8 +46,8 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str, **keys: Any) 
         saved = run.record(saved_step)["trainer"]
         check_resumable(settings, saved["config"])
         task = TASKS[settings.task](settings, run.model_files)
-        task.restore(saved["task"])
         model = run.read_model(saved_step)
+        task.restore(saved["task"], model)
         if saved_step >= task.max_steps:
             logger.info("%s has already reached step %d. Raise max_steps to go on.", run.path, saved_step)
             return model
@@ -57,7 +57,7 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str, **keys: Any) 
     resolved = yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     (run.path / "config.yaml").write_text(resolved, encoding="utf-8")
     if saved_step is None:
-        task.save_model_files(run.model_files)
+        task.save_model_files(run, model)
     model = _run(settings, task, run, model, saved_step)
     logger.info("Saved step %d in %s.", task.max_steps, run.path)
     return model
@@ -72,7 +72,7 @@ def _run(config: RunConfig, task: Task, run: RunFolder, model: Model, saved_step
         first, opt_state = saved_step + 1, run.read_optimizer(saved_step, jax.eval_shape(optimizer.init, model.params))
 
     with (
-        Saver(run, config.save_total_limit) as saver,
+        Saver(run, config.save_total_limit, model, opt_state) as saver,
         contextlib.closing(Logs(run.path, first)) as logs,
         contextlib.closing(Display(saved_step or 0, task.max_steps, config.logging_steps)) as display,
         counting_compilations() as compilations,

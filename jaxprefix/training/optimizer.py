@@ -31,7 +31,7 @@ def build_optimizer(config: RunConfig, schedule: optax.Schedule) -> optax.Gradie
         return optax.tree.scale(scale, grads) if config.max_grad_norm else grads
 
     def decayed(params: PyTree) -> PyTree:
-        return jax.tree.map_with_path(lambda path, _: path[-1].key not in ("bias", "scale"), params)
+        return jax.tree.map_with_path(lambda path, _: not path[-1].key.endswith(("bias", "scale")), params)
 
     return optax.chain(
         optax.stateless(clipped),

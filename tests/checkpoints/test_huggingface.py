@@ -66,5 +66,5 @@ def test_an_export_overwrites_nothing(tmp_path):
 
 
 def test_a_mistyped_path_is_not_looked_up_on_the_hub(tmp_path):
-    with pytest.raises(jp.InputError, match="is not a folder. Give"):
+    with pytest.raises(jp.InputError, match="is not a folder"):
         jp.load_pretrained(tmp_path / "nowhere")

@@ -10,7 +10,7 @@ import pytest
 import jaxprefix as jp
 from jaxprefix.cli.main import main
 from jaxprefix.data import Tokenizer
-from tests.runs import grpo_config, read_lines, write_rows
+from tests.runs import config_for, grpo_config, read_lines, write_rows
 from tests.tiny import dense_readout
 
 
@@ -57,6 +57,25 @@ def test_greedy_generation_from_an_export_repeats_the_evaluation(run, command, t
     options = "--temperature", 0, "--max-new-tokens", 4
     status, results, _ = command("generate", tmp_path / "out", run.parent / "rows.jsonl", *options)
     assert (status, results) == (0, [{"completions": [p["completion"]]} for p in read_lines(run / "predictions.jsonl")])
+
+
+def test_choices_are_weighed_as_the_run_weighed_them_and_lora_exports_both_ways(chat_model, command, tmp_path):
+    rows, run = [{"prompt": "1+1:", "answer": "two"}, {"prompt": "1+0:", "answer": "one"}], tmp_path / "run"
+    (choices := tmp_path / "choices.txt").write_bytes("\ufeffone\r\ntwo\r\n\r\ntwo too \r\n".encode())
+    keys = {"choices_file": str(choices), "stop_strings": "\n", "use_peft": True, "learning_rate": 0.05, "max_steps": 2}
+    trained = jp.train(config_for("choice", chat_model, rows, output_dir=str(run), **keys))
+    assert command("checkpoint", "export", run, tmp_path / "merged")[0] == 0
+    assert command("checkpoint", "export", run, tmp_path / "adapter", "--adapter")[0] == 0
+    chex.assert_trees_all_equal(jp.load_pretrained(tmp_path / "adapter").params, trained.params)
+
+    arguments = write_rows(tmp_path / "rows.jsonl", rows), "--choices", choices, "--token-budget", 256
+    for model, more in ((run, ()), (tmp_path / "merged", ("--stop", "\n"))):
+        _, results, _ = command("generate", model, *arguments, *more)
+        for result, wanted in zip(results, read_lines(run / "predictions.jsonl"), strict=True):
+            assert list(result["probabilities"]) == ["one", "two", "two too"]
+            assert sum(result["probabilities"].values()) == pytest.approx(1)
+            assert result["completions"] == [wanted["completion"]]
+            assert result["probabilities"][wanted["completion"]] == pytest.approx(wanted["probability"], rel=1e-4)
 
 
 def test_a_mistake_gives_one_line_and_no_result(run, command, tmp_path):

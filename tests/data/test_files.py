@@ -1,7 +1,7 @@
 import pytest
 
 from jaxprefix import InputError
-from jaxprefix.data import batch_indices, read_rows
+from jaxprefix.data import read_rows
 
 ROWS = [{"text": 'Où est, "ma" carte?', "category": "007"}, {"text": "two\nlines {x}", "category": "b"}]
 CSV = 'text,category\n"Où est, ""ma"" carte?",007\n"two\nlines {x}",b\n'
@@ -61,10 +61,3 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         file.truncate(2**30 + 1)
     with pytest.raises(InputError, match="the limit is 1,073,741,824"):
         read_rows(tmp_path / "big.jsonl", [])
-
-
-def test_each_epoch_is_a_new_order_of_every_example():
-    drawn = [index for batch in range(10) for index in batch_indices(10, 3, batch, seed=1)]
-    epochs = [drawn[:10], drawn[10:20], drawn[20:]]
-    assert all(sorted(epoch) == list(range(10)) for epoch in epochs)
-    assert len(set(map(tuple, epochs))) == 3

@@ -6,7 +6,12 @@ from jaxprefix import InputError
 from jaxprefix.data import DataConfig, load_examples
 from jaxprefix.training.config import load_config
 
-ROWS = [{"q": "a", "label": "x"}, {"q": "b", "label": "x"}, {"q": "{{ c }} [b]", "label": "y"}, {"q": "d", "label": "y"}]
+ROWS = [
+    {"q": "a", "label": "x"},
+    {"q": "b", "label": "x"},
+    {"q": "{{ c }} [b]", "label": "y"},
+    {"q": "d", "label": "y"},
+]
 
 
 def prompts(tmp_path, rows=ROWS, **keys):

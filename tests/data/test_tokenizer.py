@@ -9,7 +9,7 @@ TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}{{ 
 
 
 def tokenizer(space=" "):
-    """It adds a start token, and merges a space into "yes" and "no". With "▁" it prepends one, as SentencePiece does."""
+    """It adds a start token, and merges a space into "yes" and "no". With "▁" it is like SentencePiece."""
     merges = [(space, "y"), (f"{space}y", "e"), (f"{space}ye", "s"), (space, "n"), (f"{space}n", "o")]
     symbols = ["<s>", "</s>", space, *"Answer:yohi\n", *map("".join, merges)]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, merges))

@@ -72,7 +72,8 @@ def test_two_adam_updates_match_dense_ones(seed):
         grads = jp.score(shared, tokens, scored, token_budget=32).backward(shared, cotangent)
         shared, state, _ = jp.apply_gradients(shared, grads, optimizer, state)
         gradient = dense_gradient(MODEL.replace(params=dense), tokens, scored, cotangent)
-        updates, dense_state = optimizer.update(gradient, dense_state)
+        with jax.numpy_dtype_promotion("standard"):
+            updates, dense_state = optimizer.update(gradient, dense_state)
         dense = optax.apply_updates(dense, updates)
     assert relative_error(optax.tree.sub(shared.params, MODEL.params), optax.tree.sub(dense, MODEL.params)) < 1e-3
     assert relative_error(shared.params, dense) < 2e-5
@@ -84,7 +85,7 @@ def test_each_microbatch_is_pulled_back_once(monkeypatch):
     tokens, scored = random_tree(np.random.default_rng(3))
     forward, backward, runs, pulls = passes.forward, passes.backward, [], []
     with monkeypatch.context() as patch:
-        patch.setattr(passes, "forward", lambda *args: runs.append(int(args[4].size)) or forward(*args))
+        patch.setattr(passes, "forward", lambda *args: runs.append(int(args[6].size)) or forward(*args))
         replay = jp.score(MODEL, tokens, scored, token_budget=16)
     monkeypatch.setattr(passes, "backward", lambda *args: pulls.append(1) or backward(*args))
     replay.backward(MODEL, np.ones(tokens.shape))

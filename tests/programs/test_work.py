@@ -49,7 +49,7 @@ def test_attention_visits_no_tile_of_an_unrelated_branch():
 
 def lowered_gradient(model, tokens, scored, platform):
     step = jax.jit(lambda model: jp.score(model, tokens, scored).backward(model, np.ones(tokens.shape)).params)
-    return step.trace(model).lower(lowering_platforms=[platform]).as_text()
+    return step.trace(model).lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])

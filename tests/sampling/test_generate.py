@@ -57,10 +57,10 @@ def test_the_loop_stops_when_every_row_has_ended_and_runs_equal_rows_once(monkey
         jax.debug.callback(lambda count: counts.append(int(count)), chosen.sum(), ordered=True)
         return chosen_first(chosen)
 
-    first, second = jp.generate(KEY, MODEL, [[7]], max_new_tokens=2, temperature=0).tokens[0].tolist()
-    assert first != second
+    greedy = jp.generate(KEY, MODEL, [[start] for start in range(20)], max_new_tokens=2, temperature=0).tokens.tolist()
+    start, second = next((start, second) for start, (first, second) in enumerate(greedy) if first != second)
     monkeypatch.setattr(loop, "_chosen_first", spy)
-    jp.generate(KEY, MODEL, [[7]], max_new_tokens=99, num_generations=5, temperature=0, stop_tokens=[second])
+    jp.generate(KEY, MODEL, [[start]], max_new_tokens=99, num_generations=5, temperature=0, stop_tokens=[second])
     jax.effects_barrier()
     assert counts == [5, 1, 5]  # Five rows draw, one is run, five draw again.
 

@@ -4,6 +4,7 @@ import optax
 import pytest
 
 import jaxprefix as jp
+from jaxprefix.checkpoints import RunFolder
 from jaxprefix.data import Tokenizer
 from jaxprefix.programs import pad_rows
 from jaxprefix.tasks.completer import Completer
@@ -22,7 +23,7 @@ def first_step(tmp_path, **keys):
     task = task_of(grpo_config(tmp_path, reward_funcs=[reward], **keys))
     model = task.initial_model()
     grads, report = task.gradients(model, 0)
-    task.save_model_files(tmp_path / "files")
+    task.save_model_files(RunFolder(tmp_path), model)
     return model, grads, report.metrics, seen
 
 
@@ -30,7 +31,7 @@ def first_step(tmp_path, **keys):
 def test_a_step_is_the_dense_policy_gradient_at_the_sampling_temperature(mask_truncated, tmp_path):
     keys = {"per_device_train_batch_size": 32, "temperature": 0.5, "mask_truncated_completions": mask_truncated}
     model, grads, metrics, seen = first_step(tmp_path, **keys)
-    prompts = [Tokenizer.load(tmp_path / "files").encode_prompt(prompt, "") for prompt in seen["prompts"]]
+    prompts = [Tokenizer.load(tmp_path / "model").encode_prompt(prompt, "") for prompt in seen["prompts"]]
     completions = seen["completion_ids"]
     ended = np.array([ids[-1] == 0 for ids in completions])  # 0 is the end token, and also the padding.
     assert 0 < ended.sum() < len(ended)

@@ -1,21 +1,47 @@
-"""The model families, by their Hugging Face `model_type`."""
+"""The model families, by their Hugging Face `model_type`.
 
+A family is a module with `build(config)`. A looped one also has `sized(depth, **sizes)`, which gives its own config
+keys for a depth and for sizes that are named as Llama names them.
+"""
+
+from types import ModuleType
 from typing import Any
 
 from jaxprefix.errors import UnsupportedError
 from jaxprefix.models.decoder import Decoder
-from jaxprefix.models.families import llama, mistral, qwen2, qwen3
+from jaxprefix.models.families import huginn, llama, mistral, nanbeige, ouro, qwen2, qwen3
 
-__all__ = ["build_module"]
+__all__ = ["build_module", "resized"]
 
-_FAMILIES = {"llama": llama, "mistral": mistral, "qwen2": qwen2, "qwen3": qwen3}
+_FAMILIES = {
+    "llama": llama,
+    "mistral": mistral,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "ouro": ouro,
+    "nanbeige": nanbeige,
+    "huginn": huginn,
+    "huginn_raven": huginn,
+}
 
 
 def build_module(config: dict[str, Any]) -> Decoder:
     """Build the module that a Hugging Face config describes, refusing by name any option that is not implemented."""
-    family = config.get("model_type")
-    if family not in _FAMILIES:
-        raise UnsupportedError(f"model_type {family!r} is not implemented; these are: {', '.join(_FAMILIES)}.")
+    family = _family(config)
     # The class that transformers runs for each family, named for tools that go by it.
-    named = {"architectures": [f"{family.capitalize()}ForCausalLM"], **config}
-    return Decoder(_FAMILIES[family].architecture(named))
+    return family.build({"architectures": [f"{config['model_type'].capitalize()}ForCausalLM"], **config})
+
+
+def resized(config: dict[str, Any], depth: int | None, **sizes: Any) -> dict[str, Any]:
+    """Write a depth, or the default of 4 for a looped family, and `sizes` into `config`, under its family's keys."""
+    if sized := getattr(_family(config), "sized", None):
+        return config | sized(depth or 4, **sizes)
+    if depth not in (None, 1):
+        raise UnsupportedError(f"depth={depth} needs a looped model, and {config['model_type']} is not one.")
+    return config | sizes
+
+
+def _family(config: dict[str, Any]) -> ModuleType:
+    if (name := config.get("model_type")) not in _FAMILIES:
+        raise UnsupportedError(f"model_type {name!r} is not implemented; these are: {', '.join(_FAMILIES)}.")
+    return _FAMILIES[name]

@@ -3,10 +3,12 @@
 from typing import Any
 
 from jaxprefix.models.architecture import Architecture
+from jaxprefix.models.decoder import Decoder
 
 
-def architecture(config: dict[str, Any]) -> Architecture:
-    return Architecture.from_config(
+def build(config: dict[str, Any]) -> Decoder:
+    arch = Architecture.from_config(
         {"max_position_embeddings": 131_072, "num_key_value_heads": 8, **config},
         sliding_window=config.get("sliding_window", 4096),
     )
+    return Decoder(arch)

@@ -3,12 +3,14 @@
 from typing import Any
 
 from jaxprefix.models.architecture import Architecture
+from jaxprefix.models.decoder import Decoder
 
 DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32}
 
 
-def architecture(config: dict[str, Any]) -> Architecture:
-    return Architecture.from_config(DEFAULTS | config, qkv_bias=True, sliding_window=sliding_window(config))
+def build(config: dict[str, Any]) -> Decoder:
+    arch = Architecture.from_config(DEFAULTS | config, qkv_bias=True, sliding_window=sliding_window(config))
+    return Decoder(arch)
 
 
 def sliding_window(config: dict[str, Any]) -> int | None:

@@ -1,49 +1,29 @@
-"""GRPO's config keys, under TRL's names and with its defaults."""
+"""The config keys for sampling and rewarding completions, under TRL's names and with its defaults."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxprefix.data import DataConfig
 from jaxprefix.objectives import RewardScale
 from jaxprefix.settings import Several
-from jaxprefix.tasks.language import ModelConfig
+from jaxprefix.tasks.language_config import LanguageConfig
 from jaxprefix.tasks.rewards import RewardFunction, function_name
-from jaxprefix.tasks.task import RunConfig
 
-__all__ = ["GRPOConfig"]
-
-_BOOLEANS = {"true": True, "false": False}
+__all__ = ["RolloutConfig"]
 
 
-class GRPOConfig(RunConfig):
-    task: Literal["grpo"] = "grpo"
-    """What to train."""
-    model: ModelConfig
-    data: DataConfig
+class RolloutConfig(LanguageConfig):
     reward_funcs: Several[str | RewardFunction]
     """`exact_match`, `numeric_answer`, `file.py:function` or, in Python, the function. The first decides accuracy."""
     reward_weights: Several[float] | None = None
     """A weight for each reward function; by default 1."""
-    per_device_train_batch_size: PositiveInt = 8
-    """Completions, not prompts, in a step."""
-    gradient_accumulation_steps: PositiveInt = 1
-    """Multiplies that number. The whole step is one tree, and `token_budget` is what bounds its memory."""
-    per_device_eval_batch_size: PositiveInt = 64
-    """Prompts decoded together in evaluation."""
-    token_budget: PositiveInt = 2048
-    """The most distinct tokens in a microbatch. A step that fits in one is fastest."""
-    shuffle_dataset: bool = True
-    """Shuffle the training rows anew for each epoch."""
     num_generations: int = Field(default=8, ge=2)
     """Completions for each prompt."""
     max_completion_length: PositiveInt = 512
     """The most tokens in a completion."""
     stop_strings: Several[Annotated[str, Field(min_length=1)]] = ()
-    """Text that ends a completion, as the end token does."""
-    chat_template_kwargs: dict[str, Any] = Field(default={})
-    """Passed to the chat template."""
+    """Text that ends a completion, as the end token does. The first closes each candidate, in that token's place."""
     temperature: PositiveFloat = 1.0
     """Divides the logits, in sampling and in scoring alike."""
     top_k: NonNegativeInt = 0
@@ -52,39 +32,25 @@ class GRPOConfig(RunConfig):
     """Sample from the fewest tokens that hold this much probability."""
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     """Sample from tokens at least this many times as likely as the likeliest."""
-    loss_type: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
-    """Average within completions first, over all tokens, or over `max_completion_length` places each."""
+    share_latent: Literal["batch", "group", "none"] = "batch"
+    """Which of Huginn's samples start from one latent, and so can share their prefixes."""
     scale_rewards: RewardScale = "group"
     """Divide advantages by the group's standard deviation, the batch's, or nothing."""
-    importance_sampling_level: Literal["token", "sequence"] = "token"
-    """Clip each token's probability ratio, or their geometric mean over the completion."""
-    epsilon: NonNegativeFloat = 0.2
-    """Clip ratios below `1 - epsilon`."""
-    epsilon_high: NonNegativeFloat | None = None
-    """Clip ratios above `1 + epsilon_high`; by default `epsilon`."""
     beta: NonNegativeFloat = 0.0
     """The weight of the KL divergence from the frozen starting model. At 0 no reference is loaded."""
-    use_bias_correction_kl: bool = True
-    """Weight each token's KL estimate by its probability ratio."""
-    num_iterations: PositiveInt = 1
-    """Optimizer steps on each rollout."""
     mask_truncated_completions: bool = False
     """Leave completions that reach the length limit out of the loss, and out of its denominator."""
 
     @property
-    def prompts_per_step(self) -> int:
-        return self.per_device_train_batch_size * self.gradient_accumulation_steps // self.num_generations
+    def filters(self) -> dict[str, float]:
+        """The sampling filters that are switched on."""
+        off = {"top_k": 0, "top_p": 1, "min_p": 0}
+        return {name: value for name in off if (value := getattr(self, name)) not in (None, off[name])}
 
     @pydantic.field_validator("scale_rewards", mode="before")
     @classmethod
     def _as_trl_reads_booleans(cls, value: object) -> object:
         return {"true": "group", "false": "none"}.get(str(value).lower(), value)
-
-    @pydantic.field_validator("chat_template_kwargs")
-    @classmethod
-    def _restore_booleans(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """These have no schema to convert them, and the text "false" would count as true."""
-        return {key: _BOOLEANS.get(str(value).lower(), value) for key, value in options.items()}
 
     @pydantic.field_serializer("reward_funcs")
     def _name_functions(self, functions: tuple[str | RewardFunction, ...]) -> list[str]:
@@ -92,10 +58,9 @@ class GRPOConfig(RunConfig):
 
     @pydantic.model_validator(mode="after")
     def _sizes_agree(self) -> Self:
-        completions = self.per_device_train_batch_size * self.gradient_accumulation_steps
-        if completions % self.num_generations:
+        if self.rows_per_step % self.num_generations:
             raise ValueError(
-                f"per_device_train_batch_size times gradient_accumulation_steps is {completions} completions, "
+                f"per_device_train_batch_size times gradient_accumulation_steps is {self.rows_per_step} completions, "
                 f"which must be a multiple of num_generations, {self.num_generations}."
             )
         if not self.reward_funcs:

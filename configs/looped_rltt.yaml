@@ -1,0 +1,29 @@
+# A tiny looped model learns, from random weights and rewards alone, to name the most common of six digits.
+# It needs no file and no network. Try model.family=nanbeige and model.family=huginn too.
+task: rltt
+output_dir: runs/looped_rltt
+
+model:
+  family: ouro
+  depth: 3
+  num_hidden_layers: 1
+
+data:
+  train: generated:most_common_digit/train
+  eval: generated:most_common_digit/eval
+
+# The right digit earns the second reward; stopping after it earns the first too.
+reward_funcs: [exact_match, numeric_answer]
+num_generations: 16
+per_device_train_batch_size: 512
+max_completion_length: 2
+token_budget: 1024
+
+depth_weighting: progressive
+entropy_coef: 0.02
+
+max_steps: 150
+learning_rate: 1e-3
+lr_scheduler_type: constant
+eval_steps: 50
+logging_steps: 50

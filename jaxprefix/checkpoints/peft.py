@@ -1,0 +1,65 @@
+"""Read and write LoRA adapters in PEFT's layout."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import pydantic
+
+from jaxprefix.binding import Model
+from jaxprefix.checkpoints.huggingface import blame, read_json, read_tensors, write_json, write_tensors
+from jaxprefix.errors import InputError
+from jaxprefix.models import Lora, init_adapter, to_hf_tensors, with_lora
+from jaxprefix.models.architecture import refuse_unless
+
+__all__ = ["CONFIG", "adapter_config", "base_source", "read_adapter", "read_lora", "write_adapter"]
+
+CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+# Options that change the adapted model. Dropout acts only in training, and is not applied here.
+_OFF = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "modules_to_save", "exclude_modules"),
+    *("layers_to_transform", "layer_replication", "rank_pattern", "alpha_pattern", "target_parameters"),
+    *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "kasa_config"),
+)
+# The other initialisations also change the base's weights.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def base_source(config_file: Path) -> str:
+    """The model that an adapter's config says it belongs on."""
+    if not (source := read_json(config_file).get("base_model_name_or_path")):
+        raise InputError(f"{config_file}: set base_model_name_or_path to the model that this adapter belongs on.")
+    return str(source)
+
+
+def read_lora(config_file: Path) -> Lora:
+    config = {"r": 8, "lora_alpha": 8, "use_rslora": False} | read_json(config_file)
+    with blame(config_file):
+        refuse_unless(config, peft_type=("LORA",), bias=("none",), init_lora_weights=_PLAIN_STARTS)
+        refuse_unless(config, **dict.fromkeys(_OFF, (False, [], {})))
+        return pydantic.TypeAdapter(Lora).validate_python(config)
+
+
+def read_adapter(folder: Path, base: Model) -> Model:
+    module = with_lora(base.module, read_lora(folder / CONFIG))
+    with blame(folder / CONFIG):
+        shapes = jax.eval_shape(functools.partial(init_adapter, module), jax.random.key(0))
+    return Model.create(module, read_tensors(module, shapes, folder, [_WEIGHTS]), frozen=base.params)
+
+
+def adapter_config(model: Model, base: str | Path) -> dict[str, Any]:
+    folder = Path(base).expanduser()
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": str(folder.resolve() if folder.is_dir() else base),
+        **dataclasses.asdict(model.module.arch.lora),
+    }
+
+
+def write_adapter(model: Model, folder: Path, base: str | Path) -> None:
+    write_json(adapter_config(model, base), folder / CONFIG)
+    write_tensors(to_hf_tensors(model), folder / _WEIGHTS)

@@ -1,0 +1,89 @@
+"""The config keys that all language tasks share."""
+
+from typing import Any, Self
+
+import pydantic
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxprefix.data import DataConfig
+from jaxprefix.settings import Section, Several
+from jaxprefix.tasks.task import RunConfig
+
+__all__ = ["LanguageConfig", "ModelConfig"]
+
+_BOOLEANS = {"true": True, "false": False}
+
+
+class ModelConfig(Section):
+    source: str | None = None
+    """A hub id, a Hugging Face or PEFT folder or a run folder to start from. It takes the place of `model.family`."""
+    family: str | None = None
+    """Start from random weights of this family, with a token for each character of the data."""
+    depth: PositiveInt | None = None
+    """A looped model's loops, in the run and in its export. By default the source's, or 4."""
+    hidden_size: PositiveInt = 64
+    """A random model's width."""
+    intermediate_size: PositiveInt = 128
+    """Its MLP's width."""
+    num_hidden_layers: PositiveInt = 2
+    """Its layers; for Huginn, those of the core."""
+    num_attention_heads: PositiveInt = 4
+    """Its query heads."""
+    num_key_value_heads: PositiveInt | None = None
+    """Its key and value heads; by default as many."""
+
+    @pydantic.model_validator(mode="after")
+    def _has_an_origin(self) -> Self:
+        if not (self.source or self.family):
+            raise ValueError("set model.source, or model.family to start from random weights.")
+        return self
+
+
+class LanguageConfig(RunConfig):
+    model: ModelConfig
+    data: DataConfig
+    per_device_train_batch_size: PositiveInt = 8
+    """Rows in a step; in GRPO and RLTT, completions."""
+    gradient_accumulation_steps: PositiveInt = 1
+    """Multiplies that number. The whole step is one tree, and `token_budget` is what bounds its memory."""
+    per_device_eval_batch_size: PositiveInt = 64
+    """Rows evaluated together."""
+    token_budget: PositiveInt = 2048
+    """The most distinct tokens in a microbatch. A step that fits in one is fastest."""
+    shuffle_dataset: bool = True
+    """Shuffle the training rows anew for each epoch."""
+    group_by_prefix: bool = True
+    """In shuffling, keep together rows that share most of their tokens. Each row still comes once in an epoch."""
+    chat_template_path: str | None = None
+    """A Jinja file, or a model to take the template from, in place of the tokenizer's chat template."""
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    """Passed to the chat template."""
+    backprop_depth: NonNegativeInt | None = None
+    """Differentiate through only this many of a looped model's last loops; by default all."""
+    use_peft: bool = False
+    """Freeze the model and train a LoRA adapter."""
+    lora_r: PositiveInt = 16
+    """The adapter's rank."""
+    lora_alpha: PositiveFloat = 32
+    """The adapter is scaled by `lora_alpha / lora_r`."""
+    lora_target_modules: Several[str] | None = None
+    """The matrices to adapt, by their Hugging Face names, or `all-linear`. By default the queries' and values'."""
+    use_rslora: bool = False
+    """Scale by `lora_alpha / sqrt(lora_r)` instead."""
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+    @pydantic.field_validator("chat_template_kwargs")
+    @classmethod
+    def _restore_booleans(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """These have no schema to convert them, and the text "false" would count as true."""
+        return {key: _BOOLEANS.get(str(value).lower(), value) for key, value in options.items()}
+
+    @pydantic.model_validator(mode="after")
+    def _lora_is_switched_on(self) -> Self:
+        for key, field in LanguageConfig.model_fields.items():
+            if "lora" in key and getattr(self, key) != field.default and not self.use_peft:
+                raise ValueError(f"{key} has no effect unless use_peft is true.")
+        return self

@@ -1,0 +1,101 @@
+"""Supervised fine-tuning on text, on prompts with completions, and on conversations."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat
+
+from jaxprefix.binding import Gradients, Model
+from jaxprefix.data import Example, load_examples
+from jaxprefix.data.prompts import as_messages
+from jaxprefix.data.shapes import DEMONSTRATION_COLUMNS, as_demonstration
+from jaxprefix.data.turns import Marked, encode_answer, encode_conversation
+from jaxprefix.programs import Replay, pad_rows, score
+from jaxprefix.tasks.continuations import tokens_saved
+from jaxprefix.tasks.language import LanguageTask
+from jaxprefix.tasks.language_config import LanguageConfig
+from jaxprefix.tasks.limits import encode_within
+from jaxprefix.tasks.task import Progress, Report, RunConfig
+
+__all__ = ["SFT"]
+
+
+class SFTConfig(LanguageConfig):
+    task: Literal["sft"] = "sft"
+    """What to train."""
+    learning_rate: NonNegativeFloat = 2e-5
+    """AdamW's peak learning rate."""
+    max_length: int | None = Field(default=1024, ge=2)
+    """Keep this many tokens from the start of a row. Rows that are cut, or left with nothing to learn, are counted."""
+    assistant_only_loss: bool = True
+    """In `messages`, learn only the assistant's turns."""
+    completion_only_loss: bool = True
+    """In a row with a prompt and a completion, learn only the completion."""
+
+
+class SFT(LanguageTask):
+    """The loss is the mean negative log-probability of all the step's learned tokens; see `Task`."""
+
+    Config: type[RunConfig] = SFTConfig
+
+    def __init__(self, config: SFTConfig, model_files: Path | None) -> None:
+        train, held_out = load_examples(config.data, optional=DEMONSTRATION_COLUMNS, reshape=as_demonstration)
+        super().__init__(config, model_files, train + held_out)
+        self._config = config
+        (self._train, counts), (self._eval, more) = (
+            encode_within(self._arch, config.max_length, split, examples, self._encode, any)
+            for split, examples in (("train", train), ("eval", held_out))
+        )
+        self._counts = counts | more
+        self._width = max(len(sequence.ids) for row in self._train + self._eval for sequence in row)
+        self._schedule([row[0].ids for row in self._train], config.rows_per_step)
+
+    def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
+        rows = [self._train[index] for index in self._batch(step)]
+        replay, scored = self._score(model, rows, latent=self._latent(step))
+        self._num_tokens += sum(len(sequence.ids) for row in rows for sequence in row)
+        metrics = _means([_sums(replay, scored)]) | {"tokens_saved": tokens_saved(replay.tokens_run, scored)}
+        return replay.backward(model, -(scored / scored.sum())), Report(metrics | self._totals(step), [])
+
+    def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
+        sums = [_sums(*self._score(model, rows)) for rows in self._eval_batches(self._eval, progress)]
+        metrics = {f"eval/{name}": value for name, value in _means(sums).items()} if sums else {}
+        return Report(metrics | ({} if step else self._counts), [])
+
+    def _score(self, model: Model, rows: list[list[Marked]], **options: Any) -> tuple[Replay, np.ndarray]:
+        tokens, scored = (
+            pad_rows(part, self._width)[0] for part in zip(*(s for row in rows for s in row), strict=True)
+        )
+        return score(model, tokens, scored, **self._options(**options)), scored.astype(bool)
+
+    def _encode(self, example: Example) -> list[Marked]:
+        (place, prompt, columns), options = example, self._template_options(example)
+        completion, tokenizer = columns["completion"], self._tokenizer
+        if completion is None and isinstance(prompt, str):
+            ids = tokenizer.closed(tokenizer.encode_prompt(prompt, place))
+            return [Marked.of(ids[:1], ids[1:])]
+        if completion is None:
+            # Few-shot examples stand before the row's own turns, and are not learned.
+            own = [message for message in columns.get("messages") or () if message["role"] != "system"]
+            sequences = encode_conversation(tokenizer, prompt, len(prompt) - len(own), place, **options)  # type: ignore[arg-type]
+        elif isinstance(prompt, str) and isinstance(completion, str):
+            sequences = [encode_answer(tokenizer, prompt, completion, place)]
+        else:
+            history = as_messages(prompt, "user")
+            sequences = encode_conversation(
+                tokenizer, history + as_messages(completion, "assistant"), len(history), place, **options
+            )
+        if self._config.assistant_only_loss if completion is None else self._config.completion_only_loss:
+            return sequences
+        ids = sequences[-1].ids.tolist()
+        return [Marked.of(ids[:1], ids[1:])]
+
+
+def _sums(replay: Replay, scored: np.ndarray) -> list[float]:
+    return [np.asarray(x).sum(dtype=float) for x in (replay.logprobs, replay.entropy, replay.accuracy, scored)]
+
+
+def _means(sums: list[list[float]]) -> dict[str, float]:
+    logprobs, entropy, hits, count = np.sum(sums, axis=0).tolist()
+    return {"loss": -logprobs / count, "entropy": entropy / count, "mean_token_accuracy": hits / count}

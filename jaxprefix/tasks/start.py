@@ -1,0 +1,77 @@
+"""The language model and tokenizer that a run starts from."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+import jax
+
+from jaxprefix.binding import Model
+from jaxprefix.checkpoints import RunFolder, copy_model_code, load_pretrained, model_files, read_module
+from jaxprefix.data import Tokenizer
+from jaxprefix.models import Decoder, add_lora, build_module, resized, with_lora
+from jaxprefix.tasks.language_config import LanguageConfig
+from jaxprefix.text import read_text
+
+__all__ = ["StartingPoint"]
+
+
+@dataclasses.dataclass(frozen=True)
+class StartingPoint:
+    """A module and tokenizer, and the way to their first weights, which are loaded only when asked for."""
+
+    config: LanguageConfig
+    module: Decoder
+    tokenizer: Tokenizer
+
+    @classmethod
+    def open(cls, config: LanguageConfig, saved: Path | None, texts: Iterable[str]) -> Self:
+        """Use the files that a run has `saved`, or the source's, or make a new model for the characters of `texts`."""
+        if saved:
+            return cls(config, read_module(saved), Tokenizer.load(saved))
+        wanted, template = config.model, config.chat_template_path and _read_template(config.chat_template_path)
+        if wanted.source:
+            module, tokenizer = read_module(folder := model_files(wanted.source)), Tokenizer.load(folder)
+            if wanted.depth:
+                module = build_module(resized(json.loads(module.arch.hf_config), wanted.depth))
+        else:
+            tokenizer = Tokenizer.of_characters([*texts, template or ""])
+            sizes = wanted.model_dump(exclude={"source", "family", "depth"}) | {
+                "num_key_value_heads": wanted.num_key_value_heads or wanted.num_attention_heads,
+                "head_dim": wanted.hidden_size // wanted.num_attention_heads,
+                "vocab_size": len(tokenizer),
+            }
+            named = {"model_type": wanted.family, "bos_token_id": None, **tokenizer.generation_config}
+            module = build_module(resized(named, wanted.depth, **sizes))
+        tokenizer.backend.chat_template = template or tokenizer.backend.chat_template
+        return cls(config, module, tokenizer)
+
+    def model(self) -> Model:
+        config, key = self.config, jax.random.key(self.config.seed)
+        if config.model.source:
+            model = load_pretrained(config.model.source)
+            model = model.replace(module=with_lora(self.module, model.module.arch.lora))
+        else:
+            model = Model.create(self.module, jax.jit(self.module.init_params)(key))
+        if not config.use_peft:
+            return model
+        targets = "all-linear" if config.lora_target_modules == ("all-linear",) else config.lora_target_modules
+        options = config.model_dump(include={"lora_alpha", "use_rslora"})
+        return add_lora(jax.random.fold_in(key, 2**32 - 1), model, r=config.lora_r, target_modules=targets, **options)
+
+    def save(self, run: RunFolder, model: Model) -> None:
+        source = self.config.model.source
+        # PEFT can load an adapter on a hub id or a Hugging Face folder, but not on a run or on another adapter.
+        is_base = source and self.config.use_peft and not RunFolder(Path(source).expanduser()).steps()
+        run.write_model_files(model, source if is_base else None)
+        self.tokenizer.save(run.model_files)
+        if source:
+            copy_model_code(model_files(source), run.model_files)
+
+
+def _read_template(source: str) -> str:
+    if Path(source).expanduser().is_file() or Path(source).suffix in (".jinja", ".j2"):
+        return read_text(source, max_bytes=2**20)
+    return Tokenizer.load(model_files(source)).template(f"chat_template_path={source}")

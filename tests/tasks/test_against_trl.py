@@ -1,0 +1,125 @@
+"""Losses, metrics and gradients against TRL's trainers, on the same rows and weights."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxprefix as jp
+from jaxprefix.programs import pad_rows
+from jaxprefix.tasks.rollouts import Rollout
+from tests.runs import TEMPLATE, chat, chat_tokenizer, config_for, task_of
+from tests.tiny import relative_error
+
+torch = pytest.importorskip("torch")
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+
+MARKED = TEMPLATE.replace(
+    "{{ m.content }}<end>",
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>{% endgeneration %}"
+    "{% else %}{{ m.content }}<end>{% endif %}",
+)
+
+
+def moved(model):
+    """The model some way from where it started, so that it differs from the reference."""
+    random = np.random.default_rng(0)
+    return model.with_params(jax.tree.map(lambda x: x + 0.02 * random.normal(size=x.shape).astype("f4"), model.params))
+
+
+def peer(kind, source, model, rows, folder, template=TEMPLATE, reward_funcs=None, **options):
+    options = {"per_device_train_batch_size": len(rows), **options}
+    arguments = getattr(trl, f"{kind}Config")(str(folder), use_cpu=True, bf16=False, report_to=[], **options)
+    trainer = getattr(trl, f"{kind}Trainer")(
+        source,
+        args=arguments,
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=chat_tokenizer(template).backend,
+        **({"reward_funcs": reward_funcs} if reward_funcs else {}),
+    )
+    trainer.model.load_state_dict({name: torch.tensor(np.asarray(x)) for name, x in jp.to_hf_tensors(model).items()})
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    return trainer
+
+
+def assert_same_step(model, grads, metrics, trainer, loss, names):
+    loss.backward()
+    wanted = {name: parameter.grad.numpy() for name, parameter in trainer.model.named_parameters()}
+    assert relative_error(jp.to_hf_tensors(model, grads.params), wanted) < 2e-4
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=2e-4, abs=1e-6)
+    for name in names:
+        assert metrics[name] == pytest.approx(trainer._metrics["train"][name][-1], rel=2e-4, abs=1e-5), name
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"text": "one two"}, {"text": "one three, and a longer one"}],
+        [{"prompt": "2+2=", "completion": "4"}, {"prompt": "2+20=", "completion": " twenty-two"}],
+        [{"prompt": chat("hi"), "completion": chat("", "hello")[1:]}],
+        [{"messages": chat("hi", "hello", "tea?", "yes")}, {"messages": chat("hi", "hello", "milk?", "no", "oh")}],
+    ],
+    ids=["text", "completion", "chat completion", "messages"],
+)
+def test_sft(rows, chat_model, tmp_path):
+    task = task_of(config_for("sft", chat_model, rows))
+    grads, report = task.gradients(model := task.initial_model(), 0)
+    trainer = peer("SFT", chat_model, model, rows, tmp_path, MARKED, assistant_only_loss="messages" in rows[0])
+    loss = trainer.compute_loss(trainer.model, next(iter(trainer.get_train_dataloader())))
+    assert_same_step(model, grads, report.metrics, trainer, loss, ["mean_token_accuracy", "entropy"])
+
+
+@pytest.mark.parametrize(
+    ("options", "is_chat"),
+    [({}, True), ({"loss_type": "ipo", "beta": 0.3}, False), ({"loss_type": "robust", "label_smoothing": 0.2}, False)],
+)
+def test_dpo(options, is_chat, chat_model, tmp_path):
+    texts = [("tea? ", "yes please", "yes"), ("tea or milk? ", "milk", "no"), ("x", "a", "bb")]
+    triples = [(chat(p), chat("", c)[1:], chat("", r)[1:]) for p, c, r in texts] if is_chat else texts
+    rows = [dict(zip(("prompt", "chosen", "rejected"), triple, strict=True)) for triple in triples]
+    task = task_of(config_for("dpo", chat_model, rows, **options))
+    grads, report = task.gradients(model := moved(task.initial_model()), 0)
+    trainer = peer("DPO", chat_model, model, rows, tmp_path, **options)
+    loss = trainer.compute_loss(trainer.model, next(iter(trainer.get_train_dataloader())))
+    names = [name for name in report.metrics if "/" in name] + ["mean_token_accuracy", "entropy"]
+    assert_same_step(model, grads, report.metrics, trainer, loss, names)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss_type": "dapo", "beta": 0.1, "epsilon_high": 0.28},
+        {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05},
+        {"loss_type": "dr_grpo", "beta": 0.2, "use_bias_correction_kl": False},
+    ],
+)
+def test_grpo(options, chat_model, tmp_path):
+    rows, random = [{"prompt": "tea?", "answer": "a"}, {"prompt": "tee!", "answer": "b"}], np.random.default_rng(0)
+    options = options | {"num_generations": 2, "per_device_train_batch_size": 4, "max_completion_length": 5}
+    options |= {"temperature": 0.8}
+    task = task_of(config_for("grpo", chat_model, rows, reward_funcs="exact_match", **options))
+    model, completions, advantages = task.initial_model(), [[5, 6, 0], [5, 7, 8, 9, 3], [0], [4, 0]], [1, -1, 0.5, -2.0]
+    (answers, mask), prompts = pad_rows(completions, 5), [q.ids for q in task._questions[:2] for _ in range(2)]
+    now = task._policy.score(model, task._questions[:2], completions, temperature=0.8, token_budget=256).read(
+        "logprobs"
+    )
+    old, reference = (now + 0.3 * random.normal(size=(2, 4, 5))).astype(np.float32)
+    grads, metrics = task._learn(
+        model, Rollout([0, 1], completions, advantages, old.tolist(), reference.tolist()), None
+    )
+
+    trainer = peer("GRPO", chat_model, model, rows, tmp_path, reward_funcs=lambda **_: None, **options)
+    batch = {
+        "prompt_ids": np.array(prompts, int),
+        "prompt_mask": np.ones((4, 4), int),
+        "completion_ids": answers,
+        "completion_mask": mask.astype(int),
+        "advantages": np.float32(advantages),
+        "old_per_token_logps": old,
+        "ref_per_token_logps": reference,
+        "num_items_in_batch": mask.sum(),
+    }
+    loss = trainer.compute_loss(trainer.model, {name: torch.tensor(x) for name, x in batch.items()})
+    assert metrics["clip_ratio/region_mean"] > 0
+    assert_same_step(model, grads, metrics, trainer, loss, metrics.keys() - {"loss", "tokens_saved"})
