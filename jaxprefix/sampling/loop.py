@@ -144,7 +144,8 @@ def decode(
 
     def pick(head: Array, states: Array, uniform: Array) -> tuple[Array, Array]:
         logits = states @ head.T
-        log_p = jax.nn.log_softmax(logits / (sampler.temperature or 1))
+        scaled = logits / (sampler.temperature or 1)
+        log_p = scaled - reduce_log_sum_exp(scaled, axes=-1, keepdims=True)
         return sampler.draw(logits, uniform), -(jnp.exp(log_p) * log_p).sum(axis=-1)
 
     def draw(state: _State, states: Float[Array, "R D"]) -> _State:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import optax
 import yaml
 
 from jaxprefix.binding import Model, apply_gradients
@@ -18,13 +17,11 @@ from jaxprefix.tasks import TASKS, RunConfig, Task
 from jaxprefix.training.config import check_resumable, load_config
 from jaxprefix.training.display import Display
 from jaxprefix.training.logs import Logs, counting_compilations
-from jaxprefix.training.optimizer import build_optimizer, build_schedule
+from jaxprefix.training.optimizer import build_optimizer, build_schedule, global_norm
 
 __all__ = ["train"]
 
 logger = logging.getLogger(__name__)
-
-_norm = jax.jit(optax.tree.norm)
 
 
 def train(config: str | Path | Mapping[str, Any], *overrides: str, **keys: Any) -> Model:
@@ -84,7 +81,7 @@ def _run(config: RunConfig, task: Task, run: RunFolder, model: Model, saved_step
                 started = time.perf_counter()
                 rate = float(schedule(opt_state[1][0].count))
                 grads, (metrics, samples) = task.gradients(model, step - 1)
-                norm = _norm(grads.params)
+                norm = global_norm(grads.params)
                 model, opt_state, applied = apply_gradients(model, grads, optimizer, opt_state, donate=True)
                 del grads
                 if not applied:

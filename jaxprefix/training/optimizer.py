@@ -3,11 +3,17 @@
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
+from jaxprefix.numerics import reduce_sum_square
 from jaxprefix.tasks import RunConfig
 
-__all__ = ["build_optimizer", "build_schedule"]
+__all__ = ["build_optimizer", "build_schedule", "global_norm"]
+
+
+@jax.jit
+def global_norm(tree: PyTree) -> Float[Array, ""]:
+    return jnp.sqrt(sum(reduce_sum_square(leaf) for leaf in jax.tree.leaves(tree)))
 
 
 def build_schedule(config: RunConfig, max_steps: int) -> optax.Schedule:
@@ -27,7 +33,7 @@ def build_optimizer(config: RunConfig, schedule: optax.Schedule) -> optax.Gradie
 
     def clipped(grads: PyTree, _: PyTree) -> PyTree:
         # optax.clip_by_global_norm divides each leaf, and XLA then keeps a second copy of the gradient.
-        scale = jnp.minimum(1, config.max_grad_norm / (optax.tree.norm(grads) + 1e-6))
+        scale = jnp.minimum(1, config.max_grad_norm / (global_norm(grads) + 1e-6))
         return optax.tree.scale(scale, grads) if config.max_grad_norm else grads
 
     def decayed(params: PyTree) -> PyTree:

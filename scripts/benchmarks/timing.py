@@ -8,14 +8,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import jax
 
 
-def median_seconds(contenders: Mapping[str, Callable[[], object]], repeats: int = 5) -> dict[str, float]:
-    """Time each contender after one warm-up call, taking turns so that a slow spell of the machine hits them alike."""
+def median_seconds(contenders: Mapping[str, Callable[[], object]], repeats: int = 5, results: dict[str, object] | None = None) -> dict[str, float]:
+    """Time each contender after one warm-up call, taking turns so that a slow spell of the machine hits them alike.
+
+    Each one's last result is left in `results`, to be checked.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + repeats):
         for name, run in contenders.items():
             start = time.perf_counter()
-            jax.block_until_ready(run())
+            result = jax.block_until_ready(run())
             seconds[name].append(time.perf_counter() - start)
+            if results is not None:
+                results[name] = result
     return {name: statistics.median(runs[1:]) for name, runs in seconds.items()}
 
 

@@ -15,7 +15,7 @@ def test_the_loss_follows_its_formula_token_by_token(weighting, normalization):
     reference, advantages, lengths = random.random((4, 5), np.float32), np.float32([1, -2, 3, 0.5]), [5, 2, 0, 1]
     objective = TrajectoryLoss(weighting, 2.0, beta=0.1, entropy_coef=0.3, normalization=normalization)
     wanted = 0
-    for i, j in ((i, j) for i in range(4) for j in range(lengths[i])):
+    for i, j in np.argwhere(np.arange(5) < np.c_[lengths]):
         weights = {"uniform": np.ones(3) / 3, "progressive": np.array([1, 4, 9]) / 14}.get(weighting, exits[:, i, j])
         gap = reference[i, j] - logprobs[-1, i, j]
         term = -advantages[i] * weights @ logprobs[:, i, j] + 0.1 * (np.exp(gap) - gap - 1) - 0.3 * entropy[-1, i, j]

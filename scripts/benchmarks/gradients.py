@@ -1,0 +1,50 @@
+"""The gradient of the scored tokens' weighted log-probabilities: shared, and dense with the same readout and remat."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, PyTree
+
+import jaxprefix as jp
+from jaxprefix.models import DenseLayout, Depths, as_latent
+from jaxprefix.programs.blocks import capacity_for
+from jaxprefix.programs.readout import read_out
+
+
+def group(vocabulary: int, prompt: int, completions: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of random tokens that share their prompt and nothing more, and a cotangent that is 0 on the prompt."""
+    random = np.random.default_rng(0)
+    tokens = random.integers(0, vocabulary, (completions, prompt + length))
+    tokens[:, :prompt], tokens[:, prompt] = tokens[0, :prompt], np.arange(completions)
+    advantages = random.normal(size=(completions, 1))
+    return tokens, (advantages * (np.arange(prompt + length) >= prompt)).astype(np.float32)
+
+
+def shared(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> PyTree:
+    """Planning and binding checks are part of this."""
+    return jp.score(model, tokens, cotangent != 0).backward(model, cotangent).params
+
+
+def dense(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> Callable[[], PyTree]:
+    """Every row is run on its own, but for its last token, and only scored positions are read out."""
+    rows, places = np.nonzero(cotangent)
+    count, module = len(rows), model.module
+    rows, places = (np.pad(x, (0, capacity_for(count, 256) - count)) for x in (rows, places))
+
+    def objective(params: PyTree, tokens: Array, cotangent: Array) -> Array:
+        inputs = tokens[:, :-1]
+        latent = as_latent(module.arch, None, inputs.shape)
+        (states,), _ = module.states(params, inputs, DenseLayout(inputs.shape), Depths.choose(module.arch), latent)
+        readout = read_out(states[rows, places - 1], module.head(params), tokens[rows, places], jnp.array(count))
+        return readout.logprobs @ cotangent[rows, places]
+
+    return functools.partial(jax.jit(jax.grad(objective)), model.params, jnp.asarray(tokens), jnp.asarray(cotangent))
+
+
+def assert_close(got: PyTree, wanted: PyTree, tolerance: float) -> None:
+    error = optax.tree.norm(optax.tree.sub(got, wanted)) / optax.tree.norm(wanted)
+    assert error < tolerance, f"the gradients differ by {error:.1e}"
