@@ -1,8 +1,12 @@
+import json
+import logging
 import os
 from pathlib import Path
 
 import jax
 import pytest
+
+from jaxprefix.cli.main import main
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -37,3 +41,19 @@ def chat_model(tmp_path_factory):
     from tests.runs import save_chat_model
 
     return save_chat_model(tmp_path_factory.mktemp("chat_model"))
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Run a command, and give its exit status, the objects on standard output, and standard error."""
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(logger := logging.getLogger("jaxprefix"), name, getattr(logger, name))
+
+    def run(*arguments, parse=json.loads):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        return stop.value.code, list(map(parse, out.splitlines())), err
+
+    return run

@@ -45,7 +45,13 @@ def read_arpa(path: PathLike, tokens: Mapping[str, int]) -> Automaton:
         return explore({remembered((_START,)): 0.0}, follow)
 
 
-def _read_ngrams(path: PathLike, tokens: Mapping[str, int]) -> tuple[dict[Words, float], dict[Words, float]]:
+def read_vocabulary(path: PathLike) -> list[str]:
+    """The model's words, less `<s>`, `</s>` and `<unk>`."""
+    unigrams = (gram[0] for gram in _read_ngrams(path, None)[0] if len(gram) == 1)
+    return [word for word in unigrams if word not in (_START, _END) and word.lower() != "<unk>"]
+
+
+def _read_ngrams(path: PathLike, tokens: Mapping[str, int] | None) -> tuple[dict[Words, float], dict[Words, float]]:
     """The natural logarithms of the probabilities, and of those back-off weights that can apply."""
     lines = read_lines(path)
     if not any(line.fields == ["\\data\\"] for line in lines):
@@ -77,7 +83,7 @@ def _read_ngrams(path: PathLike, tokens: Mapping[str, int]) -> tuple[dict[Words,
     raise InputError(f"{path}: no \\end\\ line; the file is cut short")
 
 
-def _checked_ngram(line: Line, order: int, known: Mapping[Words, float], tokens: Mapping[str, int]) -> Words:
+def _checked_ngram(line: Line, order: int, known: Mapping[Words, float], tokens: Mapping[str, int] | None) -> Words:
     if len(line.fields) not in (order + 1, order + 2):
         raise line.error(f"expected a probability, {order} words and perhaps a back-off, got {len(line.fields)} fields")
     gram = tuple(line.fields[1 : order + 1])
@@ -86,6 +92,10 @@ def _checked_ngram(line: Line, order: int, known: Mapping[Words, float], tokens:
     for word in gram:
         if order > 1 and (word,) not in known:
             raise line.error(f"{word!r} is not among the unigrams")
-        if word not in (_START, _END) and tokens.get(word, 0 if word.lower() == "<unk>" else -1) < 0:
+        if (
+            tokens is not None
+            and word not in (_START, _END)
+            and tokens.get(word, 0 if word.lower() == "<unk>" else -1) < 0
+        ):
             raise line.error(f"{word!r} has no column in tokens")
     return gram

@@ -1,6 +1,6 @@
 """Load, save and export: hub ids, Hugging Face and PEFT folders, and run folders."""
 
-from jaxprefix.checkpoints.huggingface import read_json, read_module
+from jaxprefix.checkpoints.huggingface import read_json, read_module, write_json
 from jaxprefix.checkpoints.run import RunFolder, Saver, digests
 from jaxprefix.checkpoints.sources import copy_model_code, load_pretrained, model_files, save_adapter, save_pretrained
 
@@ -15,4 +15,5 @@ __all__ = [
     "read_module",
     "save_adapter",
     "save_pretrained",
+    "write_json",
 ]

@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 
 from jaxprefix.binding import Model
 from jaxprefix.errors import InputError
-from jaxprefix.models import Decoder, build_module, from_hf_tensors, to_hf_tensors
+from jaxprefix.models import Decoder, Module, build_module, from_hf_tensors, to_hf_tensors
 
 __all__ = [
     "blame",
@@ -61,11 +61,15 @@ def read_json(path: Path) -> dict[str, Any]:
         return content
 
 
-def read_module(folder: Path) -> Decoder:
-    """Build the module that the folder's `config.json` describes."""
+def read_module(folder: Path, kind: Any = Module) -> Any:
+    """Build the module that the folder's `config.json` describes, which must be of this `kind`."""
     config = read_json(folder / _CONFIG)
     with blame(folder / _CONFIG):
-        return build_module(config)
+        if not isinstance(module := build_module(config), kind):
+            raise InputError(
+                f"a {'language' if kind is Decoder else 'speech'} model is needed, not {config['model_type']}."
+            )
+        return module
 
 
 def read_model(folder: Path) -> Model:
@@ -78,16 +82,17 @@ def read_model(folder: Path) -> Model:
     )
 
 
-def read_tensors(module: Decoder, shapes: PyTree, folder: Path, shards: Iterable[str]) -> PyTree:
+def read_tensors(module: Module, shapes: PyTree, folder: Path, shards: Iterable[str]) -> PyTree:
     """Read parameters like `shapes` from the safetensors files `shards`."""
     with contextlib.ExitStack() as stack:
-        files: dict[str, Any] = {}
+        files: dict[Any, Any] = {}
         for shard in sorted(shards):
             with blame(folder / shard):
                 file = stack.enter_context(safetensors.safe_open(folder / shard, "numpy"))
-            files.update(dict.fromkeys(file.keys(), file))
+            files |= {module.usual_name(name): functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+        files.pop(None, None)
         with blame(folder):
-            return from_hf_tensors(module, shapes, files, lambda name: files[name].get_tensor(name))
+            return from_hf_tensors(module, shapes, files, lambda name: files[name]())
 
 
 def write_json(content: Mapping[str, Any], path: Path) -> None:
@@ -95,7 +100,7 @@ def write_json(content: Mapping[str, Any], path: Path) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def write_config(module: Decoder, folder: Path) -> None:
+def write_config(module: Module, folder: Path) -> None:
     """Write the config that `module` was built from, with the dtype that its weights have here."""
     config = json.loads(module.arch.hf_config)
     write_json(config | {key: "float32" for key in ("dtype", "torch_dtype") if key in config}, folder / _CONFIG)

@@ -20,6 +20,7 @@ _TOKENIZER = (
     "chat_template.*",
     "generation_config.json",
 )
+_SPEECH = ("*processor_config.json", "units.json", "grammar.*.txt")
 
 
 def load_pretrained(source: str | Path, *, step: int | None = None) -> Model:
@@ -49,7 +50,7 @@ def save_pretrained(model: Model, folder: str | Path, *, tokenizer_from: str | P
     folder, files = _unused(folder), None if tokenizer_from is None else model_files(tokenizer_from)
     huggingface.write_model(merge_lora(model), folder)
     if files:
-        _copy(_TOKENIZER, files, folder)
+        _copy(_TOKENIZER + _SPEECH, files, folder)
         copy_model_code(files, folder)
 
 

@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -26,6 +26,8 @@ app.add_typer(checkpoint, name="checkpoint")
 
 Source = Annotated[str, Argument(metavar="MODEL", help="A hub id, a Hugging Face folder or a run folder.")]
 Depth = Annotated[int | None, Option(min=1, help="A looped model's loops; by default its config's.")]
+Manifest = Annotated[Path, Argument(help="JSON lines of audio_filepath, and optionally text, offset and duration.")]
+Lexicon = Annotated[Path | None, Option(help="Pronunciations in the model's tokens, in place of its own.")]
 TokenBudget = Annotated[int | None, Option(min=1, help="The most distinct tokens in a microbatch.")]
 
 
@@ -84,6 +86,45 @@ def generate(
         _print_lines(generate_file(model, file, max_new_tokens, num_generations, stop, seed, **options))
 
 
+@app.command()
+def transcribe(
+    model: Source,
+    manifest: Manifest,
+    words: Annotated[str | None, Option(help="Allow only these words, one a line; or --graph's symbol table.")] = None,
+    arpa: Annotated[str | None, Option(help="Follow this ARPA model over words.")] = None,
+    graph: Annotated[str | None, Option(help="Search this OpenFst text, from the model's columns to words.")] = None,
+    lexicon: Lexicon = None,
+    lm_weight: Annotated[float, Option(min=0, help="Scales the words' log-probabilities.")] = 1.0,
+    best_path: Annotated[bool, Option("--best-path", help="Take each frame's likeliest letter.")] = False,
+) -> None:
+    """Print each recording's text. By default, a run decodes as its evaluation did, and wav2vec2 by the best path."""
+    from jaxprefix.tasks.speech.commands import transcribe_file
+
+    _print_lines(
+        transcribe_file(model, manifest, lexicon, best_path, words=words, arpa=arpa, graph=graph, lm_weight=lm_weight)
+    )
+
+
+@app.command()
+def align(
+    model: Source,
+    manifest: Manifest,
+    form: Annotated[
+        Literal["json", "ctm", "textgrid"],
+        Option(
+            "--format", case_sensitive=False, help="With textgrid, a file is written for each row, beside the JSON."
+        ),
+    ] = "json",
+    plot: Annotated[bool, Option("--plot", help="Also draw each row's words and probabilities.")] = False,
+    output_dir: Annotated[Path, Option(help="Where TextGrids and pictures go.")] = Path("alignments"),
+    lexicon: Lexicon = None,
+) -> None:
+    """Print the time and confidence of each word of each recording's text."""
+    from jaxprefix.tasks.speech.commands import align_file
+
+    _print_lines(align_file(model, manifest, lexicon, form, plot, output_dir))
+
+
 @checkpoint.command()
 def export(
     run: Annotated[Path, Argument(help="A run folder.")],
@@ -113,6 +154,6 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(1)
 
 
-def _print_lines(results: Iterable[dict[str, Any]]) -> None:
+def _print_lines(results: Iterable[dict[str, Any] | str]) -> None:
     for result in results:
-        print(json.dumps(result), flush=True)
+        print(result if isinstance(result, str) else json.dumps(result) + "\n", end="", flush=True)

@@ -13,7 +13,7 @@ from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.settings import suggest
 from jaxprefix.text import check_size, read_text
 
-__all__ = ["Row", "read_choices", "read_rows", "rows_of"]
+__all__ = ["Row", "check_exists", "read_choices", "read_rows", "rows_of"]
 
 _MAX_BYTES = 2**30
 _HEADER_WITHIN = 20  # Rows; there may be a title above it.
@@ -24,6 +24,16 @@ class Row(NamedTuple):
 
     place: str
     columns: dict[str, Any]
+
+
+def check_exists(path: str, key: str, origin: str | None) -> str:
+    """Pass on the `path` that a config's `key` gives, or say where to get the file."""
+    if not Path(path).expanduser().exists():
+        raise InputError(
+            f"{key}: there is no file {path}."
+            + (f" Get it from {origin}, and set {key} to its path." if origin else "")
+        )
+    return path
 
 
 def read_rows(path: str | Path, needed: Collection[str], optional: Collection[str] = ()) -> list[Row]:

@@ -10,7 +10,7 @@ import jinja2.meta
 import jinja2.sandbox
 import pydantic
 
-from jaxprefix.data.files import Row, read_rows, rows_of
+from jaxprefix.data.files import Row, check_exists, read_rows, rows_of
 from jaxprefix.data.generated import SCHEME, generated_rows
 from jaxprefix.errors import InputError
 from jaxprefix.settings import Section, Several
@@ -148,11 +148,8 @@ def _rows(config: DataConfig, split: str, needed: set[str], optional: Collection
         rows = rows_of(f"data.{split}", source, needed, optional)
     elif source.startswith(SCHEME):
         rows = rows_of(source, generated_rows(source), needed)
-    elif Path(source).expanduser().exists():
-        rows = read_rows(source, needed, optional)
     else:
-        origin = f" Get it from {config.origin}, and set data.{split} to its path." if config.origin else ""
-        raise InputError(f"data.{split}: there is no file {source}.{origin}")
+        rows = read_rows(check_exists(source, f"data.{split}", config.origin), needed, optional)
     rows = [row for row in rows if all(str(row.columns[name]) in kept for name, kept in config.keep.items())]
     if not rows:
         raise InputError(f"data.{split}: no row is left after data.keep.")

@@ -1,9 +1,9 @@
-"""Decoders, plain and looped; LoRA; and their Hugging Face configs and tensor names."""
+"""Decoders, plain and looped; LoRA; acoustic models; and their Hugging Face configs and tensor names."""
 
 from jaxprefix.models.architecture import Architecture, Lora
 from jaxprefix.models.decoder import Decoder, as_tokens
 from jaxprefix.models.depths import DepthOptions, Depths
-from jaxprefix.models.families import build_module, resized
+from jaxprefix.models.families import Module, build_module, resized
 from jaxprefix.models.latent import Latent, as_latent, is_key
 from jaxprefix.models.layout import DenseLayout
 from jaxprefix.models.lora import add_lora, base_model, init_adapter, merge_lora, with_lora
@@ -17,6 +17,7 @@ __all__ = [
     "Depths",
     "Latent",
     "Lora",
+    "Module",
     "add_lora",
     "as_latent",
     "as_tokens",

@@ -147,6 +147,11 @@ class Decoder(nn.Module):
         return f"model.layers.{{}}.{group}{part}"
 
     @nn.nowrap
+    def usual_name(self, stored: str) -> str | None:
+        """The name that a stored tensor goes by here, or None for one that is not read, such as RoPE's tables."""
+        return None if stored.endswith(("rotary_emb.inv_freq", "freqs_cis")) else stored
+
+    @nn.nowrap
     def buffers(self, params: PyTree) -> dict[str, Array]:
         """Tensors that follow from the config and the parameters, but that the makers' loader wants in the file."""
         return {}

@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from jaxprefix.binding import Model
 from jaxprefix.errors import InputError
-from jaxprefix.models.decoder import Decoder
+from jaxprefix.models.families import Module
 
 __all__ = ["from_hf_tensors", "to_hf_tensors"]
 
@@ -29,7 +29,7 @@ def to_hf_tensors(model: Model, tree: PyTree | None = None) -> dict[str, Array]:
 
 
 def from_hf_tensors(
-    module: Decoder, shapes: PyTree, names: Collection[str], read: Callable[[str], np.ndarray]
+    module: Module, shapes: PyTree, names: Collection[str], read: Callable[[str], np.ndarray]
 ) -> PyTree:
     """Assemble float32 parameters like `shapes` from the tensors `names`, reading each when it is needed.
 
@@ -42,8 +42,7 @@ def from_hf_tensors(
     wanted = set().union(*parts.values())
     if missing := sorted(wanted - set(names)):
         raise InputError(f"the config needs {len(missing)} tensors that are missing, such as {missing[0]}.")
-    # Some checkpoints store RoPE's tables, which follow from the config.
-    extra = sorted(name for name in set(names) - wanted if not name.endswith(("rotary_emb.inv_freq", "freqs_cis")))
+    extra = sorted(set(names) - wanted)
     if "lm_head.weight" in extra and ("embedding",) in parts:
         if not np.array_equal(read("lm_head.weight"), read(*parts["embedding",])):
             raise InputError(
@@ -64,11 +63,11 @@ def from_hf_tensors(
     return traverse_util.unflatten_dict({path: jax.device_put(assemble(path, x.shape)) for path, x in leaves.items()})
 
 
-def _name(module: Decoder, path: tuple[str, ...]) -> str:
+def _name(module: Module, path: tuple[str, ...]) -> str:
     """The name of the parameter at `path`, with `{}` for the layer if it is one of a stack."""
     if len(path) == 1:
         return f"{module.tensor_name(path)}.weight"
     owner, kind = module.tensor_name(path[:-1]), path[-1]
     if kind.startswith("lora_"):
         return f"base_model.model.{owner}.{kind}.weight"
-    return f"{owner}.{kind if kind.endswith('bias') else 'weight'}"
+    return f"{owner}.{'weight' if kind in ('kernel', 'scale') else kind}"

@@ -19,8 +19,8 @@ from jaxprefix.programs.blocks import add_block, block_size, for_blocks, get_blo
 
 __all__ = ["KeysValues", "Reach", "attend", "attend_with_normaliser"]
 
-_QUERIES = 256
-_KEYS = 128
+_TILE = 256, 128  # Queries and keys.
+_SHORT_TILE = 32, 32  # For short sequences, of which a large tile would hold mostly unrelated ones.
 
 KeysValues = tuple[Float[Array, "G K d"], Float[Array, "G K d"]]
 
@@ -39,13 +39,18 @@ class Reach(NamedTuple):
     counts: Int[Array, " query_blocks"]
 
     @classmethod
-    def of(cls, anchors: Int[Array, " T"], ends: Int[Array, " K"]) -> Self:
+    def of(cls, anchors: Int[Array, " T"], ends: Int[Array, " K"], *, short: bool = False) -> Self:
+        queries, size = map(block_size, (len(anchors), len(ends)), _SHORT_TILE if short else _TILE)
         # A key block holds an ancestor of `anchor` if one of its subtrees, all begun by then, is still open there.
-        size = block_size(len(ends), _KEYS)
         starts, last_ends = jnp.arange(0, len(ends), size), ends.reshape(-1, size).max(axis=1)
         reached = _sees(anchors, starts, last_ends)
-        needed = reached.reshape(-1, block_size(len(anchors), _QUERIES), len(starts)).any(axis=1)
+        needed = reached.reshape(-1, queries, len(starts)).any(axis=1)
         return cls(anchors, ends, jnp.argsort(~needed, axis=1), needed.sum(axis=1))
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The queries and the keys in a tile."""
+        return len(self.anchors) // self.tiles.shape[0], len(self.ends) // self.tiles.shape[1]
 
 
 def _sees(anchors: Int[Array, " q"], starts: Int[Array, " k"], ends: Int[Array, " k"]) -> Bool[Array, "q k"]:
@@ -63,7 +68,7 @@ def _by_token(x: Float[Array, "G heads_q d"], queries: int) -> Float[Array, "q H
 
 def _tile(q: Array, source: KeysValues, reach: Reach, block: Array, visit: Array) -> tuple[Array, Array, Array, Array]:
     """The index, keys, values and masked scores of the `visit`th key block that query block `block` needs."""
-    queries, size = block_size(len(reach.anchors), _QUERIES), block_size(len(reach.ends), _KEYS)
+    queries, size = reach.tile
     tile = reach.tiles[block, visit]
     k, v = get_block(source, tile, size, axis=1)
     sees = _sees(
@@ -77,7 +82,7 @@ def attend_with_normaliser(
     q: Float[Array, "T H d"], sources: Sequence[KeysValues], reaches: Sequence[Reach], count: Int[Array, ""] | int
 ) -> tuple[Float[Array, "T H d"], Float[Array, "T H 1"]]:
     """Attend from the first `count` queries to all `sources` under one softmax, and give its log normaliser too."""
-    size, groups = block_size(len(q), _QUERIES), len(sources[0][0])
+    size, groups = reaches[0].tile[0], len(sources[0][0])
 
     def attend_block(block: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         queries = _by_group(get_block(q, block, size), groups) * q.shape[-1] ** -0.5
@@ -115,7 +120,7 @@ def _attend_forward(*inputs: Any) -> tuple[Array, tuple]:
 
 def _attend_backward(saved: tuple, d_output: Float[Array, "T H d"]) -> tuple:
     q, sources, reaches, count, output, normaliser = saved
-    size, groups, scale = block_size(len(q), _QUERIES), len(sources[0][0]), q.shape[-1] ** -0.5
+    size, groups, scale = reaches[0].tile[0], len(sources[0][0]), q.shape[-1] ** -0.5
 
     def pull_block(block: Array, sums: tuple[Array, list[KeysValues]]) -> tuple[Array, list[KeysValues]]:
         queries, out, d_out, log_total = (

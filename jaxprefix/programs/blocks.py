@@ -47,26 +47,29 @@ def add_block(tree: PyTree, block: Index, values: PyTree, axis: int = 0) -> PyTr
     return set_block(tree, block, sums, axis)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def map_rows(
     function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple[Array, ...], count: Index
 ) -> PyTree:
-    """Apply a row-wise `function(params, *rows)` to the blocks that hold the first `count` rows; the rest give 0.
+    """Apply a row-wise `function(params, *rows)` to the first `count` rows. The other results mean nothing.
 
     The backward pass recomputes each block, so only one block's intermediates ever exist.
     """
+    return function(params, *rows) if len(rows[0]) == size else _map_blocks(function, size, params, rows, count)
 
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _map_blocks(function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple[Array, ...], count: Index) -> PyTree:
     def body(block: Array, outputs: PyTree) -> PyTree:
         return set_block(outputs, block, function(params, *get_block(rows, block, size)))
 
     return for_blocks(count, size, body, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, params, *rows)))
 
 
-def _map_rows_forward(function: Callable[..., PyTree], size: int, *inputs: PyTree) -> tuple[PyTree, PyTree]:
-    return map_rows(function, size, *inputs), inputs
+def _map_blocks_forward(function: Callable[..., PyTree], size: int, *inputs: PyTree) -> tuple[PyTree, PyTree]:
+    return _map_blocks(function, size, *inputs), inputs
 
 
-def _map_rows_backward(function: Callable[..., PyTree], size: int, inputs: PyTree, cotangents: PyTree) -> PyTree:
+def _map_blocks_backward(function: Callable[..., PyTree], size: int, inputs: PyTree, cotangents: PyTree) -> PyTree:
     params, rows, count = inputs
 
     def body(block: Array, sums: PyTree) -> PyTree:
@@ -77,4 +80,4 @@ def _map_rows_backward(function: Callable[..., PyTree], size: int, inputs: PyTre
     return *for_blocks(count, size, body, jax.tree.map(jnp.zeros_like, (params, rows))), None
 
 
-map_rows.defvjp(_map_rows_forward, _map_rows_backward)
+_map_blocks.defvjp(_map_blocks_forward, _map_blocks_backward)

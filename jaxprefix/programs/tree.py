@@ -18,12 +18,15 @@ from jaxprefix.programs.readout import Readout
 
 __all__ = ["Node", "Tree"]
 
+_SHORT = 64  # Tokens. It is judged by shapes alone, which stay the same from step to step.
+
 
 class Node(struct.PyTreeNode):
     """A microbatch that has been run.
 
     Attributes:
         sources: The nodes that hold its ancestors.
+        short: Whether all sequences through it are short.
         boundary: None if no other node can read it.
         pullback: None if the backward pass must run the node again to get one.
     """
@@ -31,6 +34,7 @@ class Node(struct.PyTreeNode):
     batch: Microbatch
     latent: Latent
     sources: tuple[int, ...] = struct.field(pytree_node=False)
+    short: bool = struct.field(pytree_node=False)
     boundary: Boundary | None = None
     pullback: SavedPullback | None = None
 
@@ -49,12 +53,13 @@ class Tree(struct.PyTreeNode):
         With `keep_open` every boundary is kept, for continuations that are not yet known.
         """
         nodes, trunk, readouts = list(self.nodes), len(self.nodes), []
+        short = plan.results.shape[1] + sum(len(node.batch.tokens) for node in nodes) <= _SHORT
         read_later = {source for sources in plan.sources for source in sources}
         for index, (batch, sources, origin) in enumerate(
             zip(plan.microbatches, plan.sources, plan.origins, strict=True)
         ):
             own = latent if latent is None or not latent.ndim else latent[origin[0], 0 if is_key(latent) else origin[1]]
-            node = Node(jax.device_put(batch), own, (*range(trunk), *(trunk + source for source in sources)))
+            node = Node(jax.device_put(batch), own, (*range(trunk), *(trunk + source for source in sources)), short)
             boundary, readout, pullback = passes.forward(*self._arguments(model, nodes, node))
             is_read = keep_open or index in read_later
             nodes.append(node.replace(boundary=boundary if is_read else None, pullback=None if index else pullback))
@@ -85,7 +90,7 @@ class Tree(struct.PyTreeNode):
     def _arguments(self, model: Model, nodes: Sequence[Node], node: Node) -> tuple:
         boundaries, batches = [nodes[i].boundary for i in node.sources], [nodes[i].batch for i in node.sources]
         weights = model.params, model.frozen
-        return model.module, self.depths, *weights, boundaries, batches, node.batch, node.latent, self.temperature
+        return model.module, self.depths, node.short, *weights, boundaries, batches, node.batch, node.latent, self.temperature
 
 
 def _zeros_like(tree: PyTree) -> PyTree:

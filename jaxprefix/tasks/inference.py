@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 
-from jaxprefix.checkpoints import RunFolder, load_pretrained, model_files
+from jaxprefix.binding import Model
+from jaxprefix.checkpoints import RunFolder, load_pretrained, model_files, read_module
 from jaxprefix.data import Example, Row, Tokenizer, checked_prompt, read_choices, read_rows
 from jaxprefix.errors import InputError
+from jaxprefix.models import Decoder
 from jaxprefix.tasks.candidates import CandidateCompiler, ScoredCandidates, as_texts
 from jaxprefix.tasks.completer import Completer, check_ids
 from jaxprefix.tasks.continuations import Scored
@@ -22,7 +24,7 @@ _CANDIDATES_PER_BATCH = 2048
 def score_file(source: str, path: Path, **options: Any) -> Iterator[dict[str, Any]]:
     """Give each row's completions their summed log-probabilities, with the `options` of `score`."""
     rows = read_rows(path, ["prompt", "completions"])
-    model, tokenizer = load_pretrained(source), Tokenizer.load(model_files(source))
+    model, tokenizer = _load(source)
 
     def encode(row: Row) -> list[tuple[list[int], list[int]]]:
         prompt = tokenizer.encode_prompt(_example(row).prompt, row.place)
@@ -45,8 +47,8 @@ def generate_file(
 ) -> Iterator[dict[str, Any]]:
     """Complete each row's prompt, with the `options` of `generate`."""
     examples = [_example(row) for row in read_rows(path, ["prompt"])]
-    model = load_pretrained(source)
-    complete = Completer(model.module.arch, Tokenizer.load(model_files(source)), max_new_tokens, stop)
+    model, tokenizer = _load(source)
+    complete = Completer(model.module.arch, tokenizer, max_new_tokens, stop)
     prompts = [complete.encode(example.prompt, example.place) for example in examples]
     for number, batch in enumerate(_batches(prompts, max(_ROWS_PER_BATCH // num_generations, 1))):
         key = jax.random.fold_in(jax.random.key(seed), number)
@@ -61,21 +63,23 @@ def choose_file(
 
     On a run folder, candidates are opened and closed as that run's were, unless `stop` is given.
     """
-    examples, texts = [_example(row) for row in read_rows(path, ["prompt"])], read_choices(choices)
-    texts, model, run = (
-        as_texts(texts, str(choices), "the list"),
-        load_pretrained(source),
-        RunFolder(Path(source).expanduser()),
-    )
-    trained = run.record(run.steps()[-1])["trainer"]["config"] if run.steps() else {"data": {"target_delimiter": " "}}
-    closing: tuple[Any, Any] = stop or trained.get("stop_strings", ()), trained["data"]["target_delimiter"]
-    compiler = CandidateCompiler(model.module.arch, Tokenizer.load(model_files(source)), *closing)
+    examples = [_example(row) for row in read_rows(path, ["prompt"])]
+    texts, run = as_texts(read_choices(choices), str(choices), "the list"), RunFolder(Path(source).expanduser())
+    model, tokenizer = _load(source)
+    trained = run.record(run.steps()[-1])["trainer"]["config"] if run.steps() else {}
+    delimiter = trained["data"]["target_delimiter"] if trained else " "
+    compiler = CandidateCompiler(model.module.arch, tokenizer, stop or trained.get("stop_strings", ()), delimiter)
     for batch in _batches([compiler(e, texts) for e in examples], max(_CANDIDATES_PER_BATCH // len(texts), 1)):
         for shares in ScoredCandidates(model, batch, **options).probabilities:
             yield {
                 "completions": [texts[shares.argmax()]],
                 "probabilities": dict(zip(texts, shares.tolist(), strict=True)),
             }
+
+
+def _load(source: str) -> tuple[Model, Tokenizer]:
+    read_module(folder := model_files(source), Decoder)
+    return load_pretrained(source), Tokenizer.load(folder)
 
 
 def _example(row: Row) -> Example:

@@ -11,6 +11,7 @@ import jax
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, copy_model_code, load_pretrained, model_files, read_module
 from jaxprefix.data import Tokenizer
+from jaxprefix.errors import InputError
 from jaxprefix.models import Decoder, add_lora, build_module, resized, with_lora
 from jaxprefix.tasks.language_config import LanguageConfig
 from jaxprefix.text import read_text
@@ -30,10 +31,10 @@ class StartingPoint:
     def open(cls, config: LanguageConfig, saved: Path | None, texts: Iterable[str]) -> Self:
         """Use the files that a run has `saved`, or the source's, or make a new model for the characters of `texts`."""
         if saved:
-            return cls(config, read_module(saved), Tokenizer.load(saved))
+            return cls(config, read_module(saved, Decoder), Tokenizer.load(saved))
         wanted, template = config.model, config.chat_template_path and _read_template(config.chat_template_path)
         if wanted.source:
-            module, tokenizer = read_module(folder := model_files(wanted.source)), Tokenizer.load(folder)
+            module, tokenizer = read_module(folder := model_files(wanted.source), Decoder), Tokenizer.load(folder)
             if wanted.depth:
                 module = build_module(resized(json.loads(module.arch.hf_config), wanted.depth))
         else:
@@ -44,6 +45,8 @@ class StartingPoint:
                 "vocab_size": len(tokenizer),
             }
             named = {"model_type": wanted.family, "bos_token_id": None, **tokenizer.generation_config}
+            if wanted.family in ("tdnn", "wav2vec2"):
+                raise InputError(f"model.family={wanted.family} is for the speech tasks: ctc, hmm and lfmmi.")
             module = build_module(resized(named, wanted.depth, **sizes))
         tokenizer.backend.chat_template = template or tokenizer.backend.chat_template
         return cls(config, module, tokenizer)

@@ -12,7 +12,13 @@ import jaxprefix as jp
 from jaxprefix.models import build_module, resized
 
 FAMILIES = ("ouro", "nanbeige", "huginn")
-SIZES = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES = {
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 704,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 
 
 def random_model(family: str, depth: int) -> jp.Model:

@@ -62,7 +62,9 @@ def unshared(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
     tokens, cotangent = group(model.module.arch.vocab_size, prompt=0, completions=4, length=250)
     cotangent[:, :-32] = 0
     contenders = {"shared": lambda: shared(model, tokens, cotangent), "dense": dense(model, tokens, cotangent)}
-    yield row("Gradient, 4 rows of 250 that share nothing", "dense", *median_seconds(contenders, arguments.repeats).values())
+    yield row(
+        "Gradient, 4 rows of 250 that share nothing", "dense", *median_seconds(contenders, arguments.repeats).values()
+    )
 
 
 def banking_examples(folder: Path) -> list[Example]:
@@ -76,15 +78,22 @@ def banking(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
     examples = np.random.default_rng(0).permutation(np.array([e.prompt for e in banking_examples(arguments.banking77)]))
     prompts = [tokenizer.encode_prompt(str(prompt), "") for prompt in examples[: count // size]]
     options = {"temperature": config.temperature, "stop_tokens": tokenizer.stop_tokens(config.stop_strings)}
-    drawn = jax.device_get(jp.generate(jax.random.key(0), model, prompts, max_new_tokens=8, num_generations=size, **options))
+    drawn = jax.device_get(
+        jp.generate(jax.random.key(0), model, prompts, max_new_tokens=8, num_generations=size, **options)
+    )
     rows = [[*prompts[n // size], *drawn.tokens[n, : drawn.lengths[n]]] for n in range(count)]
     tokens, mask = pad_rows(rows, max(map(len, rows)))
     cotangent = (mask & (np.arange(mask.shape[1]) >= np.c_[[len(p) for p in prompts]].repeat(size, 0))).astype("f4")
     width = max(map(len, rows[:2]))
-    contenders = {"shared": lambda: shared(model, tokens, cotangent), "dense": dense(model, tokens[:2, :width], cotangent[:2, :width])}
+    contenders = {
+        "shared": lambda: shared(model, tokens, cotangent),
+        "dense": dense(model, tokens[:2, :width], cotangent[:2, :width]),
+    }
     seconds = median_seconds(contenders, repeats=1)
     scaled = seconds["dense"] * mask.sum() / (2 * width)
-    yield row(f"Gradient, a `banking77_grpo` batch of {count}", "dense, scaled from two rows", seconds["shared"], scaled)
+    yield row(
+        f"Gradient, a `banking77_grpo` batch of {count}", "dense, scaled from two rows", seconds["shared"], scaled
+    )
 
 
 def labels(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
@@ -97,8 +106,12 @@ def labels(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
     ids = torch.tensor(np.hstack([np.tile(question.ids, (len(texts), 1)), answers]))
     started = time.perf_counter()
     with torch.no_grad():
-        logits = torch.cat([peer(part[:, :-1], logits_to_keep=mask.shape[1], use_cache=False).logits for part in ids.split(2)])
-        totals = (logits.log_softmax(-1).gather(-1, torch.tensor(answers)[..., None])[..., 0].numpy() * mask).sum(axis=1)
+        logits = torch.cat(
+            [peer(part[:, :-1], logits_to_keep=mask.shape[1], use_cache=False).logits for part in ids.split(2)]
+        )
+        totals = (logits.log_softmax(-1).gather(-1, torch.tensor(answers)[..., None])[..., 0].numpy() * mask).sum(
+            axis=1
+        )
     theirs = time.perf_counter() - started
     np.testing.assert_allclose(results["ours"], totals, atol=2e-3)
     yield row(f"Scores of {len(texts)} labels after {len(question.ids)} tokens", "transformers", ours["ours"], theirs)

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import jax
 
 
-def median_seconds(contenders: Mapping[str, Callable[[], object]], repeats: int = 5, results: dict[str, object] | None = None) -> dict[str, float]:
+def median_seconds(
+    contenders: Mapping[str, Callable[[], object]], repeats: int = 5, results: dict[str, object] | None = None
+) -> dict[str, float]:
     """Time each contender after one warm-up call, taking turns so that a slow spell of the machine hits them alike.
 
     Each one's last result is left in `results`, to be checked.

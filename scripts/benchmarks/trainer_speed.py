@@ -17,11 +17,11 @@ from typing import Any
 from timing import print_table
 
 # Each is one token, after a space.
-WORDS = "the of and to in is that for it as with was on be by at this from or an are but not have had one all we can".split()  # noqa: SIM905
+WORDS = "the of and to in is that for it as with was on be by at this from or an are but not have had one all we can"
 
 
 def words(count: int, seed: int) -> str:
-    return "".join(f" {word}" for word in random.Random(seed).choices(WORDS, k=count))
+    return "".join(f" {word}" for word in random.Random(seed).choices(WORDS.split(), k=count))
 
 
 def length_reward(completions: list[str], **_: Any) -> list[float]:
@@ -74,14 +74,18 @@ def trl(source: str, task: str, rows: list, keys: dict[str, Any], folder: str) -
 
         on_step_end = on_step_begin
 
-    config = getattr(trl, f"{task.upper()}Config")(folder, use_cpu=True, bf16=False, save_strategy="no", report_to=[], **keys)
+    config = getattr(trl, f"{task.upper()}Config")(
+        folder, use_cpu=True, bf16=False, save_strategy="no", report_to=[], **keys
+    )
     rewards = {"reward_funcs": length_reward} if task == "grpo" else {}
     trainer = getattr(trl, f"{task.upper()}Trainer")
     trainer(source, args=config, train_dataset=datasets.Dataset.from_list(rows), callbacks=[Clock], **rewards).train()
     return times[-1] - times[-2]
 
 
-def measured(train: Callable[..., float], source: str, task: str, rows: list, keys: dict[str, Any]) -> tuple[float, float]:
+def measured(
+    train: Callable[..., float], source: str, task: str, rows: list, keys: dict[str, Any]
+) -> tuple[float, float]:
     """The seconds of the second step, and the process's peak memory in GB."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         seconds = train(source, task, rows, {"per_device_train_batch_size": len(rows), "max_steps": 2, **keys}, folder)
@@ -98,7 +102,9 @@ def compare(source: str, names: list[str]) -> Iterator[tuple[str, ...]]:
         full = alone(ours, task, rows, keys)
         comparisons = [(work, "TRL", full, alone(trl, task, rows, keys))]
         if name == "unshared":
-            comparisons.append(("The same with LoRA", "ours without", alone(ours, task, rows, {"use_peft": True}), full))
+            comparisons.append(
+                ("The same with LoRA", "ours without", alone(ours, task, rows, {"use_peft": True}), full)
+            )
         for what, peer, (seconds, memory), (their_seconds, their_memory) in comparisons:
             figures = seconds, their_seconds, their_seconds / seconds, memory, their_memory
             yield what, peer, *(f"{figure:.2f}" for figure in figures)

@@ -1,5 +1,3 @@
-import json
-import logging
 import subprocess
 import sys
 
@@ -8,7 +6,6 @@ import numpy as np
 import pytest
 
 import jaxprefix as jp
-from jaxprefix.cli.main import main
 from jaxprefix.data import Tokenizer
 from tests.runs import config_for, grpo_config, read_lines, write_rows
 from tests.tiny import dense_readout
@@ -19,22 +16,6 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cli")
     jp.train(grpo_config(folder))
     return folder / "run"
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    """Run a command, and give its exit status, the objects on standard output, and standard error."""
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(logger := logging.getLogger("jaxprefix"), name, getattr(logger, name))
-
-    def run(*arguments):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        return stop.value.code, list(map(json.loads, out.splitlines())), err
-
-    return run
 
 
 def test_score_sums_each_completion_in_input_order(run, command, tmp_path):

@@ -19,7 +19,7 @@ def test_every_token_sees_exactly_its_own_prefix(seed):
     tokens, scored = random_tree(random, rows=random.integers(1, 12), width=random.integers(2, 16))
     lengths = np.where(scored, np.arange(tokens.shape[1]) + 1, 0).max(axis=1)
     budget = int(random.integers(1, 40))
-    batches, sources, results, _ = plan_tree(tokens, lengths, scored, budget)
+    batches, sources, results, *_ = plan_tree(tokens, lengths, scored, budget)
     capacity = len(batches[0].tokens)
 
     def prefix(index, slot):
@@ -39,12 +39,12 @@ def test_every_token_sees_exactly_its_own_prefix(seed):
 
 
 def test_attention_visits_no_tile_of_an_unrelated_branch():
-    block = attention._QUERIES
+    block, keys = attention._TILE
     tokens = np.arange(7 * 2 * block).reshape(7, -1)
     tokens[:, :block] = 0
     (batch,) = plan_tree(tokens, np.full(7, 2 * block), None, None).microbatches
     reach = attention.Reach.of(np.arange(8 * block), batch.ends)
-    assert (reach.counts * attention._KEYS).tolist() == [block] + [2 * block] * 7
+    assert (reach.counts * keys).tolist() == [block] + [2 * block] * 7
 
 
 def lowered_gradient(model, tokens, scored, platform):

@@ -10,8 +10,11 @@ from typing import Any
 from jaxprefix.errors import UnsupportedError
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.families import huginn, llama, mistral, nanbeige, ouro, qwen2, qwen3
+from jaxprefix.models.speech import AcousticModel, tdnn, wav2vec2
 
-__all__ = ["build_module", "resized"]
+__all__ = ["Module", "build_module", "resized"]
+
+Module = Decoder | AcousticModel
 
 _FAMILIES = {
     "llama": llama,
@@ -22,11 +25,13 @@ _FAMILIES = {
     "nanbeige": nanbeige,
     "huginn": huginn,
     "huginn_raven": huginn,
+    "tdnn": tdnn,
+    "wav2vec2": wav2vec2,
 }
 
 
-def build_module(config: dict[str, Any]) -> Decoder:
-    """Build the module that a Hugging Face config describes, refusing by name any option that is not implemented."""
+def build_module(config: dict[str, Any]) -> Any:
+    """Build the `Module` that a Hugging Face config describes, refusing by name any option that is not implemented."""
     family = _family(config)
     # The class that transformers runs for each family, named for tools that go by it.
     return family.build({"architectures": [f"{config['model_type'].capitalize()}ForCausalLM"], **config})

@@ -1,0 +1,92 @@
+"""The graphs that recognition searches: frames in, words out."""
+
+import collections
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from jaxprefix import automata
+from jaxprefix.automata import Automaton
+from jaxprefix.automata.arpa import read_vocabulary
+from jaxprefix.data.speech.units import Units, plain_words
+from jaxprefix.errors import InputError
+
+__all__ = ["Grammar"]
+
+_GRAPH, _WORDS = "grammar.fst.txt", "grammar.words.txt"
+
+
+class Grammar(NamedTuple):
+    """A graph over a model's columns, and the word of each of its output labels."""
+
+    graph: Automaton
+    words: dict[int, str]
+
+    @classmethod
+    def of_words(cls, units: Units, words: Sequence[str], place: str, lm_weight: float) -> Self:
+        """Any sequence of `words`, which are equally likely."""
+        words = list(dict.fromkeys(words))
+        loop = Automaton.from_arcs([(0, 0, n, -math.log(len(words))) for n in range(len(words))], {0: 0.0}, {0: 0.0})
+        return cls._spell(units, loop, words, place, lm_weight)
+
+    @classmethod
+    def of_transcripts(cls, units: Units, transcripts: Sequence[Sequence[str]], order: int, lm_weight: float) -> Self:
+        """The unsmoothed n-grams of `transcripts`."""
+        numbers = {word: n for n, word in enumerate(sorted(set().union(*transcripts)))}
+        model = automata.estimate_ngram([[numbers[word] for word in words] for words in transcripts], order)
+        return cls._spell(units, model, list(numbers), "data.train", lm_weight)
+
+    @classmethod
+    def of_arpa(cls, units: Units, path: str | Path, lm_weight: float) -> Self:
+        words = read_vocabulary(path)
+        model = automata.read_arpa(path, {word: n for n, word in enumerate(words)})
+        return cls._spell(units, model, words, str(path), lm_weight)
+
+    @classmethod
+    def read(cls, units: Units, graph_file: str | Path, words_file: str | Path) -> Self:
+        """Read OpenFst text with numbers for labels, and the symbol table of its outputs."""
+        words = {number: word for word, number in automata.read_symbols(words_file).items()}
+        graph = automata.read_openfst(graph_file)
+        if (largest := graph.labels.max()) >= units.columns:
+            raise InputError(
+                f"{graph_file}: the input label {largest + 1} is past the model's {units.columns} columns."
+            )
+        for output in sorted(set(graph.outputs.tolist()) - {0, *words}):
+            raise InputError(f"{graph_file}: the output label {output} is not in {words_file}.")
+        return cls(graph, words)
+
+    @classmethod
+    def load(cls, units: Units, folder: Path) -> Self | None:
+        """The grammar that was saved with a model, if any."""
+        return cls.read(units, folder / _GRAPH, folder / _WORDS) if (folder / _GRAPH).exists() else None
+
+    @staticmethod
+    def save(grammar: "Grammar | None", folder: Path) -> None:
+        (folder / _GRAPH).unlink(missing_ok=True)
+        if grammar:
+            automata.write_openfst(grammar.graph, folder / _GRAPH)
+            automata.write_symbols({word: number for number, word in grammar.words.items()}, folder / _WORDS)
+
+    @classmethod
+    def _spell(cls, units: Units, model: Automaton, words: list[str], place: str, lm_weight: float) -> Self:
+        """Spell out each arc of `model`, a graph over `words`. Arcs with one word and target share their tokens."""
+        word_arcs, initial, final = model.to_arcs()
+        entering = collections.defaultdict(list)
+        for arc in word_arcs:
+            if arc.weight > -math.inf:
+                entering[arc.label, arc.target].append(arc)
+        fresh = itertools.count(model.num_states)
+        arcs: list[tuple] = [(state, state, units.tokens[units.delimiter]) for state in range(model.num_states)]
+        for (word, target), group in entering.items():
+            if not (parts := [units.spellings(part, place) for part in plain_words(words[word])]):
+                raise InputError(f"{place}: {words[word]!r} has nothing to pronounce.")
+            between = [units.tokens[units.delimiter]] if units.spells else []
+            for way in itertools.product(*parts):
+                first, *rest = [token for part in way for token in (*between, *part)][len(between) :]
+                states = [*itertools.islice(fresh, len(rest)), target]
+                arcs += [(arc.source, states[0], first, lm_weight * arc.weight, word + 1) for arc in group]
+                arcs += zip(states, states[1:], rest, strict=False)
+        tokens = Automaton.from_arcs(arcs, initial, {state: lm_weight * weight for state, weight in final.items()})
+        return cls(units.over_frames(tokens), dict(enumerate(words, start=1)))

@@ -1,0 +1,5 @@
+"""Acoustic models: from audio to a score for each frame and column."""
+
+from jaxprefix.models.speech.acoustic import AcousticModel
+
+__all__ = ["AcousticModel"]

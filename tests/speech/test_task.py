@@ -1,0 +1,103 @@
+import json
+import math
+from pathlib import Path
+
+import chex
+import numpy as np
+import pytest
+import soundfile
+import tgt
+
+import jaxprefix as jp
+from jaxprefix import automata
+from tests.runs import read_lines, task_of, write_rows
+from tests.speech.tones import LETTER, PAUSE, RATE, say, speech_config
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """An HMM run with a lexicon, which had two rows that it could not use."""
+    folder = tmp_path_factory.mktemp("speech")
+    (folder / "lexicon.txt").write_text("AB a b\nca c a\nbca b c a\nbca(2) b a\n")
+    config = speech_config(folder, "hmm", lexicon=str(folder / "lexicon.txt"))
+    with open(config["data"]["train"], "a") as file:
+        print(json.dumps({"audio_filepath": "rows 0.wav", "text": "cab"}), file=file)
+        print(json.dumps({"audio_filepath": "rows 0.wav", "text": "ab " * 99}), file=file)
+    jp.train(config)
+    return folder / "run"
+
+
+@pytest.mark.parametrize("task", ["ctc", "lfmmi"])
+def test_each_objective_learns_the_tones(task, tmp_path):
+    jp.train(speech_config(tmp_path, task))
+    first, *steps = read_lines(tmp_path / "run/metrics.jsonl")
+    assert (first["eval/wer"] > 0.5, steps[-1]["eval/wer"]) == (True, 0)
+    assert min(step["loss"] for step in steps) >= 0
+
+
+def test_bad_training_rows_are_counted_and_the_run_learns(run):
+    first, *steps = read_lines(run / "metrics.jsonl")
+    assert (first["data/train_rows_dropped"], steps[-1]["eval/wer"]) == (2, 0)
+    assert all(math.isfinite(step["loss"]) and not step["skipped"] for step in steps)
+
+
+def test_a_recording_that_breaks_later_is_skipped_without_a_nan(tmp_path, caplog):
+    task = task_of(speech_config(tmp_path, "ctc"))
+    (tmp_path / "rows 3.wav").write_text("no longer audio")
+    grads, report = task.gradients(task.initial_model(), 0)
+    chex.assert_tree_all_finite(grads.params)
+    assert report.metrics["skipped_rows"] == 1
+    assert "rows.jsonl:4: rows 3.wav cannot be read" in caplog.text
+
+
+def test_a_resume_repeats_the_straight_run_with_its_masks(tmp_path):
+    config = speech_config(tmp_path, "ctc", num_masks=2, max_steps=4, lr_scheduler_type="constant")
+    jp.train(config, max_steps=2)
+    chex.assert_trees_all_equal(jp.train(config).params, jp.train(config, output_dir=str(tmp_path / "straight")).params)
+
+
+def test_a_denominator_from_a_file_gives_the_loss_of_the_estimated_one(tmp_path):
+    config = speech_config(tmp_path, "lfmmi") | {"model.states_per_token": 2}
+    estimated = task_of(config)
+    automata.write_openfst(estimated._criterion._denominator, tmp_path / "den.txt")
+    read = task_of(config | {"denominator": str(tmp_path / "den.txt")})
+    model = estimated.initial_model()
+    assert read.gradients(model, 0)[1].metrics == pytest.approx(estimated.gradients(model, 0)[1].metrics, rel=1e-5)
+
+
+def test_transcribe_repeats_the_evaluation_and_goes_on_past_a_bad_row(run, command):
+    assert command("checkpoint", "export", run, run.parent / "export")[0] == 0
+    rows = read_lines(run.parent / "held out.jsonl")
+    manifest = write_rows(run.parent / "mixed.jsonl", [rows[0], {"audio_filepath": "none.wav"}, rows[1]])
+    wanted = [{name: row[name] for name in ("audio_filepath", "text")} for row in read_lines(run / "predictions.jsonl")]
+    for model in (run, run.parent / "export"):
+        status, results, errors = command("transcribe", model, manifest)
+        assert (status, results) == (1, wanted)
+        assert "mixed.jsonl:2: there is no file" in errors
+        assert "1 of the 3 rows failed" in errors
+
+
+def test_align_writes_times_that_a_praat_reader_opens(run, command, tmp_path, capsys):
+    soundfile.write(tmp_path / "my clip.wav", say("ab bca"), RATE)
+    manifest = write_rows(tmp_path / "rows.jsonl", [{"audio_filepath": "my clip.wav", "text": '"Ab," (bca)'}])
+    status, (result,), _ = command("align", run, manifest, "--format", "TextGrid", "--plot", "--output-dir", tmp_path)
+    starts = [word["start"] for word in result["words"]]
+    assert status == 0
+    np.testing.assert_allclose(starts, [PAUSE, 2 * PAUSE + 2 * LETTER], atol=0.081)
+    tier = tgt.read_textgrid(str(tmp_path / "1_my clip.TextGrid")).get_tier_by_name("words")
+    assert [(x.text.replace('""', '"'), x.start_time) for x in tier] == list(
+        zip(['"Ab,"', "(bca)"], starts, strict=True)
+    )
+    assert Path(tmp_path / "1_my clip.png").read_bytes().startswith(b"\x89PNG")
+
+    _, lines, _ = command("align", run, manifest, "--format", "ctm", parse=str.split)
+    assert [(line[0], float(line[2]), line[4]) for line in lines] == [
+        ("my_clip", starts[0], '"Ab,"'),
+        ("my_clip", starts[1], "(bca)"),
+    ]
+
+
+def test_a_model_of_the_other_kind_is_refused(run, chat_model, command, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "audio_filepath": "a.wav"}])
+    assert "a language model is needed, not tdnn" in command("generate", run, rows)[2]
+    assert "a speech model is needed, not llama" in command("transcribe", chat_model, rows)[2]

@@ -1,0 +1,66 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jaxprefix as jp
+from jaxprefix.data.speech.audio import read_manifest
+from tests.runs import task_of
+from tests.speech.tones import manifest
+from tests.tiny import relative_error
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+TOKENS = {"<pad>": 0, "<unk>": 1, "|": 2, "A": 3, "B": 4, "C": 5}
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+CONVOLUTIONS = {
+    "conv_dim": (8, 6, 8),
+    "conv_kernel": (40, 5, 4),
+    "conv_stride": (20, 4, 4),
+    "num_conv_pos_embedding_groups": 4,
+}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"num_conv_pos_embeddings": 8},
+        {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True, "num_conv_pos_embeddings": 5},
+    ],
+)
+def test_a_padded_batch_matches_transformers_on_each_recording_alone(layout, tmp_path):
+    torch.manual_seed(0)
+    peer = transformers.Wav2Vec2ForCTC(
+        transformers.Wav2Vec2Config(vocab_size=6, **SIZES, **CONVOLUTIONS, **layout)
+    ).eval()
+    for parameter in peer.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    peer.save_pretrained(tmp_path / "peer")
+    (tmp_path / "peer/vocab.json").write_text(json.dumps(TOKENS))
+    texts = ["ab", "Bca, ab!"]
+    keys = {"model": {"source": str(tmp_path / "peer")}, "per_device_train_batch_size": 3, "num_masks": 0}
+    task = task_of({"task": "ctc", "output_dir": "unused", "data": {"train": manifest(tmp_path, texts)}, **keys})
+    grads, report = task.gradients(model := task.initial_model(), 0)
+
+    loss, extract = 0, transformers.Wav2Vec2FeatureExtractor()
+    for recording, labels in zip(read_manifest(tmp_path / "rows.jsonl"), ([3, 4], [4, 5, 3, 2, 3, 4]), strict=True):
+        inputs = extract(recording.samples(16_000), sampling_rate=16_000, return_tensors="pt").input_values
+        result = peer(inputs, labels=torch.tensor([labels]))
+        scores = task._recognizer.scores(model, task._recognizer.inputs(recording))
+        np.testing.assert_allclose(scores, result.logits[0].log_softmax(-1).detach(), atol=1e-4)
+        loss += result.loss / 2
+    loss.backward()
+    assert report.metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    wanted = {
+        model.module.usual_name(name): x.grad.numpy() for name, x in peer.named_parameters() if x.grad is not None
+    }
+    assert relative_error(jp.to_hf_tensors(model, grads.params), wanted) < 2e-4
+
+    jp.save_pretrained(model, tmp_path / "export", tokenizer_from=tmp_path / "peer")
+    exported = transformers.AutoModelForCTC.from_pretrained(tmp_path / "export")
+    np.testing.assert_allclose(exported(inputs).logits.detach(), result.logits.detach(), atol=1e-6)
+    np.testing.assert_allclose(
+        jax.jit(model.module.logits)(model.params, inputs.numpy()), result.logits.detach(), atol=1e-4
+    )
