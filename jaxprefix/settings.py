@@ -27,6 +27,11 @@ class Section(pydantic.BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _paths_as_text(cls, value: object) -> object:
+        return str(value) if isinstance(value, Path) else value
+
     @classmethod
     def parse(cls, values: Mapping[str, Any], places: Mapping[str, str]) -> Self:
         """Validate `values`, reporting every fault at once with the place where its key was given."""

@@ -2,11 +2,19 @@
 
 from jaxprefix.checkpoints.huggingface import read_json, read_module, write_json
 from jaxprefix.checkpoints.run import RunFolder, Saver, digests
-from jaxprefix.checkpoints.sources import copy_model_code, load_pretrained, model_files, save_adapter, save_pretrained
+from jaxprefix.checkpoints.sources import (
+    copy_companions,
+    copy_model_code,
+    load_pretrained,
+    model_files,
+    save_adapter,
+    save_pretrained,
+)
 
 __all__ = [
     "RunFolder",
     "Saver",
+    "copy_companions",
     "copy_model_code",
     "digests",
     "load_pretrained",

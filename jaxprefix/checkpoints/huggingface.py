@@ -95,7 +95,9 @@ def read_tensors(module: Module, shapes: PyTree, folder: Path, shards: Iterable[
             return from_hf_tensors(module, shapes, files, lambda name: files[name]())
 
 
-def write_json(content: Mapping[str, Any], path: Path) -> None:
+def write_json(content: Mapping[str, Any], path: Path, *, update: bool = False) -> None:
+    """Write an object; with `update`, keep the other keys of a file that is there."""
+    content = {**read_json(path), **content} if update and path.exists() else content
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 

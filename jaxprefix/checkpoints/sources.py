@@ -10,7 +10,7 @@ from jaxprefix.checkpoints.run import RunFolder
 from jaxprefix.errors import InputError
 from jaxprefix.models import merge_lora
 
-__all__ = ["copy_model_code", "load_pretrained", "model_files", "save_adapter", "save_pretrained"]
+__all__ = ["copy_companions", "copy_model_code", "load_pretrained", "model_files", "save_adapter", "save_pretrained"]
 
 _TOKENIZER = (
     "*token*.json",
@@ -47,11 +47,12 @@ def save_pretrained(model: Model, folder: str | Path, *, tokenizer_from: str | P
     Args:
         tokenizer_from: A source, as in `load_pretrained`, whose tokenizer and generation config go with it.
     """
-    folder, files = _unused(folder), None if tokenizer_from is None else model_files(tokenizer_from)
+    folder = _unused(folder)
+    if tokenizer_from is not None:
+        model_files(tokenizer_from)  # A wrong one is refused before anything is written.
     huggingface.write_model(merge_lora(model), folder)
-    if files:
-        _copy(_TOKENIZER + _SPEECH, files, folder)
-        copy_model_code(files, folder)
+    if tokenizer_from is not None:
+        copy_companions(tokenizer_from, folder)
 
 
 def save_adapter(model: Model, folder: str | Path, base: str | Path) -> None:
@@ -61,12 +62,21 @@ def save_adapter(model: Model, folder: str | Path, base: str | Path) -> None:
     peft.write_adapter(model, _unused(folder), base)
 
 
-def model_files(source: str | Path) -> Path:
-    """The local folder with a source's config and tokenizer; for an adapter, its base's."""
+def model_files(source: str | Path, *, tokenizer: bool = False) -> Path:
+    """The local folder with a source's config, or with its `tokenizer`. An adapter may leave either to its base."""
     found = _find(source)
     if isinstance(found, RunFolder):
         return found.model_files
-    return model_files(base) if (base := _base_of(found)) else found
+    if tokenizer and (found / "tokenizer.json").exists():
+        return found
+    return model_files(base, tokenizer=tokenizer) if (base := _base_of(found)) else found
+
+
+def copy_companions(source: str | Path, folder: Path) -> None:
+    """Copy a source's tokenizer, processor and code: all but its config and weights."""
+    _copy(["generation_config.json", *_SPEECH], model_files(source), folder)
+    _copy(_TOKENIZER, model_files(source, tokenizer=True), folder)
+    copy_model_code(model_files(source), folder)
 
 
 def copy_model_code(source: Path, folder: Path) -> None:

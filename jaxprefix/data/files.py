@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.settings import suggest
 from jaxprefix.text import check_size, read_text
 
-__all__ = ["Row", "check_exists", "read_choices", "read_rows", "rows_of"]
+__all__ = ["Row", "check_exists", "read_choices", "read_rows", "rows_of", "table_records"]
 
 _MAX_BYTES = 2**30
 _HEADER_WITHIN = 20  # Rows; there may be a title above it.
@@ -62,6 +63,17 @@ def rows_of(name: str, records: Iterable[Any], needed: Collection[str], optional
     return _not_empty([_row(f"{name}, row {n}", row, needed, optional) for n, row in enumerate(records, start=1)], name)
 
 
+def table_records(rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Drop the nulls with which Arrow gives all the objects of a column the same keys."""
+
+    def bare(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: bare(inner) for key, inner in value.items() if inner is not None}
+        return list(map(bare, value)) if isinstance(value, list) else value
+
+    return [{name: bare(value) for name, value in row.items()} for row in rows]
+
+
 def read_choices(path: str | Path) -> list[str]:
     """Read a list of answers: a JSON list in a `.json` file, and in any other one answer a line."""
     text = read_text(path, _MAX_BYTES)
@@ -82,7 +94,8 @@ def _row(place: str, record: object, needed: Collection[str], optional: Collecti
     if not isinstance(record, Mapping):
         raise InputError(f"{place}: expected an object with named columns, got a {type(record).__name__}.")
     names = _checked_names(place, list(map(str, record)), needed, optional)
-    return Row(place, dict(zip(names, record.values(), strict=True)))
+    values = (None if isinstance(x, float) and math.isnan(x) else x for x in record.values())  # As pandas writes null.
+    return Row(place, dict(zip(names, values, strict=True)))
 
 
 def _parse_json(text: str, path: str | Path, line: int | None = None) -> Any:
@@ -99,7 +112,7 @@ def _parquet_records(path: str | Path) -> list[dict[str, Any]]:
     import pyarrow.parquet
 
     try:
-        return pyarrow.parquet.read_table(check_size(path, _MAX_BYTES)).to_pylist()
+        return table_records(pyarrow.parquet.read_table(check_size(path, _MAX_BYTES)).to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path}: this cannot be read as Parquet: {error}") from None
 
@@ -125,16 +138,18 @@ def _csv_rows(path: str, text: str, needed: Collection[str], optional: Collectio
                 f"{path}:{number}: the row has {len(cells)} fields and the header has {len(names)}. "
                 f"Text that contains {delimiter!r} needs double quotes around it."
             )
-        yield Row(f"{path}:{number}", {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name})
+        yield Row(f"{path}:{number}", {name: cell for name, cell in zip(names, cells, strict=False) if name})
 
 
 def _records(path: str, text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each record that is not blank, with the line that it begins on."""
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict), 1
+    """Each record that is not blank, with the line that it begins on. Only quotes keep the spaces around a field."""
+    lines = io.StringIO(text).readlines() if strict else list(itertools.islice(io.StringIO(text), 1000))
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield line, cells
+                typed = "".join(lines[line - 1 : reader.line_num])
+                yield line, [cell if '"' + cell.replace('"', '""') + '"' in typed else cell.strip() for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
         if strict:

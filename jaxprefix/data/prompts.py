@@ -1,6 +1,7 @@
 """Turn rows into prompts: filter them, fill a template, and put few-shot examples in front."""
 
 import collections
+import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import jinja2.meta
 import jinja2.sandbox
 import pydantic
 
-from jaxprefix.data.files import Row, check_exists, read_rows, rows_of
+from jaxprefix.data.files import Row, check_exists, read_rows, rows_of, table_records
 from jaxprefix.data.generated import SCHEME, generated_rows
 from jaxprefix.errors import InputError
 from jaxprefix.settings import Section, Several
@@ -59,7 +60,7 @@ class DataConfig(Section):
         if isinstance(source, str | Path):
             return str(source)
         if isinstance(source, Iterable) and not isinstance(source, Mapping):
-            return list(source)
+            return table_records(source) if hasattr(source, "features") else list(source)
         if source is None and field.field_name == "eval":
             return None
         raise ValueError(f"expected a file's path or a list of rows, got {source!r:.80}.")
@@ -85,6 +86,17 @@ class Example(NamedTuple):
     place: str
     prompt: Prompt
     columns: dict[str, Any]
+
+    def template_options(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """The chat template's options: `defaults`, then the row's own and its tools, as TRL reads them."""
+        try:
+            tools, own = (
+                json.loads(value) if value and isinstance(value, str) and not isinstance(self.prompt, str) else value
+                for value in map(self.columns.get, ("tools", "chat_template_kwargs"))
+            )
+        except json.JSONDecodeError as error:
+            raise InputError(f"{self.place}: tools and chat_template_kwargs must be JSON: {error.msg}.") from None
+        return {**defaults, **(own if isinstance(own, dict) else {}), **({"tools": tools} if tools else {})}
 
 
 def load_examples(
@@ -195,7 +207,8 @@ def _with_context(example: Example, shots: list[Example], config: DataConfig) ->
 
     own = as_messages(example.prompt, "user")
     system = [m for m in own[:1] if m["role"] == "system"]
-    chat = [{"role": "system", "content": text} for text in instruction] + system
+    joined = config.separator.join([*instruction, *(str(m["content"]) for m in system)])
+    chat = as_messages(joined, "system") if instruction else list(system)
     for shot in shots:
         chat += [m for m in as_messages(shot.prompt, "user") if m["role"] != "system"]
         chat.append({"role": "assistant", "content": _shown_answer(shot)})

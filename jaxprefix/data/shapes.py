@@ -12,15 +12,18 @@ DEMONSTRATION_COLUMNS = ("messages", "text", "prompt", "completion", "answer")
 PREFERENCE_COLUMNS = ("prompt", "chosen", "rejected", "input", "preferred_output", "non_preferred_output")
 
 
-def as_demonstration(place: str, columns: dict[str, Any]) -> dict[str, Any]:
-    """Give a row a `prompt` and a `completion`, which is None where the prompt is the whole text or conversation."""
+def as_demonstration(place: str, columns: dict[str, Any], *, templated: bool = False) -> dict[str, Any]:
+    """Give a row a `prompt` and a `completion`, which is None where the prompt is the whole text or conversation.
+
+    An `answer` is the completion if it is `templated`, or if the row has no other.
+    """
     given = {name: value for name, value in columns.items() if value is not None}
-    if "messages" in given and "answer" not in given:
+    if "messages" in given and not templated:
         if not isinstance(given["messages"], list):
             raise InputError(f"{place}: messages must be a list of messages; got {given['messages']!r:.80}.")
         return columns | {"prompt": given["messages"], "completion": None}
-    if "prompt" in given and given.keys() & {"completion", "answer"}:
-        return columns | {"completion": _answer(given.get("answer", given.get("completion")), "completion", place)}
+    if "prompt" in given and (name := "answer" if templated or "completion" not in given else "completion") in given:
+        return columns | {"completion": _answer(given[name], name, place)}
     if "text" in given:
         return columns | {"prompt": given["text"], "completion": None}
     raise InputError(

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any, Self
 
 import jinja2
 
-from jaxprefix.checkpoints import read_json
+from jaxprefix.checkpoints import model_files, read_json
 from jaxprefix.data.prompts import Prompt
 from jaxprefix.errors import InputError
 
@@ -39,14 +40,23 @@ class Tokenizer:
     generation_config: Mapping[str, Any]
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, source: str | Path) -> Self:
+        """Load the tokenizer of a source, as in `load_pretrained`."""
+        folder, base = model_files(source, tokenizer=True), model_files(source)
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise InputError(f"{folder} has no tokenizer files.")
+        # transformers would warn that it has no class for a looped model, which its tokenizer does not need.
+        auto, logger = _transformers().AutoTokenizer, logging.getLogger("transformers.configuration_utils")
+        logger.addFilter(_is_error)
         try:
-            backend = _transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            backend = auto.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError, KeyError, ImportError) as error:
             raise InputError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
-        return cls(backend, read_json(folder / _GENERATION_CONFIG) if (folder / _GENERATION_CONFIG).exists() else {})
+        finally:
+            logger.removeFilter(_is_error)
+        if (base / _GENERATION_CONFIG).exists():
+            return cls(backend, read_json(base / _GENERATION_CONFIG))
+        return cls(backend, {"eos_token_id": read_json(base / "config.json").get("eos_token_id")})
 
     @classmethod
     def of_characters(cls, texts: Iterable[str]) -> Self:
@@ -79,9 +89,10 @@ class Tokenizer:
     def apply_template(self, messages: list[dict[str, Any]], place: str, **options: Any) -> Any:
         """Render a chat, with the options of `apply_chat_template`. Nothing in it is silently left out."""
         template = self.template(place, options.get("tools"))
-        if "tool_calls" not in template and any(message.get("tool_calls") for message in messages):
+        used = {"tool_calls": any(message.get("tool_calls") for message in messages), "tools": options.get("tools")}
+        for name in (name for name, value in used.items() if value and name not in template):
             raise InputError(
-                f"{place}: the chat has tool calls, which this chat template cannot render. "
+                f"{place}: the chat has {name.replace('_', ' ')}, which this chat template cannot render. "
                 "Set chat_template_path to one that can."
             )
         try:
@@ -142,6 +153,10 @@ class Tokenizer:
     @functools.cached_property
     def _size(self) -> int:
         return len(self)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 def _parse_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -103,13 +103,16 @@ class Architecture:
         if others := set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
             raise UnsupportedError(f"layer_types {sorted(others)} are not implemented.")
         sizes: dict[str, Any] = {size: positive(config, size) for size in _SIZES}
+        ropes = (config.get(key) or {} for key in ("rope_scaling", "rope_parameters"))
+        if switches.get("depth") and any(r.get("rope_type", r.get("type", "default")) != "default" for r in ropes):
+            raise UnsupportedError("rope_scaling, also as rope_parameters, is not implemented for a looped model.")
         heads = config["num_attention_heads"]
         kv_heads = config.get("num_key_value_heads") or heads
         head_dim = config.get("head_dim") or config["hidden_size"] // heads
-        if heads % kv_heads or head_dim % 2:
+        if heads % kv_heads or head_dim % 2 or head_dim < 2:
             raise InputError(
                 f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads}), "
-                f"and head_dim ({head_dim}) must be even."
+                f"and head_dim ({head_dim}) must be even and positive."
             )
         return cls(
             **sizes,

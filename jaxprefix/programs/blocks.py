@@ -58,7 +58,9 @@ def map_rows(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _map_blocks(function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple[Array, ...], count: Index) -> PyTree:
+def _map_blocks(
+    function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple[Array, ...], count: Index
+) -> PyTree:
     def body(block: Array, outputs: PyTree) -> PyTree:
         return set_block(outputs, block, function(params, *get_block(rows, block, size)))
 

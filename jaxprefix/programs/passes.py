@@ -69,7 +69,9 @@ def forward(
     batch = _graft(batch, sources[: len(sources) - len(batch.anchors)])
     slots = jnp.arange(len(batch.tokens))
     anchors = [*batch.anchors, jnp.where(slots < batch.size, slots, -1)]
-    reaches = [Reach.of(rows, source.ends, short=short) for rows, source in zip(anchors, [*sources, batch], strict=True)]
+    reaches = [
+        Reach.of(rows, source.ends, short=short) for rows, source in zip(anchors, [*sources, batch], strict=True)
+    ]
 
     def run(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout]:
         weights, layout = merge_weights(params, frozen), _TreeLayout(batch.positions, boundaries, reaches, batch.size)

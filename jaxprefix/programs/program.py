@@ -66,9 +66,9 @@ class Replay(struct.PyTreeNode):
         for array in given:
             if array is not None and np.shape(array) != shape:
                 raise InputError(f"A cotangent must have the shape {shape}, got {np.shape(array)}.")
-        whole = Readout(*(jnp.zeros(shape) if array is None else jnp.asarray(array) for array in given))
+        given = [np.zeros(shape, np.float32) if array is None else jnp.asarray(array) for array in given]
         targets = [node.batch.targets for node in program._tree.nodes[self._first_own :]]
-        grads = program._tree.pull_back(model, _to_targets(whole, self._results, targets) if targets else [])
+        grads = program._tree.pull_back(model, _to_targets(Readout(*given), self._results, targets) if targets else [])
         return Gradients(program._stamp.poison(grads), program._stamp)
 
 

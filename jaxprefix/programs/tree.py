@@ -90,7 +90,17 @@ class Tree(struct.PyTreeNode):
     def _arguments(self, model: Model, nodes: Sequence[Node], node: Node) -> tuple:
         boundaries, batches = [nodes[i].boundary for i in node.sources], [nodes[i].batch for i in node.sources]
         weights = model.params, model.frozen
-        return model.module, self.depths, node.short, *weights, boundaries, batches, node.batch, node.latent, self.temperature
+        return (
+            model.module,
+            self.depths,
+            node.short,
+            *weights,
+            boundaries,
+            batches,
+            node.batch,
+            node.latent,
+            self.temperature,
+        )
 
 
 def _zeros_like(tree: PyTree) -> PyTree:

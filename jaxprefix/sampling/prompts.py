@@ -43,7 +43,7 @@ def generate(
     The filters are those of `sample`, and the options after them are those of `score`; `latent` is a key, or one for
     each completion. No cache outlives the call, so none can meet other weights.
     """
-    sampler, arch = Sampler(temperature, top_k, top_p, min_p), model.module.arch
+    sampler, arch = Sampler.of(temperature, top_k, top_p, min_p), model.module.arch
     if min(len(prompts), max_new_tokens, num_generations) < 1:
         raise InputError("The number of prompts, max_new_tokens and num_generations must each be at least 1.")
     tokens, mask = pad_rows([np.asarray(as_tokens(prompt, ndim=1)) for prompt in prompts])

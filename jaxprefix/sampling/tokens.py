@@ -23,6 +23,11 @@ class Sampler:
     top_p: float = 1.0
     min_p: float = 0.0
 
+    @classmethod
+    def of(cls, temperature: float, top_k: int, top_p: float, min_p: float) -> "Sampler":
+        """Also takes scalar arrays, such as a schedule gives."""
+        return cls(float(temperature), int(top_k), float(top_p), float(min_p))
+
     def __post_init__(self) -> None:
         for name, allowed, is_allowed in (
             ("temperature", "finite and at least 0", 0 <= self.temperature < math.inf),
@@ -71,7 +76,7 @@ def sample(
         min_p: Then keep those at least this many times as likely as the likeliest.
     """
     logits = jnp.asarray(logits)
-    return Sampler(temperature, top_k, top_p, min_p).draw(logits, jax.random.uniform(key, logits.shape[:-1]))
+    return Sampler.of(temperature, top_k, top_p, min_p).draw(logits, jax.random.uniform(key, logits.shape[:-1]))
 
 
 def _nucleus_floor(weights: Float[Array, "... V"], share: float) -> Float[Array, "... 1"]:

@@ -15,10 +15,11 @@ _NUMBER = re.compile(
 
 
 def exact_match(completions: list[Prompt], answer: list[Any], **_: Any) -> list[float | None]:
-    """Give 1 where the completion is the answer, apart from space around them; None where there is no answer."""
+    """Give 1 where the completion is the answer or one of a list, apart from space around them; None for no answer."""
+    accepted = [[str(text).strip() for text in (a if isinstance(a, list) else [a]) if text is not None] for a in answer]
     return [
-        None if wanted is None else float(_text(completion).strip() == str(wanted).strip())
-        for completion, wanted in zip(completions, answer, strict=True)
+        float(_text(completion).strip() in texts) if texts else None
+        for completion, texts in zip(completions, accepted, strict=True)
     ]
 
 

@@ -13,22 +13,28 @@ from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, Tokenizer, delimited, read_choices
 from jaxprefix.errors import InputError
 from jaxprefix.models import Architecture
-from jaxprefix.settings import Section, Several
-from jaxprefix.tasks.completer import check_ids
+from jaxprefix.settings import Several
+from jaxprefix.tasks.completer import StopConfig, check_ids
 from jaxprefix.tasks.continuations import Scored
 
-__all__ = ["CandidateCompiler", "CandidateConfig", "Candidates", "Question", "ScoredCandidates", "as_texts"]
+__all__ = [
+    "CandidateCompiler",
+    "CandidateConfig",
+    "Candidates",
+    "Question",
+    "ScoredCandidates",
+    "as_texts",
+    "largest_sizes",
+]
 
 
-class CandidateConfig(Section):
+class CandidateConfig(StopConfig):
     choices: Annotated[Several[str], pydantic.Field(min_length=1)] | None = None
     """The candidate answers, the same for every row."""
     choices_file: str | None = None
     """Or a file of them: one a line, or a JSON list."""
     choices_column: str | None = None
     """Or the column that holds each row's own list."""
-    stop_strings: Several[Annotated[str, pydantic.Field(min_length=1)]] = ()
-    """Text that ends a completion, as the end token does. The first closes each candidate, in that token's place."""
 
     @pydantic.model_validator(mode="after")
     def _has_one_list(self) -> Self:
@@ -86,6 +92,16 @@ class Question(NamedTuple):
 
     ids: Int[np.ndarray, " P"]
     candidates: Any = None
+
+
+def largest_sizes(questions: Sequence[Question]) -> dict[str, int]:
+    """The options of `ScoredCandidates` under which no batch of these `questions` brings a new shape."""
+    lists = [candidates.ids for candidates in {question.candidates for question in questions}]
+    return {
+        "count": max(map(len, lists)),
+        "length": max(len(ids) for answers in lists for ids in answers),
+        "longest_prompt": max(len(question.ids) for question in questions),
+    }
 
 
 class CandidateCompiler:

@@ -14,8 +14,15 @@ from jaxprefix.data import Example, load_examples
 from jaxprefix.errors import InputError
 from jaxprefix.objectives import choice_loss
 from jaxprefix.settings import suggest
-from jaxprefix.tasks.candidates import CandidateCompiler, CandidateConfig, Question, ScoredCandidates, as_texts
-from jaxprefix.tasks.language import LanguageTask, differentiate
+from jaxprefix.tasks.candidates import (
+    CandidateCompiler,
+    CandidateConfig,
+    Question,
+    ScoredCandidates,
+    as_texts,
+    largest_sizes,
+)
+from jaxprefix.tasks.language import LanguageTask, differentiate, eval_means
 from jaxprefix.tasks.language_config import LanguageConfig
 from jaxprefix.tasks.task import Progress, Report, RunConfig
 
@@ -56,14 +63,8 @@ class Choice(LanguageTask):
             for e, candidates, accepted in zip(examples, lists, answers, strict=True)
         ]
         self._train, self._eval = rows[: len(train)], rows[len(train) :]
-        # The largest of each size in the whole run, so that no batch brings a new shape.
-        distinct = {row.question.candidates for row in rows}
-        self._arcs = max(len(candidates.arcs) for candidates in distinct)
-        self._sizes = {
-            "count": max(len(candidates.ids) for candidates in distinct),
-            "length": max(len(ids) for candidates in distinct for ids in candidates.ids),
-            "longest_prompt": max(len(row.question.ids) for row in rows),
-        }
+        self._arcs = max(len(row.question.candidates.arcs) for row in rows)
+        self._sizes = largest_sizes([row.question for row in rows])
         self._schedule([row.question.ids for row in self._train], config.rows_per_step)
 
     def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
@@ -74,16 +75,14 @@ class Choice(LanguageTask):
         return scored.backward(model, cotangent), Report(metrics, [])
 
     def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
-        means: dict[str, float] = {}
-        predictions = []
+        batches, predictions = [], []
         for rows in self._eval_batches(self._eval, progress):
             scored, metrics, _ = self._run(model, rows)
-            for name, value in metrics.items():
-                means[f"eval/{name}"] = means.get(f"eval/{name}", 0) + value * len(rows) / len(self._eval)
+            batches.append((len(rows), metrics))
             predictions += [
                 self._prediction(row, shares) for row, shares in zip(rows, scored.probabilities, strict=True)
             ]
-        return Report(means, predictions if self._normalized else [])
+        return Report(eval_means(batches), predictions if self._normalized else [])
 
     def _run(self, model: Model, rows: list[_Row], **options: Any) -> tuple[ScoredCandidates, dict[str, float], Any]:
         scored = ScoredCandidates(model, [row.question for row in rows], **self._sizes, **self._options(**options))

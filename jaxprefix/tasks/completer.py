@@ -2,10 +2,11 @@
 
 import bisect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import numpy as np
+import pydantic
 from jaxtyping import PRNGKeyArray
 
 from jaxprefix.binding import Model
@@ -13,8 +14,14 @@ from jaxprefix.data import Prompt, Tokenizer
 from jaxprefix.errors import InputError
 from jaxprefix.models import Architecture
 from jaxprefix.sampling import generate
+from jaxprefix.settings import Section, Several
 
-__all__ = ["Completer", "Completion", "check_ids"]
+__all__ = ["Completer", "Completion", "StopConfig", "check_ids"]
+
+
+class StopConfig(Section):
+    stop_strings: Several[Annotated[str, pydantic.Field(min_length=1)]] = ()
+    """Text that ends a completion, as the end token does. The first closes each candidate, in that token's place."""
 
 
 class Completion(NamedTuple):

@@ -15,7 +15,7 @@ from jaxprefix.objectives import PreferenceLoss
 from jaxprefix.programs import Replay, pad_rows, score
 from jaxprefix.settings import fields_from
 from jaxprefix.tasks.continuations import tokens_saved
-from jaxprefix.tasks.language import LanguageTask, differentiate
+from jaxprefix.tasks.language import LanguageTask, differentiate, eval_means
 from jaxprefix.tasks.language_config import LanguageConfig
 from jaxprefix.tasks.limits import encode_within
 from jaxprefix.tasks.task import Progress, Report, RunConfig
@@ -71,11 +71,8 @@ class DPO(LanguageTask):
         return replay.backward(model, cotangent), Report(metrics | self._totals(step), [])
 
     def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
-        means: dict[str, float] = {} if step else dict(self._counts)
-        for pairs in self._eval_batches(self._eval, progress):
-            for name, value in self._run(model, pairs, None)[1].items():
-                means[f"eval/{name}"] = means.get(f"eval/{name}", 0) + value * len(pairs) / len(self._eval)
-        return Report(means, [])
+        batches = [(len(pairs), self._run(model, pairs, None)[1]) for pairs in self._eval_batches(self._eval, progress)]
+        return Report(eval_means(batches) | ({} if step else self._counts), [])
 
     def _run(self, model: Model, pairs: list[list[Marked]], latent: Any) -> tuple[Replay, dict[str, float], np.ndarray]:
         tokens, marks = (pad_rows(part, self._width)[0] for part in zip(*(s for p in pairs for s in p), strict=True))

@@ -24,10 +24,10 @@ _CANDIDATES_PER_BATCH = 2048
 def score_file(source: str, path: Path, **options: Any) -> Iterator[dict[str, Any]]:
     """Give each row's completions their summed log-probabilities, with the `options` of `score`."""
     rows = read_rows(path, ["prompt", "completions"])
-    model, tokenizer = _load(source)
+    model, tokenizer, trained = _load(source)
 
     def encode(row: Row) -> list[tuple[list[int], list[int]]]:
-        prompt = tokenizer.encode_prompt(_example(row).prompt, row.place)
+        prompt = tokenizer.encode_prompt(_example(row).prompt, row.place, **_options(_example(row), trained))
         completions = [tokenizer.encode_completion(prompt, text, row.place) for text in _completions(row)]
         for ids in completions:
             check_ids(model.module.arch, prompt + ids, row.place, "the prompt with a completion")
@@ -47,9 +47,9 @@ def generate_file(
 ) -> Iterator[dict[str, Any]]:
     """Complete each row's prompt, with the `options` of `generate`."""
     examples = [_example(row) for row in read_rows(path, ["prompt"])]
-    model, tokenizer = _load(source)
+    model, tokenizer, trained = _load(source)
     complete = Completer(model.module.arch, tokenizer, max_new_tokens, stop)
-    prompts = [complete.encode(example.prompt, example.place) for example in examples]
+    prompts = [complete.encode(e.prompt, e.place, **_options(e, trained)) for e in examples]
     for number, batch in enumerate(_batches(prompts, max(_ROWS_PER_BATCH // num_generations, 1))):
         key = jax.random.fold_in(jax.random.key(seed), number)
         for group in _batches(complete(key, model, batch, num_generations=num_generations, **options), num_generations):
@@ -64,12 +64,13 @@ def choose_file(
     On a run folder, candidates are opened and closed as that run's were, unless `stop` is given.
     """
     examples = [_example(row) for row in read_rows(path, ["prompt"])]
-    texts, run = as_texts(read_choices(choices), str(choices), "the list"), RunFolder(Path(source).expanduser())
-    model, tokenizer = _load(source)
-    trained = run.record(run.steps()[-1])["trainer"]["config"] if run.steps() else {}
+    texts = as_texts(read_choices(choices), str(choices), "the list")
+    model, tokenizer, trained = _load(source)
     delimiter = trained["data"]["target_delimiter"] if trained else " "
     compiler = CandidateCompiler(model.module.arch, tokenizer, stop or trained.get("stop_strings", ()), delimiter)
-    for batch in _batches([compiler(e, texts) for e in examples], max(_CANDIDATES_PER_BATCH // len(texts), 1)):
+    for batch in _batches(
+        [compiler(e, texts, **_options(e, trained)) for e in examples], max(_CANDIDATES_PER_BATCH // len(texts), 1)
+    ):
         for shares in ScoredCandidates(model, batch, **options).probabilities:
             yield {
                 "completions": [texts[shares.argmax()]],
@@ -77,9 +78,16 @@ def choose_file(
             }
 
 
-def _load(source: str) -> tuple[Model, Tokenizer]:
-    read_module(folder := model_files(source), Decoder)
-    return load_pretrained(source), Tokenizer.load(folder)
+def _load(source: str) -> tuple[Model, Tokenizer, dict[str, Any]]:
+    """The model, its tokenizer and, for a run, the config that it was trained under."""
+    read_module(model_files(source), Decoder)
+    run = RunFolder(Path(source).expanduser())
+    trained = run.record(run.steps()[-1])["trainer"]["config"] if run.steps() else {}
+    return load_pretrained(source), Tokenizer.load(source), trained
+
+
+def _options(example: Example, trained: dict[str, Any]) -> dict[str, Any]:
+    return example.template_options(trained.get("chat_template_kwargs", {}))
 
 
 def _example(row: Row) -> Example:

@@ -1,8 +1,6 @@
 """What all language tasks do alike: start, order their rows, keep a reference, and take a loss's cotangents."""
 
 import functools
-import json
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,13 +12,13 @@ from jaxtyping import Array
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, digests
 from jaxprefix.data import Example, batch_indices, prefix_groups
-from jaxprefix.errors import BindingError, InputError
+from jaxprefix.errors import BindingError
 from jaxprefix.models import base_model
 from jaxprefix.tasks.language_config import LanguageConfig
 from jaxprefix.tasks.start import StartingPoint
 from jaxprefix.tasks.task import Progress
 
-__all__ = ["LanguageTask", "differentiate"]
+__all__ = ["LanguageTask", "differentiate", "eval_means"]
 
 
 class LanguageTask:
@@ -58,8 +56,7 @@ class LanguageTask:
         seed = config.seed if config.shuffle_dataset else None
         self._batch = functools.partial(batch_indices, len(rows), rows_per_batch, seed=seed, groups=groups)
         self._steps_per_epoch = len(rows) / rows_per_batch * steps_per_batch
-        epochs_steps = math.ceil(config.num_train_epochs * self._steps_per_epoch)
-        self.max_steps = epochs_steps if config.max_steps is None else config.max_steps
+        self.max_steps = config.steps(self._steps_per_epoch)
 
     def _totals(self, step: int) -> dict[str, float]:
         return {"num_tokens": self._num_tokens, "epoch": (step + 1) / self._steps_per_epoch}
@@ -83,22 +80,19 @@ class LanguageTask:
         return self._start.config.model_dump(include={"token_budget", "backprop_depth"}) | more
 
     def _template_options(self, example: Example) -> dict[str, Any]:
-        """The chat template's options: the config's, then the row's own and its tools, as TRL reads them."""
-        try:
-            tools, own = (
-                json.loads(value) if isinstance(value, str) and value and not isinstance(example.prompt, str) else value
-                for value in map(example.columns.get, ("tools", "chat_template_kwargs"))
-            )
-        except json.JSONDecodeError as error:
-            raise InputError(f"{example.place}: tools and chat_template_kwargs must be JSON: {error.msg}.") from None
-        own = own if isinstance(own, dict) else {}
-        return self._start.config.chat_template_kwargs | own | ({"tools": tools} if tools else {})
+        return example.template_options(self._start.config.chat_template_kwargs)
 
     def _eval_batches(self, rows: list, progress: Progress) -> Iterator[list]:
         size = self._start.config.per_device_eval_batch_size
         for start in range(0, len(rows), size):
             progress(start, len(rows))
             yield rows[start : start + size]
+
+
+def eval_means(batches: Sequence[tuple[int, dict[str, float]]]) -> dict[str, float]:
+    """Average each batch's metrics by its number of rows."""
+    rows = sum(count for count, _ in batches)
+    return {f"eval/{name}": sum(n * m[name] for n, m in batches) / rows for name in (batches[0][1] if batches else ())}
 
 
 def differentiate(

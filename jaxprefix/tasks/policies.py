@@ -12,7 +12,7 @@ from jaxprefix.binding import Gradients, Model
 from jaxprefix.objectives import constrained_logprobs
 from jaxprefix.programs import pad_rows
 from jaxprefix.sampling import sample
-from jaxprefix.tasks.candidates import Question, ScoredCandidates
+from jaxprefix.tasks.candidates import Question, ScoredCandidates, largest_sizes
 from jaxprefix.tasks.completer import Completer, Completion
 from jaxprefix.tasks.continuations import Scored
 
@@ -67,13 +67,8 @@ class ConstrainedPolicy:
     """The model's distribution given that the answer is a candidate, which is what `choice` trains too."""
 
     def __init__(self, questions: Sequence[Question]) -> None:
-        lists = {question.candidates for question in questions}
-        self.length = max(len(ids) for candidates in lists for ids in candidates.ids)
-        self._sizes = {
-            "count": max(len(candidates.ids) for candidates in lists),
-            "length": self.length,
-            "longest_prompt": max(len(question.ids) for question in questions),
-        }
+        self._sizes = largest_sizes(questions)
+        self.length = self._sizes["length"]
 
     def sample(
         self, key: PRNGKeyArray, model: Model, questions: Sequence[Question], group: int, **options: Any

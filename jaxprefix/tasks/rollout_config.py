@@ -7,13 +7,14 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from jaxprefix.objectives import RewardScale
 from jaxprefix.settings import Several
+from jaxprefix.tasks.completer import StopConfig
 from jaxprefix.tasks.language_config import LanguageConfig
 from jaxprefix.tasks.rewards import RewardFunction, function_name
 
 __all__ = ["RolloutConfig"]
 
 
-class RolloutConfig(LanguageConfig):
+class RolloutConfig(LanguageConfig, StopConfig):
     reward_funcs: Several[str | RewardFunction]
     """`exact_match`, `numeric_answer`, `file.py:function` or, in Python, the function. The first decides accuracy."""
     reward_weights: Several[float] | None = None
@@ -22,8 +23,6 @@ class RolloutConfig(LanguageConfig):
     """Completions for each prompt."""
     max_completion_length: PositiveInt = 512
     """The most tokens in a completion."""
-    stop_strings: Several[Annotated[str, Field(min_length=1)]] = ()
-    """Text that ends a completion, as the end token does. The first closes each candidate, in that token's place."""
     temperature: PositiveFloat = 1.0
     """Divides the logits, in sampling and in scoring alike."""
     top_k: NonNegativeInt = 0

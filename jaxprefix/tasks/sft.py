@@ -1,5 +1,6 @@
 """Supervised fine-tuning on text, on prompts with completions, and on conversations."""
 
+import functools
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,7 +41,8 @@ class SFT(LanguageTask):
     Config: type[RunConfig] = SFTConfig
 
     def __init__(self, config: SFTConfig, model_files: Path | None) -> None:
-        train, held_out = load_examples(config.data, optional=DEMONSTRATION_COLUMNS, reshape=as_demonstration)
+        reshape = functools.partial(as_demonstration, templated=bool(config.data.answer))
+        train, held_out = load_examples(config.data, optional=DEMONSTRATION_COLUMNS, reshape=reshape)
         super().__init__(config, model_files, train + held_out)
         self._config = config
         (self._train, counts), (self._eval, more) = (
@@ -77,8 +79,9 @@ class SFT(LanguageTask):
             return [Marked.of(ids[:1], ids[1:])]
         if completion is None:
             # Few-shot examples stand before the row's own turns, and are not learned.
-            own = [message for message in columns.get("messages") or () if message["role"] != "system"]
-            sequences = encode_conversation(tokenizer, prompt, len(prompt) - len(own), place, **options)  # type: ignore[arg-type]
+            messages, own = as_messages(prompt, "user"), columns.get("messages") or [{"role": "user"}]
+            first = len(messages) - len(own) + (own[0]["role"] == "system")
+            sequences = encode_conversation(tokenizer, messages, first, place, **options)
         elif isinstance(prompt, str) and isinstance(completion, str):
             sequences = [encode_answer(tokenizer, prompt, completion, place)]
         else:

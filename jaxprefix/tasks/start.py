@@ -34,7 +34,7 @@ class StartingPoint:
             return cls(config, read_module(saved, Decoder), Tokenizer.load(saved))
         wanted, template = config.model, config.chat_template_path and _read_template(config.chat_template_path)
         if wanted.source:
-            module, tokenizer = read_module(folder := model_files(wanted.source), Decoder), Tokenizer.load(folder)
+            module, tokenizer = read_module(model_files(wanted.source), Decoder), Tokenizer.load(wanted.source)
             if wanted.depth:
                 module = build_module(resized(json.loads(module.arch.hf_config), wanted.depth))
         else:
@@ -66,8 +66,9 @@ class StartingPoint:
 
     def save(self, run: RunFolder, model: Model) -> None:
         source = self.config.model.source
-        # PEFT can load an adapter on a hub id or a Hugging Face folder, but not on a run or on another adapter.
-        is_base = source and self.config.use_peft and not RunFolder(Path(source).expanduser()).steps()
+        # An exported adapter names its source as its base, if that is a plain model and the run uses it as it is.
+        is_changed = self.config.model.depth or self.config.chat_template_path or not self.config.use_peft
+        is_base = source and not is_changed and not RunFolder(Path(source).expanduser()).steps()
         run.write_model_files(model, source if is_base else None)
         self.tokenizer.save(run.model_files)
         if source:
@@ -77,4 +78,4 @@ class StartingPoint:
 def _read_template(source: str) -> str:
     if Path(source).expanduser().is_file() or Path(source).suffix in (".jinja", ".j2"):
         return read_text(source, max_bytes=2**20)
-    return Tokenizer.load(model_files(source)).template(f"chat_template_path={source}")
+    return Tokenizer.load(source).template(f"chat_template_path={source}")

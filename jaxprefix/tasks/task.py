@@ -1,5 +1,6 @@
 """What the training loop asks of a task, and the config keys that all tasks share."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -52,6 +53,13 @@ class RunConfig(Section):
     """Added to Adam's denominator."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this L2 norm; 0 does not clip."""
+
+    def steps(self, steps_per_epoch: float) -> int:
+        return math.ceil(self.num_train_epochs * steps_per_epoch) if self.max_steps is None else self.max_steps
+
+    def decays(self, name: str) -> bool:
+        """Whether weight decay acts on the parameter of this name."""
+        return not name.endswith(("bias", "scale"))
 
 
 class Report(NamedTuple):

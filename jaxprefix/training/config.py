@@ -42,7 +42,10 @@ def check_resumable(config: RunConfig, saved: Mapping[str, Any]) -> None:
     """Refuse to continue a run under settings that would make it another one."""
     # Parsing gives a key that is newer than the checkpoint its default.
     was, now = (flatten(c.model_dump(mode="json")) for c in (load_config(saved), config))
-    changed = [key for key in was | now if key not in _FREE_ON_RESUME and was.get(key) != now.get(key)]
+    free = set(_FREE_ON_RESUME)
+    if now.get("data.hold_out") and None in (was["data.eval"], now["data.eval"]):
+        free.remove("data.eval")  # It decides whether the last rows are trained on.
+    changed = [key for key in was | now if key not in free and was.get(key) != now.get(key)]
     if changed:
         listed = "".join(f"\n  {key}: was {was.get(key)!r}, is now {now.get(key)!r}" for key in changed)
         raise InputError(

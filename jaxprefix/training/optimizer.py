@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PyTree
 
+from jaxprefix.binding import leaf_names
 from jaxprefix.numerics import reduce_sum_square
 from jaxprefix.tasks import RunConfig
 
@@ -37,7 +38,7 @@ def build_optimizer(config: RunConfig, schedule: optax.Schedule) -> optax.Gradie
         return optax.tree.scale(scale, grads) if config.max_grad_norm else grads
 
     def decayed(params: PyTree) -> PyTree:
-        return jax.tree.map_with_path(lambda path, _: not path[-1].key.endswith(("bias", "scale")), params)
+        return jax.tree.unflatten(jax.tree.structure(params), map(config.decays, leaf_names(params)))
 
     return optax.chain(
         optax.stateless(clipped),

@@ -1,9 +1,11 @@
 """Shared-prefix gradients and scores against the dense path and against torch, in float32."""
 
 import argparse
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import jax
 import numpy as np
@@ -14,7 +16,6 @@ from timing import median_seconds, print_table, scratch_bytes
 
 import jaxprefix as jp
 from jaxprefix.binding import Stamp
-from jaxprefix.checkpoints import model_files
 from jaxprefix.data import Example, Tokenizer, load_examples, read_choices
 from jaxprefix.programs import pad_rows
 from jaxprefix.tasks.candidates import CandidateCompiler, ScoredCandidates
@@ -33,6 +34,9 @@ def load_peer(source: str) -> torch.nn.Module:
 
 def gradient(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
     tokens, cotangent = group(model.module.arch.vocab_size, prompt=512, completions=8, length=32)
+    # Natural text, from Python's own manual. The completions' first tokens stay distinct.
+    text = Tokenizer.load(arguments.model).encode(" ".join(topics["execmodel"].split()), "")
+    tokens[:, :512], tokens[:, 513:] = text[:512], np.reshape(text[512 : 512 + 8 * 31], (8, 31))
     peer, ids, results = load_peer(arguments.model), torch.tensor(tokens), {}
 
     def cached() -> None:
@@ -47,6 +51,7 @@ def gradient(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
     whole_rows = dense(model, tokens, cotangent)
     contenders = {"shared": lambda: shared(model, tokens, cotangent), "dense": whole_rows, "torch": cached}
     seconds = median_seconds(contenders, arguments.repeats, results)
+    print(f"Seconds: {seconds}", file=sys.stderr)
     assert_close(results["shared"], results["dense"], 2e-5)
     theirs = {name: parameter.grad.numpy() for name, parameter in peer.named_parameters()}
     assert_close(jp.to_hf_tensors(model, results["shared"]), theirs, 2e-4)
@@ -55,7 +60,7 @@ def gradient(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
     scratch = scratch_bytes(jax.jit(lambda model: shared(model, tokens, cotangent)), model)
     stamp = Stamp.of(model)
     check = median_seconds({"check": lambda: stamp.check(Stamp.of(model), "program")})["check"]
-    print(f"\nThat gradient's scratch memory is {scratch / 1e6:.0f} MB. A binding check takes {check:.3f} s.\n")
+    yield f"Its scratch memory is {scratch / 1e6:.0f} MB; one binding check", "", f"{check:.3f}", "", ""
 
 
 def unshared(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
@@ -73,7 +78,7 @@ def banking_examples(folder: Path) -> list[Example]:
 
 def banking(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
     """The untrained model's samples, which are the most varied of a run; none is left out for having no advantage."""
-    config, tokenizer = load_config("banking77_grpo"), Tokenizer.load(model_files(arguments.model))
+    config, tokenizer = load_config("banking77_grpo"), Tokenizer.load(arguments.model)
     count, size = config.rows_per_step, config.num_generations
     examples = np.random.default_rng(0).permutation(np.array([e.prompt for e in banking_examples(arguments.banking77)]))
     prompts = [tokenizer.encode_prompt(str(prompt), "") for prompt in examples[: count // size]]
@@ -98,7 +103,7 @@ def banking(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
 
 def labels(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
     texts = [name.replace("_", " ") for name in read_choices(arguments.banking77 / "categories.json")]
-    compiler = CandidateCompiler(model.module.arch, Tokenizer.load(model_files(arguments.model)), ["\n"], " ")
+    compiler = CandidateCompiler(model.module.arch, Tokenizer.load(arguments.model), ["\n"], " ")
     question, peer, results = compiler(banking_examples(arguments.banking77)[0], texts), load_peer(arguments.model), {}
     ours = median_seconds({"ours": lambda: ScoredCandidates(model, [question]).totals[0]}, arguments.repeats, results)
 
@@ -126,5 +131,5 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=2)
     arguments = parser.parse_args()
     model = jp.load_pretrained(arguments.model)
-    rows = [row for name in arguments.names for row in benchmarks[name](model, arguments)]
+    rows = (row for name in arguments.names for row in benchmarks[name](model, arguments))
     print_table(["Work", "Against", "Ours, s", "Theirs, s", "Speed-up"], rows)

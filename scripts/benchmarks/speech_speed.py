@@ -1,6 +1,7 @@
 """wav2vec2 against transformers on real speech, and word times against a reference and over a long recording."""
 
 import argparse
+import itertools
 import json
 import resource
 import subprocess
@@ -42,7 +43,15 @@ def transcription(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
     results: dict = {}
     seconds = median_seconds({"ours": ours, "theirs": theirs}, arguments.repeats, results)
     pairs = list(zip(results["ours"], results["theirs"], strict=True))
-    yield "Largest difference in a log-probability", f"{max(np.abs(a[0] - b[0]).max() for a, b in pairs):.1e}"
+    peer.double()
+    with torch.inference_mode():
+        inputs = (processor(r.samples(RATE), sampling_rate=RATE, return_tensors="pt").input_values for r in recordings)
+        exact = [peer(x.double()).logits[0].log_softmax(-1).numpy() for x in inputs]
+    scores = {name: np.concatenate([x for x, _ in rows]) for name, rows in results.items()} | {
+        "float64": np.concatenate(exact)
+    }
+    for a, b in itertools.combinations(scores, 2):
+        yield f"Largest difference in a log-probability, {a} and {b}", f"{np.abs(scores[a] - scores[b]).max():.1e}"
     yield "Equal transcripts", f"{sum(a[1] == b[1] for a, b in pairs)} of {len(pairs)}"
     yield (
         "Seconds: ours, transformers', speed-up",
@@ -94,6 +103,6 @@ if __name__ == "__main__":
     parser.add_argument("clips", type=Path, help="The folder of librivox.jsonl, its word times and ljspeech.jsonl.")
     parser.add_argument("--model", default="facebook/wav2vec2-base-960h")
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
     print_table(["Measure", "Result"], benchmarks[arguments.name](arguments))

@@ -61,3 +61,8 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         file.truncate(2**30 + 1)
     with pytest.raises(InputError, match="the limit is 1,073,741,824"):
         read_rows(tmp_path / "big.jsonl", [])
+
+
+def test_only_quotes_keep_the_spaces_around_a_field(tmp_path):
+    rows = read(tmp_path, "a.csv", 'text,category\n"Say ""a"":\n", " b "\n c , d \n')
+    assert [list(row.columns.values()) for row in rows] == [['Say "a":\n', " b "], ["c", "d"]]

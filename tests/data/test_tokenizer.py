@@ -1,9 +1,12 @@
+import jax
 import pytest
 import tokenizers
 import transformers
 
+import jaxprefix as jp
 from jaxprefix import InputError
 from jaxprefix.data import Tokenizer
+from tests.tiny import tiny_model
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}{{ ':' if add_generation_prompt }}"
 
@@ -54,3 +57,11 @@ def test_a_chat_without_a_template_names_its_row():
 def test_half_a_character_names_its_row():
     with pytest.raises(InputError, match=r"f:3: .*\\ud83d"):
         tokenizer().encode_prompt("hi\ud83d", "f:3")
+
+
+def test_an_adapters_own_template_and_its_bases_end_tokens_are_used(tmp_path):
+    jp.save_pretrained(base := tiny_model(eos_token_id=[1, 5]), tmp_path / "base")
+    jp.save_adapter(jp.add_lora(jax.random.key(0), base), tmp_path / "adapter", tmp_path / "base")
+    tokenizer().save(tmp_path / "adapter")
+    loaded = Tokenizer.load(tmp_path / "adapter")
+    assert (loaded.template(""), loaded.stop_tokens([])) == (TEMPLATE, {1, 5})

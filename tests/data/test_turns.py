@@ -81,8 +81,9 @@ def test_an_implicit_text_prompt_ends_at_a_word():
 def test_json_parquet_lists_and_datasets_give_the_same_examples(tmp_path):
     import pyarrow.parquet
 
-    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
-    rows = [{"messages": chat("a", "b")}, {"messages": [*chat("c"), call]}]
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]}
+    other = call | {"tool_calls": [{"function": {"name": "g", "arguments": {"b": 2}}}]}
+    rows = [{"messages": chat("a", "b")}, {"messages": [*chat("c"), call, other]}]
     (tmp_path / "rows.json").write_text(json.dumps(rows, indent=2))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
 

@@ -67,6 +67,24 @@ def test_alignment_gives_back_the_users_words_with_their_frames():
     assert words[0].confidence == 0.9
 
 
+def test_a_lexicons_whole_words_stay_whole_and_an_arpa_models_noise_is_left_out(tmp_path, caplog):
+    (tmp_path / "lexicon.txt").write_text("UH-HUH A H\n[noise] N\nnoise N O\n")
+    units = Units.new([], read_lexicon(tmp_path / "lexicon.txt"), states_per_token=1)
+    assert units.words("Uh-huh, [noise] noise-free") == ["uh-huh", "[noise]", "noise", "free"]
+    unigrams = "".join(f"-1 {word}\n" for word in ("<s>", "</s>", "noise", "uh-huh", "<SPOKEN_NOISE>"))
+    (tmp_path / "a.arpa").write_text(f"\\data\\\nngram 1=5\n\\1-grams:\n{unigrams}\\end\\\n")
+    recognizer = Recognizer(MODULE, units).decoding(Decoding(arpa=tmp_path / "a.arpa"))
+    assert recognizer.transcribe(scores("AH|NO", units)) == "uh-huh noise"
+    assert "Leaving out 1 of 3 words" in caplog.text
+
+
+def test_words_never_overlap_whatever_the_offset():
+    units = Units.new(["abc"], None, states_per_token=1)
+    for offset in np.arange(0.0005, 0.2, 0.007).tolist():
+        words = Recognizer(MODULE, units).align(row("a b c", offset=offset), scores("aaabbccc", units))
+        assert [round(word.start + word.duration, 3) for word in words[:-1]] == [word.start for word in words[1:]]
+
+
 def test_alignment_picks_a_pronunciation_and_skips_silence():
     units = Units.new([], {"the": [("D", "A"), ("D", "I")], "eye": [("A", "I")]}, states_per_token=1)
     words = Recognizer(MODULE, units).align(row("The eye"), scores("||DDII|||AAI", units))

@@ -11,7 +11,7 @@ import tgt
 import jaxprefix as jp
 from jaxprefix import automata
 from tests.runs import read_lines, task_of, write_rows
-from tests.speech.tones import LETTER, PAUSE, RATE, say, speech_config
+from tests.speech.tones import LETTER, PAUSE, RATE, manifest, say, speech_config
 
 
 @pytest.fixture(scope="module")
@@ -65,35 +65,51 @@ def test_a_denominator_from_a_file_gives_the_loss_of_the_estimated_one(tmp_path)
     assert read.gradients(model, 0)[1].metrics == pytest.approx(estimated.gradients(model, 0)[1].metrics, rel=1e-5)
 
 
+def test_a_denominator_that_says_no_transcript_is_refused(tmp_path, caplog):
+    (tmp_path / "den.txt").write_text("0 0 1 0\n0\n")
+    with pytest.raises(jp.InputError, match="none of the 8 rows"):
+        task_of(speech_config(tmp_path, "lfmmi", denominator=tmp_path / "den.txt"))
+    assert "den.txt has no path for the transcript" in caplog.text
+
+
+def test_training_on_from_a_run_decodes_the_new_words(run, tmp_path):
+    (tmp_path / "lexicon.txt").write_text("cab c a b\n")
+    data = {"train": manifest(tmp_path, ["cab"], "new")}
+    task = task_of(speech_config(tmp_path, "hmm", model={"source": run}, data=data, lexicon=tmp_path / "lexicon.txt"))
+    assert list(task._recognizer.grammar.words.values()) == ["cab"]
+
+
 def test_transcribe_repeats_the_evaluation_and_goes_on_past_a_bad_row(run, command):
     assert command("checkpoint", "export", run, run.parent / "export")[0] == 0
     rows = read_lines(run.parent / "held out.jsonl")
-    manifest = write_rows(run.parent / "mixed.jsonl", [rows[0], {"audio_filepath": "none.wav"}, rows[1]])
+    rows_file = write_rows(
+        run.parent / "mixed.jsonl", [rows[0], {"audio_filepath": "none.wav"}, {"text": "ab"}, rows[1]]
+    )
     wanted = [{name: row[name] for name in ("audio_filepath", "text")} for row in read_lines(run / "predictions.jsonl")]
     for model in (run, run.parent / "export"):
-        status, results, errors = command("transcribe", model, manifest)
+        status, results, errors = command("transcribe", model, rows_file)
         assert (status, results) == (1, wanted)
         assert "mixed.jsonl:2: there is no file" in errors
-        assert "1 of the 3 rows failed" in errors
+        assert "mixed.jsonl:3: the row has no audio_filepath.\nerror: 2 of the 4 rows failed" in errors
 
 
 def test_align_writes_times_that_a_praat_reader_opens(run, command, tmp_path, capsys):
-    soundfile.write(tmp_path / "my clip.wav", say("ab bca"), RATE)
-    manifest = write_rows(tmp_path / "rows.jsonl", [{"audio_filepath": "my clip.wav", "text": '"Ab," (bca)'}])
-    status, (result,), _ = command("align", run, manifest, "--format", "TextGrid", "--plot", "--output-dir", tmp_path)
+    soundfile.write(tmp_path / "my clip.wav", say("ab ca"), RATE)
+    rows_file = write_rows(tmp_path / "rows.jsonl", [{"audio_filepath": "my clip.wav", "text": '"Ab," (ca)'}])
+    status, (result,), _ = command("align", run, rows_file, "--format", "TextGrid", "--plot", "--output-dir", tmp_path)
     starts = [word["start"] for word in result["words"]]
     assert status == 0
     np.testing.assert_allclose(starts, [PAUSE, 2 * PAUSE + 2 * LETTER], atol=0.081)
     tier = tgt.read_textgrid(str(tmp_path / "1_my clip.TextGrid")).get_tier_by_name("words")
     assert [(x.text.replace('""', '"'), x.start_time) for x in tier] == list(
-        zip(['"Ab,"', "(bca)"], starts, strict=True)
+        zip(['"Ab,"', "(ca)"], starts, strict=True)
     )
     assert Path(tmp_path / "1_my clip.png").read_bytes().startswith(b"\x89PNG")
 
-    _, lines, _ = command("align", run, manifest, "--format", "ctm", parse=str.split)
+    _, lines, _ = command("align", run, rows_file, "--format", "ctm", parse=str.split)
     assert [(line[0], float(line[2]), line[4]) for line in lines] == [
         ("my_clip", starts[0], '"Ab,"'),
-        ("my_clip", starts[1], "(bca)"),
+        ("my_clip", starts[1], "(ca)"),
     ]
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxprefix as jp
+from jaxprefix.checkpoints import RunFolder
 from jaxprefix.data.speech.audio import read_manifest
 from tests.runs import task_of
 from tests.speech.tones import manifest
@@ -39,6 +40,7 @@ def test_a_padded_batch_matches_transformers_on_each_recording_alone(layout, tmp
         parameter.data += 0.2 * torch.randn_like(parameter)
     peer.save_pretrained(tmp_path / "peer")
     (tmp_path / "peer/vocab.json").write_text(json.dumps(TOKENS))
+    transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True).save_pretrained(tmp_path / "peer")
     texts = ["ab", "Bca, ab!"]
     keys = {"model": {"source": str(tmp_path / "peer")}, "per_device_train_batch_size": 3, "num_masks": 0}
     task = task_of({"task": "ctc", "output_dir": "unused", "data": {"train": manifest(tmp_path, texts)}, **keys})
@@ -58,7 +60,9 @@ def test_a_padded_batch_matches_transformers_on_each_recording_alone(layout, tmp
     }
     assert relative_error(jp.to_hf_tensors(model, grads.params), wanted) < 2e-4
 
-    jp.save_pretrained(model, tmp_path / "export", tokenizer_from=tmp_path / "peer")
+    task.save_model_files(RunFolder(tmp_path / "run"), model)
+    jp.save_pretrained(model, tmp_path / "export", tokenizer_from=tmp_path / "run/model")
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "export").feature_extractor.return_attention_mask
     exported = transformers.AutoModelForCTC.from_pretrained(tmp_path / "export")
     np.testing.assert_allclose(exported(inputs).logits.detach(), result.logits.detach(), atol=1e-6)
     np.testing.assert_allclose(

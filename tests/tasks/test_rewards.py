@@ -42,8 +42,8 @@ def test_every_gsm8k_solution_earns_its_own_answer(shared_data):
 
 
 def test_exact_match_reads_text_and_chats():
-    completions = [" a b\n", [{"role": "assistant", "content": "7"}], "a bc", "a"]
-    assert exact_match(completions, ["a b", 7, "a b", None]) == [1, 1, 0, None]
+    completions = [" a b\n", [{"role": "assistant", "content": "7"}], "a bc", "a", "NYC"]
+    assert exact_match(completions, ["a b", 7, "a b", None, ["New York", "NYC"]]) == [1, 1, 0, None, 1]
 
 
 def test_a_function_gets_what_trl_passes():

@@ -76,3 +76,26 @@ def test_label_smoothing_mixes_in_the_flipped_label():
         np.float32([[-1, -5]]), np.float32([[-2, -2]]), np.ones((1, 2))
     )
     assert loss == pytest.approx(0.8 * math.log1p(math.exp(-2)) + 0.2 * math.log1p(math.exp(2)))
+
+
+def learned_text(chat_model, row, **data):
+    task = task_of(config_for("sft", chat_model, [row]) | {f"data.{key}": value for key, value in data.items()})
+    return "".join(task._tokenizer.decode(ids[scored].tolist()) for ids, scored in task._train[0])
+
+
+def test_an_answer_column_is_learned_only_for_want_of_another_or_by_template(chat_model):
+    row = {"prompt": "2+2?", "completion": " It is four", "answer": "4"}
+    assert learned_text(chat_model, row) == " It is four"
+    assert learned_text(chat_model, row, answer="{{ answer }}!") == "4!"
+    assert learned_text(chat_model, row | {"completion": math.nan}) == "4"
+    assert learned_text(chat_model, {"messages": chat("2+2?", "four"), "answer": "4"}) == "four"
+
+
+def test_later_system_messages_hide_no_turn(chat_model):
+    messages = [m for text in "abc" for m in ({"role": "system", "content": "s"}, *chat("q", text))]
+    assert learned_text(chat_model, {"messages": messages}, instruction="Be brief.") == "abc"
+
+
+def test_tools_that_the_template_would_drop_are_refused(chat_model):
+    with pytest.raises(jp.InputError, match="row 1: the chat has tools"):
+        learned_text(chat_model, {"messages": chat("q", "a"), "tools": '[{"name": "f"}]'})

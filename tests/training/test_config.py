@@ -1,7 +1,7 @@
 import pytest
 
 from jaxprefix import InputError
-from jaxprefix.training.config import bundled_configs, load_config
+from jaxprefix.training.config import bundled_configs, check_resumable, load_config
 
 YAML = "model:\n  family: llama\ndata:\n  train: rows.csv\nreward_funcs: exact_match\nlearning_rate: 1e-5\n"
 
@@ -52,3 +52,9 @@ def test_a_mistake_is_named_with_its_place(more, overrides, message, tmp_path):
 def test_a_mistyped_bundled_name_gets_a_suggestion():
     with pytest.raises(InputError, match="Did you mean 'quickstart'"):
         load_config("quikstart")
+
+
+def test_a_resume_may_not_start_to_train_on_the_held_out_rows():
+    saved = load_config("chat_sft").model_dump(mode="json")
+    with pytest.raises(InputError, match=r"data.eval: was None"):
+        check_resumable(load_config("chat_sft", ["data.eval=more.jsonl"]), saved)

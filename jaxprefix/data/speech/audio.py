@@ -22,7 +22,9 @@ _BLOCK = 2**20  # Samples read at a time, so that many channels take no more mem
 
 def read_manifest(path: str | Path) -> list["Recording"]:
     """Read rows of `audio_filepath`, relative to the manifest, and optionally `text`, `offset` and `duration`."""
-    rows = read_rows(path, ["audio_filepath"], ["text", "offset", "duration"])
+    rows = read_rows(path, [], ["audio_filepath", "text", "offset", "duration"])
+    if not any("audio_filepath" in row.columns for row in rows):
+        raise InputError(f"{rows[0].place}: there is no column 'audio_filepath' among {list(rows[0].columns)}.")
     return [Recording(row, Path(path).expanduser().parent) for row in rows]
 
 
@@ -38,7 +40,9 @@ class Recording(NamedTuple):
 
     @property
     def name(self) -> str:
-        return str(self.row.columns["audio_filepath"])
+        if not (name := self.row.columns.get("audio_filepath")):
+            raise InputError(f"{self.place}: the row has no audio_filepath.")
+        return str(name)
 
     @property
     def text(self) -> str:
@@ -72,6 +76,8 @@ class Recording(NamedTuple):
         soundfile, path = speech_library("soundfile"), self.folder / Path(self.name).expanduser()
         if not path.is_file():
             raise InputError(f"{self.place}: there is no file {path}.")
+        if path.suffix.lower() == ".raw":
+            raise UnsupportedError(f"{self.place}: {self.name} has no header to give its rate. Convert it to WAV.")
         try:
             with soundfile.SoundFile(path) as file:
                 start, duration = round(self.offset * file.samplerate), self._seconds("duration")
@@ -114,5 +120,7 @@ def model_inputs(samples: Float[np.ndarray, " N"], arch: Acoustics, normalize: b
             banks.accept_waveform(arch.sampling_rate, (samples[start : start + _BLOCK] * 2**15).tolist())
         banks.input_finished()
         # Below the noise of 16-bit sound, all is silence.
-        inputs = np.array([*map(banks.get_frame, range(banks.num_frames_ready))], np.float32).reshape(-1, banks.dim).clip(0)
+        inputs = (
+            np.array([*map(banks.get_frame, range(banks.num_frames_ready))], np.float32).reshape(-1, banks.dim).clip(0)
+        )
     return (inputs - inputs.mean()) / np.sqrt(inputs.var() + 1e-7) if normalize and inputs.size else inputs

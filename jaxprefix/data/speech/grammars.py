@@ -2,18 +2,23 @@
 
 import collections
 import itertools
+import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from jaxprefix import automata
 from jaxprefix.automata import Automaton
 from jaxprefix.automata.arpa import read_vocabulary
-from jaxprefix.data.speech.units import Units, plain_words
+from jaxprefix.data.speech.units import Units
 from jaxprefix.errors import InputError
 
 __all__ = ["Grammar"]
+
+logger = logging.getLogger(__name__)
 
 _GRAPH, _WORDS = "grammar.fst.txt", "grammar.words.txt"
 
@@ -40,19 +45,26 @@ class Grammar(NamedTuple):
 
     @classmethod
     def of_arpa(cls, units: Units, path: str | Path, lm_weight: float) -> Self:
-        words = read_vocabulary(path)
+        """A model's sentences, less those with a word that `units` cannot say, such as a marker for noise."""
+        words, faults = read_vocabulary(path), {}
         model = automata.read_arpa(path, {word: n for n, word in enumerate(words)})
-        return cls._spell(units, model, words, str(path), lm_weight)
+        for number, word in enumerate(words):
+            try:
+                _parts(units, word, str(path))
+            except InputError as error:
+                faults[number] = error
+        if len(faults) * 2 > len(words):
+            raise InputError(f"{next(iter(faults.values()))} So it is for {len(faults)} of the {len(words)} words.")
+        if faults:
+            logger.warning("Leaving out %d of %d words, as in %s", len(faults), len(words), next(iter(faults.values())))
+        sayable = model.replace(weights=np.where(np.isin(model.labels, list(faults)), -np.inf, model.weights))
+        return cls._spell(units, sayable, words, str(path), lm_weight)
 
     @classmethod
     def read(cls, units: Units, graph_file: str | Path, words_file: str | Path) -> Self:
         """Read OpenFst text with numbers for labels, and the symbol table of its outputs."""
         words = {number: word for word, number in automata.read_symbols(words_file).items()}
-        graph = automata.read_openfst(graph_file)
-        if (largest := graph.labels.max()) >= units.columns:
-            raise InputError(
-                f"{graph_file}: the input label {largest + 1} is past the model's {units.columns} columns."
-            )
+        graph = units.read_graph(graph_file)
         for output in sorted(set(graph.outputs.tolist()) - {0, *words}):
             raise InputError(f"{graph_file}: the output label {output} is not in {words_file}.")
         return cls(graph, words)
@@ -80,13 +92,18 @@ class Grammar(NamedTuple):
         fresh = itertools.count(model.num_states)
         arcs: list[tuple] = [(state, state, units.tokens[units.delimiter]) for state in range(model.num_states)]
         for (word, target), group in entering.items():
-            if not (parts := [units.spellings(part, place) for part in plain_words(words[word])]):
-                raise InputError(f"{place}: {words[word]!r} has nothing to pronounce.")
             between = [units.tokens[units.delimiter]] if units.spells else []
-            for way in itertools.product(*parts):
+            for way in itertools.product(*_parts(units, words[word], place)):
                 first, *rest = [token for part in way for token in (*between, *part)][len(between) :]
                 states = [*itertools.islice(fresh, len(rest)), target]
                 arcs += [(arc.source, states[0], first, lm_weight * arc.weight, word + 1) for arc in group]
                 arcs += zip(states, states[1:], rest, strict=False)
         tokens = Automaton.from_arcs(arcs, initial, {state: lm_weight * weight for state, weight in final.items()})
         return cls(units.over_frames(tokens), dict(enumerate(words, start=1)))
+
+
+def _parts(units: Units, word: str, place: str) -> list[list[list[int]]]:
+    """The spellings of each part of a word; one with a dash may have several."""
+    if parts := [units.spellings(part, place) for part in units.words(word)]:
+        return parts
+    raise InputError(f"{place}: {word!r} has nothing to pronounce.")

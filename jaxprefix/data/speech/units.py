@@ -26,21 +26,25 @@ def plain_words(text: str) -> list[str]:
 
     def plain(character: str) -> str:
         kind = unicodedata.category(character)
-        if character in "'\N{RIGHT SINGLE QUOTATION MARK}":
+        if character == "'":
             return "'"
         if kind == "Pd" or character == "/":
             return " "
         return "" if (kind.startswith("P") and character not in _SPOKEN) or kind == "Cf" else character
 
-    words = "".join(map(plain, unicodedata.normalize("NFC", text).lower())).split()
+    words = "".join(map(plain, _folded(text))).split()
     return [word.strip("'") for word in words if word.strip("'")]
 
 
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+
+
 def read_lexicon(path: str | Path) -> Lexicon:
-    """Read a lexicon, with its words as `plain_words` gives them. Entries such as `<SIL>` or `ill-bred` stay apart."""
+    """Read a lexicon, with its words in lower case."""
     lexicon: Lexicon = {}
     for word, spellings in automata.read_lexicon(path).items():
-        known = lexicon.setdefault(" ".join(plain_words(word)) or word, [])
+        known = lexicon.setdefault(_folded(word), [])
         known += [spelling for spelling in spellings if spelling not in known]
     return lexicon
 
@@ -88,7 +92,7 @@ class Units:
 
     def save(self, folder: Path) -> None:
         write_json(self.tokens, folder / _VOCABULARY)
-        write_json({"pad_token": self.blank, "word_delimiter_token": self.delimiter}, folder / _TOKENIZER)
+        write_json({"pad_token": self.blank, "word_delimiter_token": self.delimiter}, folder / _TOKENIZER, update=True)
         write_json({"states_per_token": self.states_per_token, "lexicon": self.lexicon}, folder / _OWN)
 
     @property
@@ -100,8 +104,16 @@ class Units:
         """Whether the tokens are CTC's letters, so that any path through them is a text."""
         return self.blank is not None and self.lexicon is None
 
+    def words(self, text: str) -> list[str]:
+        """The `plain_words` of `text`, but one that the lexicon has whole, such as `uh-huh` or `[noise]`, stays."""
+        words = []
+        for written in _folded(text).split():
+            listed = [word for word in (written, written.strip('",.;:?!()')) if word in (self.lexicon or ())]
+            words += listed[:1] or plain_words(written)
+        return words
+
     def spellings(self, word: str, place: str) -> list[list[int]]:
-        """The token ids of each way to say one of `plain_words`."""
+        """The token ids of each way to say one of `words`."""
         if self.lexicon is not None:
             if word not in self.lexicon:
                 raise InputError(f"{place}: the word {word!r} is not in the lexicon.")
@@ -130,6 +142,13 @@ class Units:
             tokens = self.spelled(words, place)
             return len(tokens) + sum(a == b for a, b in itertools.pairwise(tokens))
         return self.states_per_token * sum(min(map(len, self.spellings(word, place))) for word in words)
+
+    def read_graph(self, path: str | Path) -> Automaton:
+        """Read OpenFst text whose input labels are this model's columns."""
+        graph = automata.read_openfst(path)
+        if (largest := graph.labels.max()) >= self.columns:
+            raise InputError(f"{path}: the input label {largest + 1} is past the model's {self.columns} columns.")
+        return graph
 
     def over_frames(self, graph: Automaton) -> Automaton:
         if self.blank is None:

@@ -105,6 +105,7 @@ def build(config: dict[str, Any]) -> Decoder:
         raise InputError(f"n_layers_in_prelude and n_layers_in_coda must be whole numbers, got {sides}.")
     shared = {name: config[own] for name, own, _ in _KEYS} | {
         "vocab_size": config.get("padded_vocab_size") or config["vocab_size"],
+        "rope_scaling": config.get("rope_scaling"),
         "initializer_range": math.sqrt(0.4 / positive(config, "n_embd")),
     }
     arch = Architecture.from_config(

@@ -7,7 +7,7 @@ from jaxprefix.models.decoder import Decoder
 
 # The makers' code has these switches too; all are off in the published models.
 _OFF = (
-    *("attention_bias", "mlp_bias", "qk_layernorm", "rope_scaling", "enable_double_loop_split", "loop_share_kv"),
+    *("attention_bias", "mlp_bias", "qk_layernorm", "enable_double_loop_split", "loop_share_kv"),
     *("enable_hyper_connection", "enable_mhc", "enable_depth_attention", "emb_neighbor_num", "emb_split_num"),
     *("ngram_vocab_size_ratio", "insert_ngram_layer_idx", "ngram_insert_all_layers"),
 )

@@ -46,7 +46,7 @@ class Ouro(Decoder):
 
 def build(config: dict[str, Any]) -> Decoder:
     config = {"max_position_embeddings": 32_768, "total_ut_steps": 4, **config}
-    refuse_unless(config, rope_scaling=(), use_sliding_window=(False,), attention_bias=(False,), mlp_bias=(False,))
+    refuse_unless(config, use_sliding_window=(False,), attention_bias=(False,), mlp_bias=(False,))
     if "sliding_attention" in (config.get("layer_types") or ()):
         raise UnsupportedError("sliding_attention in layer_types is not implemented for Ouro.")
     threshold = config.get("early_exit_threshold")

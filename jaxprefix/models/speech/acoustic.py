@@ -1,4 +1,4 @@
-"""What all acoustic models offer, and the convolution that they share."""
+"""What all acoustic models offer."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-__all__ = ["AcousticModel", "Acoustics", "frame_mask", "windows"]
+__all__ = ["AcousticModel", "Acoustics", "frame_mask"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +69,3 @@ class AcousticModel(nn.Module):
 
 def frame_mask(x: Float[Array, "B T C"], lengths: Int[Array, " B"]) -> Bool[Array, "B T 1"]:
     return (jnp.arange(x.shape[1])[None] < lengths[:, None])[..., None]
-
-
-def windows(x: Float[Array, "B T C"], size: int, stride: int = 1, dilation: int = 1) -> Float[Array, "B T2 size*C"]:
-    """Lay each whole window's frames side by side, which makes a convolution one matrix product."""
-    span = (x.shape[1] - (size - 1) * dilation - 1) // stride * stride + 1
-    return jnp.concatenate([x[:, tap * dilation : tap * dilation + span : stride] for tap in range(size)], axis=-1)

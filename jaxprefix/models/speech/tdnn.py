@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxprefix.models.architecture import positive
-from jaxprefix.models.speech.acoustic import AcousticModel, Acoustics, frame_mask, windows
+from jaxprefix.models.speech.acoustic import AcousticModel, Acoustics, frame_mask
 
 _DILATIONS = (1, 2, 4, 8)
 
@@ -22,7 +22,7 @@ class TDNN(AcousticModel):
         def convolve(x: Array, lengths: Array, name: str, size: int, stride: int = 1, dilation: int = 1) -> Array:
             reach = size // 2 * dilation
             padded = jnp.pad(jnp.where(frame_mask(x, lengths), x, 0), ((0, 0), (reach, reach), (0, 0)))
-            return nn.relu(nn.Dense(self.hidden_size, name=name)(windows(padded, size, stride, dilation)))
+            return nn.relu(nn.Dense(self.hidden_size, name=name)(_windows(padded, size, stride, dilation)))
 
         x = convolve(inputs, lengths, "stem", size=5, stride=self.arch.hop)
         for layer in range(self.num_hidden_layers):
@@ -34,6 +34,12 @@ class TDNN(AcousticModel):
     @nn.nowrap
     def frames(self, lengths: Any) -> Any:
         return (lengths + self.arch.hop - 1) // self.arch.hop
+
+
+def _windows(x: Float[Array, "B T C"], size: int, stride: int = 1, dilation: int = 1) -> Float[Array, "B T2 size*C"]:
+    """Lay each whole window's frames side by side, which makes a convolution one matrix product."""
+    span = (x.shape[1] - (size - 1) * dilation - 1) // stride * stride + 1
+    return jnp.concatenate([x[:, tap * dilation : tap * dilation + span : stride] for tap in range(size)], axis=-1)
 
 
 def build(config: dict[str, Any]) -> AcousticModel:

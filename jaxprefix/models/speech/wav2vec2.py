@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxprefix.models.architecture import positive, refuse_unless
-from jaxprefix.models.speech.acoustic import AcousticModel, Acoustics, frame_mask, windows
+from jaxprefix.models.speech.acoustic import AcousticModel, Acoustics, frame_mask
 
 _gelu = functools.partial(nn.gelu, approximate=False)
 _layer_norm = functools.partial(nn.LayerNorm, use_fast_variance=False)
@@ -90,6 +90,18 @@ class Wav2Vec2(AcousticModel):
         return None if name.endswith("masked_spec_embed") else name
 
 
+def _convolve(
+    x: Array, weight: Float[Array, "out in taps"], stride: int = 1, padding: tuple[int, int] = (0, 0)
+) -> Array:
+    return lax.conv_general_dilated(x, weight, [stride], [padding], dimension_numbers=("NWC", "OIW", "NWC"))
+
+
+def _time_sum(x: Float[Array, "B T C"]) -> Float[Array, "B 1 C"]:
+    """Sum by blocks: one product over all frames loses digits, and XLA's CPU backend is slow at reducing this axis."""
+    blocks = jnp.pad(x, ((0, 0), (0, -x.shape[1] % 256), (0, 0))).reshape(len(x), -1, 256, x.shape[-1])
+    return jnp.einsum("t,bntc->bnc", jnp.ones(256), blocks, precision="highest").sum(axis=1, keepdims=True)
+
+
 class _Conv(nn.Module):
     features: int
     size: int
@@ -99,19 +111,18 @@ class _Conv(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "B T C"]) -> Float[Array, "B T2 features"]:
         weight = self.param("weight", nn.initializers.he_normal(1, 0), (self.features, x.shape[-1], self.size))
-        y = windows(x, self.size, self.stride) @ weight.T.reshape(-1, self.features)
+        y = _convolve(x, weight, self.stride)
         return y + self.param("bias", nn.initializers.zeros, (self.features,))[None, None] if self.bias else y
 
 
 class _TimeNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "B T C"], mask: Bool[Array, "B T 1"]) -> Float[Array, "B T C"]:
-        shares = mask.astype(x.dtype).mT
-        shares /= jnp.maximum(shares.sum(axis=-1, keepdims=True), 1)
-        centred = x - shares @ x
+        shares = mask.astype(x.dtype) / jnp.maximum(mask.sum(axis=1, keepdims=True, dtype=x.dtype), 1)
+        centred = x - _time_sum(shares * x)
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])[None, None]
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])[None, None]
-        return centred * (scale * lax.rsqrt(shares @ centred**2 + 1e-5)) + bias
+        return centred * (scale * lax.rsqrt(_time_sum(shares * centred**2) + 1e-5)) + bias
 
 
 class _Positions(nn.Module):
@@ -126,16 +137,9 @@ class _Positions(nn.Module):
         length = self.param("weight_g", nn.initializers.ones, (1, 1, taps))
         weight = direction * (length * lax.rsqrt((direction**2).sum(axis=(0, 1), keepdims=True)))
 
-        def convolve(group: tuple[Array, Array]) -> Array:
-            return lax.conv_general_dilated(
-                *group, [1], [(taps // 2, (taps - 1) // 2)], None, None, ("NWC", "OIW", "NWC")
-            )
-
-        by_group = (
-            jnp.moveaxis(x.reshape(*x.shape[:2], groups, -1), 2, 0),
-            weight.reshape(groups, -1, *weight.shape[1:]),
-        )
-        y = jnp.moveaxis(lax.map(convolve, by_group), 0, 2).reshape(x.shape)
+        # One by one, since XLA's CPU backend is slow at the gradient of a grouped convolution, and at any in a loop.
+        by_group = zip(jnp.split(x, groups, axis=-1), jnp.split(weight, groups), strict=True)
+        y = jnp.concatenate([_convolve(*group, padding=(taps // 2, (taps - 1) // 2)) for group in by_group], axis=-1)
         return y + self.param("bias", nn.initializers.zeros, (width,))[None, None]
 
 

@@ -31,7 +31,7 @@ def transcribe_file(
     if best_path:
         recognizer = dataclasses.replace(recognizer, grammar=None)
     elif lexicon and not named:
-        words = [word for word in recognizer.units.lexicon or () if " " not in word and word[0].isalnum()]
+        words = [word for word in recognizer.units.lexicon or () if not word.startswith(("<", "[", "!", "+", "#"))]
         loop = Grammar.of_words(recognizer.units, words, str(lexicon), decode.lm_weight)
         recognizer = dataclasses.replace(recognizer, grammar=loop)
     elif decode.lm_weight != 1 and (decode.graph or not named):

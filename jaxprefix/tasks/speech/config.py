@@ -16,9 +16,9 @@ class AcousticConfig(Section):
     """A wav2vec2 CTC model's hub id or folder, or a speech run. It takes the place of the other `model` keys."""
     family: Literal["tdnn"] = "tdnn"
     """Otherwise a small convolutional encoder starts from random weights."""
-    sampling_rate: int = Field(default=16_000, ge=4000, le=96_000, multiple_of=100)
+    sampling_rate: int = Field(default=16_000, ge=8000, le=96_000, multiple_of=100)
     """Recordings are resampled to this rate."""
-    num_mel_bins: int = Field(default=40, ge=4, le=128)
+    num_mel_bins: int = Field(default=40, ge=4, le=80)
     """Its filter banks."""
     hidden_size: PositiveInt = 128
     """Its width."""
@@ -88,6 +88,9 @@ class SpeechConfig(RunConfig):
     """The largest share of a recording's length that a mask takes."""
     frequency_mask_share: float = Field(default=0.15, ge=0, le=1)
     """The largest share of the filter banks that a mask takes."""
+
+    def decays(self, name: str) -> bool:
+        return super().decays(name) and not (self.freeze_feature_encoder and name.startswith("feature_extractor"))
 
     @pydantic.model_validator(mode="after")
     def _options_apply(self) -> Self:

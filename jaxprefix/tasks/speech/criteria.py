@@ -35,11 +35,7 @@ class Criterion:
         self._numerator = functools.lru_cache(maxsize=4096)(self._build_numerator)
         self._language_model = self._denominator = None
         if config.denominator and Path(config.denominator).suffix.lower() != ".arpa":
-            self._denominator = automata.read_openfst(config.denominator)
-            if (largest := self._denominator.labels.max()) >= units.columns:
-                raise InputError(
-                    f"{config.denominator}: the label {largest + 1} is past the model's {units.columns} columns."
-                )
+            self._denominator = units.read_graph(config.denominator)
         elif config.task == "lfmmi":
             self._language_model = (
                 automata.read_arpa(config.denominator, units.tokens)
@@ -47,6 +43,11 @@ class Criterion:
                 else automata.estimate_ngram(map(self._transcript, transcripts), config.denominator_order)
             )
             self._denominator = units.over_frames(self._language_model)
+
+    def check(self, words: Words, place: str) -> None:
+        """Refuse a transcript that a denominator from a file cannot say."""
+        if self._config.denominator and not np.isfinite(self._numerator(words).final).any():
+            raise InputError(f"{place}: {self._config.denominator} has no path for the transcript.")
 
     def targets(self, transcripts: Sequence[Words], count: int) -> Any:
         """Labels with their lengths for CTC on letters, and else a stack of graphs; padded to `count` rows."""

@@ -16,7 +16,7 @@ from jaxprefix.data import read_choices
 from jaxprefix.data.speech.audio import Recording, model_inputs
 from jaxprefix.data.speech.batches import bucket, padded
 from jaxprefix.data.speech.grammars import Grammar
-from jaxprefix.data.speech.units import Units, plain_words
+from jaxprefix.data.speech.units import Units
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models.speech import AcousticModel
 from jaxprefix.numerics import reduce_log_sum_exp
@@ -64,7 +64,9 @@ class Recognizer:
     def save(self, folder: Path) -> None:
         self.units.save(folder)
         write_json(
-            {"sampling_rate": self.module.arch.sampling_rate, "do_normalize": self.normalize}, folder / _PREPROCESSOR
+            {"sampling_rate": self.module.arch.sampling_rate, "do_normalize": self.normalize},
+            folder / _PREPROCESSOR,
+            update=True,
         )
         Grammar.save(self.grammar, folder)
 
@@ -111,7 +113,7 @@ class Recognizer:
 
     def check_fits(self, recording: Recording, frames: int) -> list[str]:
         """The transcript's plain words, if the model can say them in so many frames."""
-        words = plain_words(recording.text)
+        words = self.units.words(recording.text)
         if (needed := self.units.fewest_frames(words, recording.place)) > frames:
             raise InputError(
                 f"{recording.place}: the transcript needs {needed} frames, and the recording has {frames}."
@@ -129,15 +131,15 @@ class Recognizer:
         spoken = np.flatnonzero(~np.isin(labels // units.states_per_token, silent))
         written = recording.text.split()
         # The plain words before each written one tell which of the spoken frames are its own.
-        before = np.cumsum([0, *(len(plain_words(word)) for word in written)])
+        before = np.cumsum([0, *(len(units.words(word)) for word in written)])
         cuts = np.searchsorted(np.maximum.accumulate(outputs)[spoken], before, side="right")
         words, end = [], 0
         for word, (first, last) in zip(written, itertools.pairwise(cuts), strict=True):
             frames = spoken[first:last]
             start, end = (frames[0], frames[-1] + 1) if len(frames) else (end, end)
             confidence = np.exp(scores[frames, labels[frames]]).mean() if len(frames) else 1
-            times = recording.offset + start * step, (end - start) * step, confidence
-            words.append(Word(word, *(round(float(x), 3) for x in times)))
+            opens, closes = (round(recording.offset + int(frame) * step, 3) for frame in (start, end))
+            words.append(Word(word, opens, round(closes - opens, 3), round(float(confidence), 3)))
         return words
 
 

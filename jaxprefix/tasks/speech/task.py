@@ -4,7 +4,6 @@ import concurrent.futures
 import dataclasses
 import functools
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxprefix.binding import Gradients, Model, Stamp
-from jaxprefix.checkpoints import RunFolder, load_pretrained, model_files
+from jaxprefix.checkpoints import RunFolder, copy_companions, load_pretrained, model_files
 from jaxprefix.data.files import check_exists
 from jaxprefix.data.speech.audio import Recording, read_manifest
 from jaxprefix.data.speech.batches import bucket, epoch_batches, padded, spec_augment
@@ -53,27 +52,28 @@ class Speech:
         train = read_manifest(check_exists(data.train, "data.train", data.origin))
         self._eval = read_manifest(check_exists(data.eval, "data.eval", data.origin)) if data.eval else []
         self._recognizer = Recognizer.load(saved) if saved else self._new_recognizer(train)
-        self._train = list(self._usable(train, self._checked))
+        units, usable = self._recognizer.units, list(self._usable(train, self._checked))
+        if usable:
+            self._criterion = Criterion(config, self._recognizer.module, units, [u.words for u in usable])
+        self._train = list(self._usable(usable, self._sayable))
         self._unusable = len(train) - len(self._train)
         if not self._train:
             raise InputError(f"{data.train}: none of the {len(train)} rows can be trained on.")
         if self._unusable:
             logger.warning("Skipping %d of the %d rows of %s.", self._unusable, len(train), data.train)
 
-        transcripts, units, decode = [u.words for u in self._train], self._recognizer.units, config.decode
+        transcripts, decode = [u.words for u in self._train], config.decode
         if not saved:
             self._recognizer = self._recognizer.decoding(decode)
             if decode.ngram or not (units.spells or self._recognizer.grammar):
                 grammar = Grammar.of_transcripts(units, transcripts, decode.ngram or 1, decode.lm_weight)
                 self._recognizer = dataclasses.replace(self._recognizer, grammar=grammar)
-        self._criterion = Criterion(config, self._recognizer.module, units, transcripts)
 
         arch, size = self._recognizer.module.arch, config.per_device_train_batch_size
         buckets = np.array([bucket(u.frames + 1, per_doubling=2, smallest=16) for u in self._train])
         self._epoch = functools.lru_cache(1)(functools.partial(epoch_batches, buckets, size, config.seed))
         self._steps_per_epoch = -(-len(self._train) // size)
-        epochs_steps = math.ceil(config.num_train_epochs * self._steps_per_epoch)
-        self.max_steps = epochs_steps if config.max_steps is None else config.max_steps
+        self.max_steps = config.steps(self._steps_per_epoch)
         cached = int(_CACHE_BYTES / (4 * buckets.mean() * arch.hop * (arch.num_mel_bins or 1)))
         self._inputs = functools.lru_cache(cached)(lambda index: self._recognizer.inputs(self._train[index].recording))
         self._worker, self._ahead = concurrent.futures.ThreadPoolExecutor(1), dict[int, concurrent.futures.Future]()
@@ -86,6 +86,8 @@ class Speech:
 
     def save_model_files(self, run: RunFolder, model: Model) -> None:
         run.write_model_files(model, None)
+        if self._config.model.source:
+            copy_companions(self._config.model.source, run.model_files)
         self._recognizer.save(run.model_files)
 
     def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
@@ -124,7 +126,7 @@ class Speech:
             if config.task == ("ctc" if recognizer.units.blank is None else "hmm"):
                 raise UnsupportedError(f"task={config.task} does not fit the outputs that {config.model.source} has.")
             units = dataclasses.replace(recognizer.units, lexicon=lexicon or recognizer.units.lexicon)
-            return dataclasses.replace(recognizer, units=units)
+            return dataclasses.replace(recognizer, units=units, grammar=None)
         words = {word for text in self._usable(train, lambda recording: recording.text) for word in plain_words(text)}
         units = Units.new(words, lexicon, None if config.task == "ctc" else config.model.states_per_token)
         sizes = config.model.model_dump(exclude={"source", "family", "states_per_token"})
@@ -137,6 +139,10 @@ class Speech:
             raise InputError(f"{recording.place}: it lasts {seconds:.1f} s, more than data.max_duration={limit:g}.")
         frames = module.frames(round(seconds / module.arch.frame_seconds * module.arch.hop))
         return _Utterance(recording, tuple(self._recognizer.check_fits(recording, frames)), frames)
+
+    def _sayable(self, utterance: _Utterance) -> _Utterance:
+        self._criterion.check(utterance.words, utterance.recording.place)
+        return utterance
 
     def _prepare(self, step: int) -> tuple[int, tuple]:
         """How many rows the step has, and the arrays of those that could be read."""
