@@ -1,7 +1,8 @@
 """Load, save and export: hub ids, Hugging Face and PEFT folders, and run folders."""
 
 from jaxprefix.checkpoints.huggingface import read_json, read_module, write_json
-from jaxprefix.checkpoints.run import RunFolder, Saver, digests
+from jaxprefix.checkpoints.run import DamageError, RunFolder, checksum, digests
+from jaxprefix.checkpoints.saver import Saver
 from jaxprefix.checkpoints.sources import (
     copy_companions,
     copy_model_code,
@@ -12,8 +13,10 @@ from jaxprefix.checkpoints.sources import (
 )
 
 __all__ = [
+    "DamageError",
     "RunFolder",
     "Saver",
+    "checksum",
     "copy_companions",
     "copy_model_code",
     "digests",

@@ -102,19 +102,19 @@ def write_json(content: Mapping[str, Any], path: Path, *, update: bool = False) 
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def write_config(module: Module, folder: Path) -> None:
-    """Write the config that `module` was built from, with the dtype that its weights have here."""
+def write_config(module: Module, folder: Path, dtype: str = "float32") -> None:
+    """Write the config that `module` was built from, with the `dtype` of its weights."""
     config = json.loads(module.arch.hf_config)
-    write_json(config | {key: "float32" for key in ("dtype", "torch_dtype") if key in config}, folder / _CONFIG)
+    write_json(config | {key: dtype for key in ("dtype", "torch_dtype") if key in config}, folder / _CONFIG)
 
 
-def write_model(model: Model, folder: Path) -> None:
-    write_config(model.module, folder)
-    write_tensors(to_hf_tensors(model) | model.module.buffers(model.params), folder / _WEIGHTS)
+def write_model(model: Model, folder: Path, dtype: str = "float32") -> None:
+    write_config(model.module, folder, dtype)
+    write_tensors(to_hf_tensors(model) | model.module.buffers(model.params), folder / _WEIGHTS, dtype)
 
 
-def write_tensors(tensors: Mapping[str, Array], path: Path) -> None:
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+def write_tensors(tensors: Mapping[str, Array], path: Path, dtype: str) -> None:
+    contiguous = {name: np.ascontiguousarray(tensor, dtype) for name, tensor in tensors.items()}
     safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
 
 

@@ -60,6 +60,6 @@ def adapter_config(model: Model, base: str | Path) -> dict[str, Any]:
     }
 
 
-def write_adapter(model: Model, folder: Path, base: str | Path) -> None:
+def write_adapter(model: Model, folder: Path, base: str | Path, dtype: str) -> None:
     write_json(adapter_config(model, base), folder / CONFIG)
-    write_tensors(to_hf_tensors(model), folder / _WEIGHTS)
+    write_tensors(to_hf_tensors(model), folder / _WEIGHTS, dtype)

@@ -1,38 +1,87 @@
-"""A run folder's checkpoints."""
+"""Read a run folder, checking all that is read against what its save recorded."""
 
 import dataclasses
 import functools
-import logging
+import hashlib
+import json
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import jax
-import optax
 import orbax.checkpoint as ocp
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxprefix.binding import Model, fingerprints, leaf_names
 from jaxprefix.checkpoints import huggingface, peft
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models import base_model, init_adapter, with_lora
 
-__all__ = ["RunFolder", "Saver", "digests"]
+__all__ = [
+    "FORMAT",
+    "DamageError",
+    "RunFolder",
+    "by_name",
+    "checksum",
+    "describe",
+    "digests",
+    "file_checksum",
+    "write_checksums",
+]
 
 FORMAT = 1
+_CHECKSUMS = "checksums.json"
 
-logger = logging.getLogger(__name__)
+
+class DamageError(InputError):
+    """A checkpoint is not what was saved."""
+
+
+def by_name(tree: PyTree) -> dict[str, Any]:
+    """The leaves under the names that they are stored by."""
+    return dict(zip((name.replace("/", ".") for name in leaf_names(tree)), jax.tree.leaves(tree), strict=True))
 
 
 def digests(tree: PyTree) -> dict[str, str]:
     """Each leaf's fingerprint in hexadecimal, by name."""
-    words = fingerprints(tree).tolist() if jax.tree.leaves(tree) else []
-    return {name: f"{high:08x}{low:08x}" for name, (high, low) in zip(leaf_names(tree), words, strict=True)}
+    leaves = by_name(tree)
+    words = fingerprints(list(leaves.values())).tolist() if leaves else []
+    return {name: f"{high:08x}{low:08x}" for name, (high, low) in zip(leaves, words, strict=True)}
+
+
+def describe(tree: PyTree) -> dict[str, dict[str, Any]]:
+    hashes = digests(tree)
+    return {
+        n: {"shape": list(x.shape), "dtype": x.dtype.name, "fingerprint": hashes[n]} for n, x in by_name(tree).items()
+    }
+
+
+def checksum(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def file_checksum(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_checksums(folder: Path) -> None:
+    """Record the files of a step's items, also those that Orbax writes and never reads, but for its commit markers."""
+    files = (file for file in sorted(folder.glob("*/**/*")) if file.is_file() and file.name != "commit_success.txt")
+    huggingface.write_json({f.relative_to(folder).as_posix(): file_checksum(f) for f in files}, folder / _CHECKSUMS)
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        return huggingface.read_json(file)
+    except InputError as error:
+        raise DamageError(error) from None
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
-    """Reads `checkpoints/<step>/`, which holds the Orbax items `params`, `optimizer` and `record`."""
+    """Each `checkpoints/<step>/` holds the Orbax items `params`, `optimizer` and `record`."""
 
     path: Path
 
@@ -69,82 +118,76 @@ class RunFolder:
         """The steps whose save finished, in order. Orbax gives a step its bare number only then."""
         return sorted(int(entry.name) for entry in self.checkpoints.glob("*") if entry.name.isdecimal())
 
-    def record(self, step: int) -> dict[str, Any]:
-        """Read a step's format, versions, fingerprints and the trainer's own state."""
-        record = huggingface.read_json(self.checkpoints / str(step) / "record" / "metadata")
-        if record.get("format") != FORMAT:
-            raise UnsupportedError(
-                f"{self.path} has the format {record.get('format')}, and this release reads format {FORMAT}. "
-                "Upgrade jaxprefix."
-            )
-        return record
-
-    def read_model(self, step: int | None = None) -> Model:
-        """Load a step's parameters and versions, by default the latest's, as a new lineage."""
+    def find(self, step: int | None) -> int:
+        """Check that the run has `step`, or give its latest."""
         steps = self.steps()
         if not steps or step not in (None, *steps):
             raise InputError(
                 f"{self.path} has no checkpoint{'' if step is None else f' {step}'}; its steps are {steps}."
             )
-        step = steps[-1] if step is None else step
+        return steps[-1] if step is None else step
+
+    def record(self, step: int) -> dict[str, Any]:
+        """Read what a step says of itself, without its arrays."""
+        file = self.checkpoints / str(step) / "record" / "metadata"
+        record = _read_json(file)
+        if isinstance(record.get("format"), int) and record["format"] > FORMAT:
+            reads = f"and this release reads format {FORMAT}. Upgrade jaxprefix."
+            raise UnsupportedError(f"{self.path} has the format {record['format']}, {reads}")
+        if record.pop("checksum", None) != checksum(record):
+            raise DamageError(f"{file} does not match its checksum.")
+        return record
+
+    def changed_files(self, step: int, *names: str) -> list[Path]:
+        """Those of the model's files, or of the named ones, that are no longer as the step saw them."""
+        saved = {name: digest for name, digest in self.record(step)["files"].items() if name in (names or [name])}
+        return [self.model_files / name for name in saved if file_checksum(self.model_files / name) != saved[name]]
+
+    def check(self, step: int) -> None:
+        """Raise `DamageError` unless the step is whole."""
+        self.record(step)
+        folder = self.checkpoints / str(step)
+        for name, digest in _read_json(folder / _CHECKSUMS).items():
+            if file_checksum(folder / name) != digest:
+                raise DamageError(f"{folder / name} is changed or missing.")
+        for item in ("params", "optimizer"):
+            self.read(step, item)
+
+    def read_model(self, step: int | None = None) -> Model:
+        """Load a step's parameters and versions, by default the latest's, as a new lineage."""
+        step = self.find(step)
+        for file in self.changed_files(step, "config.json", "lora.json", "model.safetensors"):
+            raise InputError(f"{file} is not the file that step {step} was trained with.")
         if self.lora_file.exists():
             base = huggingface.read_model(self.model_files)
             module, frozen = with_lora(base.module, peft.read_lora(self.lora_file)), base.params
-            if digests(frozen) != self.record(step)["fingerprints"]["frozen"]:
-                raise InputError(f"The frozen weights in {self.model_files} are not those that were trained on.")
             init = functools.partial(init_adapter, module)
         else:
             module, frozen = huggingface.read_module(self.model_files), None
             init = functools.partial(module.init_params)
-        params = self._read(step, "params", jax.eval_shape(init, jax.random.key(0)))
-        versions = map(self.record(step)["versions"].get, leaf_names(params))
+        params = self.read_like(step, "params", jax.eval_shape(init, jax.random.key(0)))
+        versions = map(self.record(step)["versions"].get, by_name(params))
         return Model.create(module, params, jax.tree.unflatten(jax.tree.structure(params), versions), frozen)
 
-    def read_optimizer(self, step: int, shapes: optax.OptState) -> optax.OptState:
-        return self._read(step, "optimizer", shapes)
+    def read_like(self, step: int, item: str, shapes: PyTree) -> PyTree:
+        """Read an item into the structure of `shapes`, casting nothing and leaving nothing out."""
+        arrays, wanted = self.read(step, item), by_name(shapes)
+        stored, needed = ({(name, x.shape, x.dtype.name) for name, x in side.items()} for side in (arrays, wanted))
+        for name, *_ in sorted(stored ^ needed):
+            raise InputError(f"{self.checkpoints / str(step) / item} does not fit this run: it differs at {name}.")
+        return jax.tree.unflatten(jax.tree.structure(shapes), map(arrays.get, wanted))
 
-    def _read(self, step: int, item: str, shapes: PyTree) -> PyTree:
-        folder, saved = self.checkpoints / str(step), self.record(step)["fingerprints"][item]
-        remedy = f"Move {folder} away to use the step before."
+    def read(self, step: int, item: str) -> dict[str, Array]:
+        """Read "params" or "optimizer" by name, and check every fingerprint."""
+        folder, saved = self.checkpoints / str(step) / item, self.record(step)["leaves"][item]
         device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device), shapes)
+        target = {name: jax.ShapeDtypeStruct(x["shape"], x["dtype"], sharding=device) for name, x in saved.items()}
         try:
             with ocp.StandardCheckpointer() as checkpointer:
-                tree = checkpointer.restore((folder / item).resolve(), target)
+                arrays = checkpointer.restore(folder.resolve(), target)
+            found = digests(arrays)
         except Exception as error:  # Orbax raises a bare Exception for a failed read.
-            raise InputError(f"{folder / item} cannot be read: {str(error)[:200]}. {remedy}") from None
-        for name, digest in digests(tree).items():
-            if digest != saved.get(name):
-                raise InputError(f"{folder / item}: {name} does not match its fingerprint. {remedy}")
-        return tree
-
-
-class Saver:
-    """Writes checkpoints in the background. An old step is deleted only once a newer one is whole."""
-
-    def __init__(self, run: RunFolder, keep: int | None, model: Model, opt_state: optax.OptState) -> None:
-        # Hashing the first state compiles now what every save needs.
-        *_, self._frozen = map(digests, (model.params, opt_state, model.frozen))
-        for unfinished in run.checkpoints.glob("*orbax-checkpoint-tmp*"):
-            logger.warning("Discarding %s, whose save did not finish.", unfinished)
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(run.checkpoints.resolve(), options=options)
-
-    def save(self, step: int, model: Model, opt_state: optax.OptState, trainer: dict[str, Any]) -> None:
-        """Start to save a step. `trainer` is whatever else a resume needs, as JSON."""
-        arrays = {"params": model.params, "optimizer": opt_state}
-        record = {
-            "format": FORMAT,
-            "versions": dict(zip(leaf_names(model.versions), map(int, jax.tree.leaves(model.versions)), strict=True)),
-            "fingerprints": {item: digests(tree) for item, tree in arrays.items()} | {"frozen": self._frozen},
-            "trainer": trainer,
-        }
-        items = {item: ocp.args.StandardSave(tree) for item, tree in arrays.items()}
-        if not self._manager.save(step, args=ocp.args.Composite(record=ocp.args.JsonSave(record), **items)):
-            raise InputError(f"Step {step} was not saved: {self._manager.directory} already has it or a later one.")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._manager.close()
+            raise DamageError(f"{folder} cannot be read: {' '.join(str(error).split()):.200}") from None
+        for name in (name for name in saved if found.get(name) != saved[name]["fingerprint"]):
+            raise DamageError(f"{folder}: {name} does not match its fingerprint.")
+        return arrays

@@ -41,7 +41,9 @@ def load_pretrained(source: str | Path, *, step: int | None = None) -> Model:
     return huggingface.read_model(found)
 
 
-def save_pretrained(model: Model, folder: str | Path, *, tokenizer_from: str | Path | None = None) -> None:
+def save_pretrained(
+    model: Model, folder: str | Path, *, tokenizer_from: str | Path | None = None, dtype: str = "float32"
+) -> None:
     """Write `model`, with any adapter merged in, to a new or empty folder that transformers loads.
 
     Args:
@@ -50,16 +52,16 @@ def save_pretrained(model: Model, folder: str | Path, *, tokenizer_from: str | P
     folder = _unused(folder)
     if tokenizer_from is not None:
         model_files(tokenizer_from)  # A wrong one is refused before anything is written.
-    huggingface.write_model(merge_lora(model), folder)
+    huggingface.write_model(merge_lora(model), folder, dtype)
     if tokenizer_from is not None:
         copy_companions(tokenizer_from, folder)
 
 
-def save_adapter(model: Model, folder: str | Path, base: str | Path) -> None:
+def save_adapter(model: Model, folder: str | Path, base: str | Path, *, dtype: str = "float32") -> None:
     """Write `model`'s LoRA adapter alone to a new or empty folder that PEFT loads on top of `base`."""
     if model.frozen is None:
         raise InputError("The model has no LoRA adapter to export.")
-    peft.write_adapter(model, _unused(folder), base)
+    peft.write_adapter(model, _unused(folder), base, dtype)
 
 
 def model_files(source: str | Path, *, tokenizer: bool = False) -> Path:

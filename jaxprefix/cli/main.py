@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from jaxprefix.cli import checkpoint
 from jaxprefix.errors import InputError, JaxprefixError
 
 __all__ = ["main"]
@@ -21,8 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-checkpoint = typer.Typer(help="Work with a run folder's checkpoints.", no_args_is_help=True)
-app.add_typer(checkpoint, name="checkpoint")
+app.add_typer(checkpoint.app, name="checkpoint")
 
 Source = Annotated[str, Argument(metavar="MODEL", help="A hub id, a Hugging Face folder or a run folder.")]
 Depth = Annotated[int | None, Option(min=1, help="A looped model's loops; by default its config's.")]
@@ -123,23 +123,6 @@ def align(
     from jaxprefix.tasks.speech.commands import align_file
 
     _print_lines(align_file(model, manifest, lexicon, form, plot, output_dir))
-
-
-@checkpoint.command()
-def export(
-    run: Annotated[Path, Argument(help="A run folder.")],
-    out: Annotated[Path, Argument(help="A new or empty folder.")],
-    step: Annotated[int | None, Option(help="By default, the latest.")] = None,
-    adapter: Annotated[bool, Option("--adapter", help="Write a LoRA run's adapter alone, for PEFT.")] = False,
-) -> None:
-    """Write a checkpoint, with its tokenizer and any adapter merged in, as a folder that transformers loads."""
-    from jaxprefix.checkpoints import RunFolder, save_adapter, save_pretrained
-
-    folder = RunFolder(run.expanduser())
-    if adapter:
-        save_adapter(folder.read_model(step), out, folder.adapter_base())
-    else:
-        save_pretrained(folder.read_model(step), out, tokenizer_from=run)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -56,7 +56,7 @@ class Choice(LanguageTask):
         given = config.candidates_of(examples)
         self._normalized, lists = given is not None, given or answers
         texts = [config.data.target_delimiter, *config.stop_strings, *set().union(*lists)]
-        super().__init__(config, model_files, examples, texts)
+        super().__init__(config, model_files, train, held_out, texts)
         compiler = CandidateCompiler(self._arch, self._tokenizer, config.stop_strings, config.data.target_delimiter)
         rows = [
             _Row(e, compiler(e, candidates, **self._template_options(e)), _find(accepted, candidates, e.place))

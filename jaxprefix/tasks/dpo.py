@@ -54,7 +54,7 @@ class DPO(LanguageTask):
 
     def __init__(self, config: DPOConfig, model_files: Path | None) -> None:
         train, held_out = load_examples(config.data, optional=PREFERENCE_COLUMNS, reshape=as_preference)
-        super().__init__(config, model_files, train + held_out)
+        super().__init__(config, model_files, train, held_out)
         (self._train, counts), (self._eval, more) = (
             encode_within(self._arch, config.max_length, split, examples, self._encode, all)
             for split, examples in (("train", train), ("eval", held_out))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxprefix.binding import Model
-from jaxprefix.checkpoints import RunFolder, digests
+from jaxprefix.checkpoints import RunFolder, checksum, digests
 from jaxprefix.data import Example, batch_indices, prefix_groups
 from jaxprefix.errors import BindingError
 from jaxprefix.models import base_model
@@ -25,11 +25,17 @@ class LanguageTask:
     """The base of a `Task` that trains a language model. A subclass calls `_schedule` once its rows are tokenized."""
 
     def __init__(
-        self, config: LanguageConfig, model_files: Path | None, examples: Iterable[Example], texts: Iterable[str] = ()
+        self,
+        config: LanguageConfig,
+        model_files: Path | None,
+        train: Sequence[Example],
+        held_out: Sequence[Example],
+        texts: Iterable[str] = (),
     ) -> None:
-        """`texts` are any besides the `examples`' that a new character tokenizer must be able to write."""
+        """`texts` are any besides the examples' that a new character tokenizer must be able to write."""
         columns = ("answer", "completion", "chosen", "rejected")
-        own = (f"{e.prompt}{e.columns.get(name) or ''}" for e in examples for name in columns)
+        own = (f"{e.prompt}{e.columns.get(name) or ''}" for e in (*train, *held_out) for name in columns)
+        self.data_checksum = checksum([checksum([example.prompt, example.columns]) for example in train])
         self._start = StartingPoint.open(config, model_files, (text for part in (own, texts) for text in part))
         self._tokenizer, self._arch = self._start.tokenizer, self._start.module.arch
         self._frozen: tuple[Model, dict[str, str]] | None = None

@@ -71,7 +71,7 @@ class RolloutTask(LanguageTask):
         train, held_out = load_examples(config.data, [*self._rewards.columns, *filter(None, [choices.choices_column])])
         self._examples, lists = train + held_out, choices.candidates_of(train + held_out)
         texts = [config.data.target_delimiter, *config.stop_strings, *set().union(*lists)] if lists else []
-        super().__init__(config, model_files, self._examples, texts)
+        super().__init__(config, model_files, train, held_out, texts)
         self._questions, self._policy = self._prepare(lists)
         self._eval = list(range(len(train), len(self._examples)))
         self._rollout: Rollout | None = None

@@ -43,7 +43,7 @@ class SFT(LanguageTask):
     def __init__(self, config: SFTConfig, model_files: Path | None) -> None:
         reshape = functools.partial(as_demonstration, templated=bool(config.data.answer))
         train, held_out = load_examples(config.data, optional=DEMONSTRATION_COLUMNS, reshape=reshape)
-        super().__init__(config, model_files, train + held_out)
+        super().__init__(config, model_files, train, held_out)
         self._config = config
         (self._train, counts), (self._eval, more) = (
             encode_within(self._arch, config.max_length, split, examples, self._encode, any)

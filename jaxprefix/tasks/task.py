@@ -30,7 +30,7 @@ class RunConfig(Section):
     save_steps: PositiveInt = 500
     """Save every this many steps, and at the end."""
     save_total_limit: PositiveInt | None = None
-    """Keep only this many of the latest checkpoints."""
+    """Keep only this many of the latest checkpoints, and the one that evaluated best."""
     eval_steps: PositiveInt | None = None
     """Evaluate every this many steps, as well as at step 0 and at the end."""
     logging_steps: PositiveInt = 10
@@ -74,6 +74,7 @@ class Task(Protocol):
 
     Config: type[RunConfig]
     max_steps: int
+    data_checksum: str  # Of the training rows, by which a resume knows them again.
 
     def __init__(self, config: Any, model_files: Path | None) -> None:
         """Read and check the data. A resumed run gives the folder that `save_model_files` wrote."""

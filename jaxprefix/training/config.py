@@ -11,10 +11,11 @@ from jaxprefix.tasks import TASKS, RunConfig
 __all__ = ["bundled_configs", "check_resumable", "load_config"]
 
 # Keys that say how far a run goes and what is watched or kept, and not what a step computes.
+# The training file may move, since its rows are compared.
 _FREE_ON_RESUME = {
     *("output_dir", "max_steps", "num_train_epochs", "save_steps", "save_total_limit", "token_budget"),
     *("eval_steps", "per_device_eval_batch_size", "logging_steps", "log_completions"),
-    *("data.eval", "data.max_eval_rows", "data.origin"),
+    *("data.train", "data.eval", "data.max_eval_rows", "data.origin"),
 }
 
 

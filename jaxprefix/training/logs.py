@@ -20,9 +20,13 @@ class Logs:
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self._metrics, self._samples, self._predictions = (folder / name for name in self.FILES)
-        for path in (self._metrics, self._samples):
-            _truncate(path, first_step)
+        self.rewind(folder, first_step)
         self._curves = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step, flush_secs=10)
+
+    @classmethod
+    def rewind(cls, folder: Path, first_step: int) -> None:
+        for name in cls.FILES[:2]:
+            _truncate(folder / name, first_step)
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         _write(self._metrics, "a", [{"step": step} | {name: x for name, x in metrics.items() if name != "step"}])

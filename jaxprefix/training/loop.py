@@ -3,17 +3,17 @@
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import yaml
 
 from jaxprefix.binding import Model, apply_gradients
 from jaxprefix.checkpoints import RunFolder, Saver
 from jaxprefix.errors import InputError
 from jaxprefix.tasks import TASKS, RunConfig, Task
+from jaxprefix.training import recovery
 from jaxprefix.training.config import check_resumable, load_config
 from jaxprefix.training.display import Display
 from jaxprefix.training.logs import Logs, counting_compilations
@@ -34,39 +34,52 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str, **keys: Any) 
     """
     settings = load_config(config, overrides, **keys)
     run = RunFolder(Path(settings.output_dir).expanduser())
-    saved_step = max(run.steps(), default=None)
-    if saved_step is None:
-        _check_unused(run)
-        task = TASKS[settings.task](settings, None)
-        model = task.initial_model()
-    else:
-        saved = run.record(saved_step)["trainer"]
-        check_resumable(settings, saved["config"])
-        task = TASKS[settings.task](settings, run.model_files)
-        model = run.read_model(saved_step)
-        task.restore(saved["task"], model)
-        if saved_step >= task.max_steps:
-            logger.info("%s has already reached step %d. Raise max_steps to go on.", run.path, saved_step)
-            return model
-        logger.info("Resuming %s from step %d.", run.path, saved_step)
-
-    run.checkpoints.mkdir(parents=True, exist_ok=True)
-    resolved = yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    (run.path / "config.yaml").write_text(resolved, encoding="utf-8")
-    if saved_step is None:
-        task.save_model_files(run, model)
-    model = _run(settings, task, run, model, saved_step)
-    logger.info("Saved step %d in %s.", task.max_steps, run.path)
+    with recovery.locked(run):
+        if (saved_step := recovery.latest_whole_step(run)) is None:
+            _check_unused(run)
+            task = TASKS[settings.task](settings, None)
+            model = task.initial_model()
+            run.checkpoints.mkdir(exist_ok=True)
+            task.save_model_files(run, model)
+        else:
+            task, model = _resume(settings, run, saved_step)
+            if saved_step >= task.max_steps:
+                logger.info("%s has already reached step %d. Raise max_steps to go on.", run.path, saved_step)
+                return model
+            logger.info("Resuming %s from step %d.", run.path, saved_step)
+        recovery.write_config(run, settings.model_dump(mode="json"))
+        with recovery.deferring_signals() as interrupted:
+            model = _run(settings, task, run, model, saved_step, interrupted)
+            logger.info("Saved step %d in %s.", run.steps()[-1], run.path)
     return model
 
 
-def _run(config: RunConfig, task: Task, run: RunFolder, model: Model, saved_step: int | None) -> Model:
+def _resume(config: RunConfig, run: RunFolder, step: int) -> tuple[Task, Model]:
+    saved = run.record(step)["trainer"]
+    check_resumable(config, saved["config"])
+    task, model = TASKS[config.task](config, run.model_files), run.read_model(step)
+    if task.data_checksum != saved["data"]:
+        raise InputError(
+            f"The training rows have changed since {run.path} began. Set another output_dir, or undo that."
+        )
+    task.restore(saved["task"], model)
+    if aside := recovery.set_aside(run, step):
+        logger.warning("The damaged steps are now in %s.", aside.path)
+    return task, model
+
+
+def _run(
+    config: RunConfig, task: Task, run: RunFolder, model: Model, saved_step: int | None, interrupted: Callable[[], bool]
+) -> Model:
     schedule = build_schedule(config, task.max_steps)
     optimizer = build_optimizer(config, schedule)
     if saved_step is None:
         first, opt_state = 0, optimizer.init(model.params)
     else:
-        first, opt_state = saved_step + 1, run.read_optimizer(saved_step, jax.eval_shape(optimizer.init, model.params))
+        first, opt_state = (
+            saved_step + 1,
+            run.read_like(saved_step, "optimizer", jax.eval_shape(optimizer.init, model.params)),
+        )
 
     with (
         Saver(run, config.save_total_limit, model, opt_state) as saver,
@@ -99,8 +112,15 @@ def _run(config: RunConfig, task: Task, run: RunFolder, model: Model, saved_step
                     logs.predictions(evaluation.rows)
             logs.metrics(step, metrics | {"compilations": compilations()})
             display.step(step, metrics)
-            if is_last or (step and step % config.save_steps == 0):
-                saver.save(step, model, opt_state, {"config": config.model_dump(mode="json"), "task": task.state(step)})
+            if (stopping := interrupted()) or is_last or (step and step % config.save_steps == 0):
+                resumable = {
+                    "config": config.model_dump(mode="json"),
+                    "data": task.data_checksum,
+                    "task": task.state(step),
+                }
+                saver.save(step, model, opt_state, metrics=metrics, **resumable)
+            if stopping:
+                break
     return model
 
 

@@ -19,7 +19,8 @@ def group(vocabulary: int, prompt: int, completions: int, length: int) -> tuple[
     """Rows of random tokens that share their prompt and nothing more, and a cotangent that is 0 on the prompt."""
     random = np.random.default_rng(0)
     tokens = random.integers(0, vocabulary, (completions, prompt + length))
-    tokens[:, :prompt], tokens[:, prompt] = tokens[0, :prompt], np.arange(completions)
+    # The first ids are special, and transformers gives the embedding of the one for padding no gradient.
+    tokens[:, :prompt], tokens[:, prompt] = tokens[0, :prompt], 10 + np.arange(completions)
     advantages = random.normal(size=(completions, 1))
     return tokens, (advantages * (np.arange(prompt + length) >= prompt)).astype(np.float32)
 

@@ -23,7 +23,7 @@ def test_quickstart_learns_from_rewards_alone(tmp_path):
     assert lines[-1]["eval/accuracy"] >= 0.8
     assert lines[-1]["compilations"] == lines[10]["compilations"]
     predictions = read_lines(tmp_path / "predictions.jsonl")
-    right = [row["completion"] == max("0123456789", key=row["prompt"].count) for row in predictions]
+    right = [row["completion"].strip() == max("0123456789", key=row["prompt"].count) for row in predictions]
     assert np.mean(right) == lines[-1]["eval/accuracy"]
     assert any((tmp_path / "tensorboard").iterdir())
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxprefix.binding import Gradients, Model, Stamp
-from jaxprefix.checkpoints import RunFolder, copy_companions, load_pretrained, model_files
+from jaxprefix.checkpoints import RunFolder, checksum, copy_companions, load_pretrained, model_files
 from jaxprefix.data.files import check_exists
 from jaxprefix.data.speech.audio import Recording, read_manifest
 from jaxprefix.data.speech.batches import bucket, epoch_batches, padded, spec_augment
@@ -62,6 +62,7 @@ class Speech:
         if self._unusable:
             logger.warning("Skipping %d of the %d rows of %s.", self._unusable, len(train), data.train)
 
+        self.data_checksum = checksum([(u.recording.name, u.recording.offset, *u[1:]) for u in self._train])
         transcripts, decode = [u.words for u in self._train], config.decode
         if not saved:
             self._recognizer = self._recognizer.decoding(decode)

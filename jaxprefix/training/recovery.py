@@ -1,0 +1,121 @@
+"""Keep a run safe: one writer, a save on a signal, and ways back to an earlier step that destroy nothing."""
+
+import contextlib
+import itertools
+import logging
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+import yaml
+
+from jaxprefix.checkpoints import DamageError, RunFolder
+from jaxprefix.errors import InputError
+from jaxprefix.training.logs import Logs
+
+__all__ = ["deferring_signals", "latest_whole_step", "locked", "restore", "set_aside", "write_config"]
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def locked(run: RunFolder) -> Iterator[None]:
+    """Hold the run folder against other processes. The system lets go of it when one is killed."""
+    run.path.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(run.path / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"Another process is using {run.path}. Stop it, or set another output_dir.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        if {entry.name for entry in run.path.iterdir()} <= {".lock"}:
+            shutil.rmtree(run.path)
+
+
+@contextlib.contextmanager
+def deferring_signals() -> Iterator[Callable[[], bool]]:
+    """Hold back a first SIGINT or SIGTERM until the block ends, and yield a function that says whether one came."""
+    caught: list[int] = []
+    deferred = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+
+    def reinstate() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def defer(number: int, _: object) -> None:
+        caught.append(number)
+        reinstate()
+        logger.warning("Stopping once this step is saved. Interrupt again to stop at once.")
+
+    handlers = {number: signal.signal(number, defer) for number in deferred}
+    try:
+        yield lambda: bool(caught)
+    finally:
+        reinstate()
+    for number in caught:
+        signal.raise_signal(number)
+
+
+def write_config(run: RunFolder, values: dict) -> None:
+    (run.path / "config.yaml").write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def latest_whole_step(run: RunFolder) -> int | None:
+    """The step to resume from. Any later ones are damaged, and are reported."""
+    for step in reversed(steps := run.steps()):
+        try:
+            run.check(step)
+        except DamageError as error:
+            logger.warning("Step %d is damaged: %s", step, error)
+        else:
+            return step
+    if steps:
+        raise InputError(f"None of the steps in {run.path} is whole. Set another output_dir to start anew.")
+    return None
+
+
+def restore(run: RunFolder, step: int, to: Path | None = None, *, delete_later: bool = False) -> RunFolder:
+    """Make `step` the latest of a new run folder, or of this one, whose later steps are then set aside or deleted."""
+    run.check(run.find(step))
+    if to is None:
+        with locked(run):
+            if (aside := set_aside(run, step)) and delete_later:
+                shutil.rmtree(aside.path)
+            elif aside:
+                logger.info("The later steps are now in %s.", aside.path)
+        return run
+    if to.exists() and (not to.is_dir() or any(to.iterdir())):
+        raise InputError(f"{to} already exists and is not an empty folder. Choose another, or delete it first.")
+    fork = _copy_without_steps(run, step, to)
+    shutil.copytree(run.checkpoints / str(step), copying := fork.checkpoints / f"{step}.copy-tmp")
+    copying.rename(fork.checkpoints / str(step))
+    Logs.rewind(fork.path, step + 1)
+    return fork
+
+
+def set_aside(run: RunFolder, step: int) -> RunFolder | None:
+    """Move the steps after `step`, with a copy of the logs, into a run folder of their own inside this one."""
+    if not (later := [other for other in run.steps() if other > step]):
+        return None
+    folder = next(path for n in itertools.count(1) if not (path := run.path / f"set-aside-{n}").exists())
+    aside = _copy_without_steps(run, step, folder)
+    for other in later:
+        (run.checkpoints / str(other)).rename(aside.checkpoints / str(other))
+    Logs.rewind(run.path, step + 1)
+    return aside
+
+
+def _copy_without_steps(run: RunFolder, step: int, folder: Path) -> RunFolder:
+    copy = RunFolder(folder)
+    copy.checkpoints.mkdir(parents=True)
+    shutil.copytree(run.model_files, copy.model_files)
+    for name in (name for name in Logs.FILES if (run.path / name).exists()):
+        shutil.copyfile(run.path / name, folder / name)
+    write_config(copy, run.record(step)["trainer"]["config"] | {"output_dir": str(folder)})
+    return copy
