@@ -16,7 +16,7 @@ def training_metrics(run):
 
 
 def test_quickstart_learns_from_rewards_alone(tmp_path):
-    jp.train("quickstart", output_dir=str(tmp_path), max_steps=80)
+    jp.train("quickstart", output_dir=tmp_path, max_steps=80, save_steps=30)
     lines = read_lines(tmp_path / "metrics.jsonl")
     assert [line["step"] for line in lines] == list(range(81))
     assert lines[0]["eval/accuracy"] < 0.3
