@@ -10,6 +10,7 @@ from jaxprefix.checkpoints.sources import (
     model_files,
     save_adapter,
     save_pretrained,
+    unused_folder,
 )
 
 __all__ = [
@@ -26,5 +27,6 @@ __all__ = [
     "read_module",
     "save_adapter",
     "save_pretrained",
+    "unused_folder",
     "write_json",
 ]

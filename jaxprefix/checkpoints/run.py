@@ -164,7 +164,7 @@ class RunFolder:
             init = functools.partial(init_adapter, module)
         else:
             module, frozen = huggingface.read_module(self.model_files), None
-            init = functools.partial(module.init_params)
+            init = module.init_params
         params = self.read_like(step, "params", jax.eval_shape(init, jax.random.key(0)))
         versions = map(self.record(step)["versions"].get, by_name(params))
         return Model.create(module, params, jax.tree.unflatten(jax.tree.structure(params), versions), frozen)

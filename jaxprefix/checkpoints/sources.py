@@ -10,7 +10,15 @@ from jaxprefix.checkpoints.run import RunFolder
 from jaxprefix.errors import InputError
 from jaxprefix.models import merge_lora
 
-__all__ = ["copy_companions", "copy_model_code", "load_pretrained", "model_files", "save_adapter", "save_pretrained"]
+__all__ = [
+    "copy_companions",
+    "copy_model_code",
+    "load_pretrained",
+    "model_files",
+    "save_adapter",
+    "save_pretrained",
+    "unused_folder",
+]
 
 _TOKENIZER = (
     "*token*.json",
@@ -49,7 +57,7 @@ def save_pretrained(
     Args:
         tokenizer_from: A source, as in `load_pretrained`, whose tokenizer and generation config go with it.
     """
-    folder = _unused(folder)
+    folder = unused_folder(folder)
     if tokenizer_from is not None:
         model_files(tokenizer_from)  # A wrong one is refused before anything is written.
     huggingface.write_model(merge_lora(model), folder, dtype)
@@ -61,7 +69,7 @@ def save_adapter(model: Model, folder: str | Path, base: str | Path, *, dtype: s
     """Write `model`'s LoRA adapter alone to a new or empty folder that PEFT loads on top of `base`."""
     if model.frozen is None:
         raise InputError("The model has no LoRA adapter to export.")
-    peft.write_adapter(model, _unused(folder), base, dtype)
+    peft.write_adapter(model, unused_folder(folder), base, dtype)
 
 
 def model_files(source: str | Path, *, tokenizer: bool = False) -> Path:
@@ -92,7 +100,8 @@ def _copy(patterns: Iterable[str], source: Path, folder: Path) -> None:
         shutil.copyfile(file, folder / file.name)
 
 
-def _unused(folder: str | Path) -> Path:
+def unused_folder(folder: str | Path) -> Path:
+    """Refuse a folder to write into, unless it is new or empty."""
     folder = Path(folder).expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another, or delete it first.")

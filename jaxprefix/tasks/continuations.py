@@ -38,11 +38,11 @@ class Scored:
         longest_prompt: int | None = None,
         **options: Any,
     ) -> None:
-        answers, self.mask = pad_rows(completions, length)
+        answers, mask = pad_rows(completions, length)
         tokens, filled = pad_rows(prompts, longest_prompt)
         self._places = filled.sum(axis=1, keepdims=True) + np.arange(answers.shape[1])
         self._width = tokens.shape[1] + answers.shape[1]
-        scored = self._spread(self.mask)
+        scored = self._spread(mask)
         tokens = np.pad(tokens, ((0, 0), (0, answers.shape[1]))) + self._spread(answers)
         self._replay = score(model, tokens, scored, **options)
         self.tokens_saved = tokens_saved(self._replay.tokens_run, scored)

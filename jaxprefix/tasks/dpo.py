@@ -12,12 +12,12 @@ from jaxprefix.data import Example, load_examples
 from jaxprefix.data.shapes import PREFERENCE_COLUMNS, as_preference
 from jaxprefix.data.turns import Marked, encode_answer
 from jaxprefix.objectives import PreferenceLoss
-from jaxprefix.programs import Replay, pad_rows, score
+from jaxprefix.programs import Replay, score
 from jaxprefix.settings import fields_from
 from jaxprefix.tasks.continuations import tokens_saved
 from jaxprefix.tasks.language import LanguageTask, differentiate, eval_means
 from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.tasks.limits import encode_within
+from jaxprefix.tasks.limits import encode_within, pad_marked
 from jaxprefix.tasks.task import Progress, Report, RunConfig
 
 __all__ = ["DPO"]
@@ -75,8 +75,8 @@ class DPO(LanguageTask):
         return Report(eval_means(batches) | ({} if step else self._counts), [])
 
     def _run(self, model: Model, pairs: list[list[Marked]], latent: Any) -> tuple[Replay, dict[str, float], np.ndarray]:
-        tokens, marks = (pad_rows(part, self._width)[0] for part in zip(*(s for p in pairs for s in p), strict=True))
-        scored, options = marks.astype(bool), self._options(latent=latent)
+        tokens, scored = pad_marked(pairs, self._width)
+        options = self._options(latent=latent)
 
         def by_pair(values: Any) -> np.ndarray:
             return np.asarray(values).sum(axis=1).reshape(-1, 2)

@@ -27,7 +27,8 @@ def score_file(source: str, path: Path, **options: Any) -> Iterator[dict[str, An
     model, tokenizer, trained = _load(source)
 
     def encode(row: Row) -> list[tuple[list[int], list[int]]]:
-        prompt = tokenizer.encode_prompt(_example(row).prompt, row.place, **_options(_example(row), trained))
+        example = _example(row)
+        prompt = tokenizer.encode_prompt(example.prompt, row.place, **_options(example, trained))
         completions = [tokenizer.encode_completion(prompt, text, row.place) for text in _completions(row)]
         for ids in completions:
             check_ids(model.module.arch, prompt + ids, row.place, "the prompt with a completion")

@@ -78,8 +78,9 @@ class LanguageTask:
 
     def _latent(self, batch: int) -> Array | None:
         """The key of a batch's latent, for a model that has one. Evaluation uses the default key."""
-        key = jax.random.fold_in(jax.random.key(self._start.config.seed), 2**31 + batch)
-        return key if self._arch.has_latent else None
+        if not self._arch.has_latent:
+            return None
+        return jax.random.fold_in(jax.random.key(self._start.config.seed), 2**31 + batch)
 
     def _options(self, **more: Any) -> dict[str, Any]:
         """The options of `score`."""

@@ -1,15 +1,19 @@
-"""Cut sequences to a length limit, and account for the rows that this changes."""
+"""Bring marked sequences to one length: cut them to a limit, accounting for the rows that changes, and pad them."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from jaxtyping import Bool, Int
 
 from jaxprefix.data import Example
 from jaxprefix.data.turns import Marked
 from jaxprefix.errors import InputError
 from jaxprefix.models import Architecture
+from jaxprefix.programs import pad_rows
 from jaxprefix.tasks.completer import check_ids
 
-__all__ = ["encode_within"]
+__all__ = ["encode_within", "pad_marked"]
 
 logger = logging.getLogger(__name__)
 
@@ -52,3 +56,9 @@ def encode_within(
             message = "data.%s: %d of %d rows %s max_length=%s and were %s, such as %s."
             logger.warning(message, split, len(found), len(examples), why, max_length, fate, found[0])
     return rows, {f"data/{split}_rows_{fate}": len(found) for fate, found in places.items() if examples}
+
+
+def pad_marked(rows: Sequence[Sequence[Marked]], width: int) -> tuple[Int[np.ndarray, "B S"], Bool[np.ndarray, "B S"]]:
+    """Every sequence of `rows`, in order, as the tokens and the mask that `score` takes."""
+    ids, scored = zip(*(sequence for row in rows for sequence in row), strict=True)
+    return pad_rows(ids, width)[0], pad_rows(scored, width)[0].astype(bool)

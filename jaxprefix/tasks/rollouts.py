@@ -168,8 +168,9 @@ class RolloutTask(LanguageTask):
         ]
         options = self._options(temperature=self._config.temperature, latent=latent)
         if self._config.beta and rollout.reference_logprobs is None:
-            scores = self._policy.score(self._reference(model), questions, needed, **options)
-            rollout.reference_logprobs = scores.read("logprobs").tolist()
+            # Its replay is let go at once, so that its activations and the actor's are never held together.
+            reference = self._policy.score(self._reference(model), questions, needed, **options).read("logprobs")
+            rollout.reference_logprobs = reference.tolist()
         scores = self._policy.score(model, questions, needed, all_depths=self._all_depths, **options)
         metrics, cotangents = self._objective(
             scores,

@@ -12,11 +12,11 @@ from jaxprefix.data import Example, load_examples
 from jaxprefix.data.prompts import as_messages
 from jaxprefix.data.shapes import DEMONSTRATION_COLUMNS, as_demonstration
 from jaxprefix.data.turns import Marked, encode_answer, encode_conversation
-from jaxprefix.programs import Replay, pad_rows, score
+from jaxprefix.programs import Replay, score
 from jaxprefix.tasks.continuations import tokens_saved
 from jaxprefix.tasks.language import LanguageTask
 from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.tasks.limits import encode_within
+from jaxprefix.tasks.limits import encode_within, pad_marked
 from jaxprefix.tasks.task import Progress, Report, RunConfig
 
 __all__ = ["SFT"]
@@ -66,10 +66,8 @@ class SFT(LanguageTask):
         return Report(metrics | ({} if step else self._counts), [])
 
     def _score(self, model: Model, rows: list[list[Marked]], **options: Any) -> tuple[Replay, np.ndarray]:
-        tokens, scored = (
-            pad_rows(part, self._width)[0] for part in zip(*(s for row in rows for s in row), strict=True)
-        )
-        return score(model, tokens, scored, **self._options(**options)), scored.astype(bool)
+        tokens, scored = pad_marked(rows, self._width)
+        return score(model, tokens, scored, **self._options(**options)), scored
 
     def _encode(self, example: Example) -> list[Marked]:
         (place, prompt, columns), options = example, self._template_options(example)

@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 import yaml
 
-from jaxprefix.checkpoints import DamageError, RunFolder
+from jaxprefix.checkpoints import DamageError, RunFolder, unused_folder
 from jaxprefix.errors import InputError
 from jaxprefix.training.logs import Logs
 
@@ -90,9 +90,7 @@ def restore(run: RunFolder, step: int, to: Path | None = None, *, delete_later: 
             elif aside:
                 logger.info("The later steps are now in %s.", aside.path)
         return run
-    if to.exists() and (not to.is_dir() or any(to.iterdir())):
-        raise InputError(f"{to} already exists and is not an empty folder. Choose another, or delete it first.")
-    fork = _copy_without_steps(run, step, to)
+    fork = _copy_without_steps(run, step, unused_folder(to))
     shutil.copytree(run.checkpoints / str(step), copying := fork.checkpoints / f"{step}.copy-tmp")
     copying.rename(fork.checkpoints / str(step))
     Logs.rewind(fork.path, step + 1)

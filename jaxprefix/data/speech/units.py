@@ -122,8 +122,8 @@ class Units:
 
     def transcript(self, words: Sequence[str], place: str) -> Automaton:
         """The graph over tokens of a transcript. A word's first token has its position, from 1, as its output."""
-        spellings = {word: self.spellings(word, place) for word in words}
         if not self.spells:
+            spellings = {word: self.spellings(word, place) for word in words}
             names = {column: token for token, column in self.tokens.items()}
             lexicon = {word: [[names[n] for n in ids] for ids in ways] for word, ways in spellings.items()}
             return automata.pronounce(words, lexicon, self.tokens, silence=self.delimiter)
