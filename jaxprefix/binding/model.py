@@ -11,6 +11,7 @@ from flax import struct, traverse_util
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt32
 
 from jaxprefix.errors import InputError
+from jaxprefix.sharding import agreed, as_weights
 
 __all__ = ["Model", "leaf_names", "merge_weights"]
 
@@ -50,9 +51,9 @@ class Model(struct.PyTreeNode):
         """Start a new lineage from `params`, at version 0 unless `versions` are given."""
         versions = jax.tree.map(lambda _: 0, params) if versions is None else versions
         return cls(
-            params=jax.tree.map(jnp.asarray, params),
+            params=as_weights(params),
             versions=jax.tree.map(lambda version: jnp.asarray(np.uint32(version)), versions),
-            lineage=jnp.asarray(np.frombuffer(secrets.token_bytes(8), np.uint32)),
+            lineage=jnp.asarray(agreed(np.frombuffer(secrets.token_bytes(8), np.uint32))),
             module=module,
             frozen=frozen,
         )
@@ -68,7 +69,7 @@ class Model(struct.PyTreeNode):
         except AssertionError as error:
             raise InputError(f"The new parameters are not shaped like the model's. {error}") from None
         return self.replace(
-            params=jax.tree.map(jnp.asarray, params), versions=jax.tree.map(lambda version: version + 1, self.versions)
+            params=as_weights(params), versions=jax.tree.map(lambda version: version + 1, self.versions)
         )
 
     def logits(self, tokens: Int[ArrayLike, "B S"], **options: Any) -> Float[Array, "*depth B S V"]:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxprefix.binding.model import Model
 from jaxprefix.binding.stamp import Stamp
+from jaxprefix.sharding import as_weights
 
 __all__ = ["Gradients", "apply_gradients"]
 
@@ -73,7 +74,7 @@ def _update(
     applied = valid & (sum((0 * g).sum(dtype=jnp.float32) for g in jax.tree.leaves(grads)) == 0)
     # Zeroing a bad gradient would not do: momentum and weight decay would still move the weights.
     params, opt_state, versions = lax.cond(applied, step, lambda *state: state, params, opt_state, versions)
-    return params, opt_state, versions, applied
+    return *as_weights((params, opt_state)), versions, applied
 
 
 _update_into_copy = jax.jit(_update, static_argnums=0)

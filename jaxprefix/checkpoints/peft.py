@@ -11,7 +11,7 @@ import pydantic
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints.huggingface import blame, read_json, read_tensors, write_json, write_tensors
 from jaxprefix.errors import InputError
-from jaxprefix.models import Lora, init_adapter, to_hf_tensors, with_lora
+from jaxprefix.models import Lora, init_adapter, to_hf_tensors
 from jaxprefix.models.architecture import refuse_unless
 
 __all__ = ["CONFIG", "adapter_config", "base_source", "read_adapter", "read_lora", "write_adapter"]
@@ -44,7 +44,7 @@ def read_lora(config_file: Path) -> Lora:
 
 
 def read_adapter(folder: Path, base: Model) -> Model:
-    module = with_lora(base.module, read_lora(folder / CONFIG))
+    module = base.module.with_arch(lora=read_lora(folder / CONFIG))
     with blame(folder / CONFIG):
         shapes = jax.eval_shape(functools.partial(init_adapter, module), jax.random.key(0))
     return Model.create(module, read_tensors(module, shapes, folder, [_WEIGHTS]), frozen=base.params)

@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 from jaxprefix.binding import Model, fingerprints, leaf_names
 from jaxprefix.checkpoints import huggingface, peft
 from jaxprefix.errors import InputError, UnsupportedError
-from jaxprefix.models import base_model, init_adapter, with_lora
+from jaxprefix.models import base_model, init_adapter
 
 __all__ = [
     "FORMAT",
@@ -160,7 +160,7 @@ class RunFolder:
             raise InputError(f"{file} is not the file that step {step} was trained with.")
         if self.lora_file.exists():
             base = huggingface.read_model(self.model_files)
-            module, frozen = with_lora(base.module, peft.read_lora(self.lora_file)), base.params
+            module, frozen = base.module.with_arch(lora=peft.read_lora(self.lora_file)), base.params
             init = functools.partial(init_adapter, module)
         else:
             module, frozen = huggingface.read_module(self.model_files), None

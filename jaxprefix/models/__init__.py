@@ -4,9 +4,9 @@ from jaxprefix.models.architecture import Architecture, Lora
 from jaxprefix.models.decoder import Decoder, as_tokens
 from jaxprefix.models.depths import DepthOptions, Depths
 from jaxprefix.models.families import Module, build_module, resized
-from jaxprefix.models.latent import Latent, as_latent, is_key
+from jaxprefix.models.latent import Latent, as_latent, is_key, latent_at
 from jaxprefix.models.layout import DenseLayout
-from jaxprefix.models.lora import add_lora, base_model, init_adapter, merge_lora, with_lora
+from jaxprefix.models.lora import add_lora, base_model, init_adapter, merge_lora
 from jaxprefix.models.tensors import from_hf_tensors, to_hf_tensors
 
 __all__ = [
@@ -26,8 +26,8 @@ __all__ = [
     "from_hf_tensors",
     "init_adapter",
     "is_key",
+    "latent_at",
     "merge_lora",
     "resized",
     "to_hf_tensors",
-    "with_lora",
 ]

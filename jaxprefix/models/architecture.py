@@ -67,6 +67,7 @@ class Architecture:
         fused_projections: One matrix gives queries, keys and values, and one both of the MLP's inputs.
         depth: The config's number of loops; None for a model that is not looped.
         exit_threshold: The config's, for a model with an exit gate.
+        bf16: Round the operands of matrix products to bfloat16. All else stays in float32.
     """
 
     vocab_size: int
@@ -95,6 +96,7 @@ class Architecture:
     exit_threshold: float | None = None
     has_latent: bool = False
     lora: Lora | None = None
+    bf16: bool = False
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **switches: Any) -> Self:

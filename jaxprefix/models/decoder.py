@@ -1,8 +1,9 @@
 """A decoder-only transformer, scanned over its loops and layers, and rematerialised for each visit to a layer."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Unpack
+from typing import Any, Self, Unpack
 
 import flax.linen as nn
 import jax
@@ -17,7 +18,8 @@ from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.depths import DepthOptions, Depths, Loop
 from jaxprefix.models.latent import Latent, as_latent
 from jaxprefix.models.layers import AfterAttention, BeforeAttention, rms_norm
-from jaxprefix.models.layout import ATTENDED, DenseLayout, Layout
+from jaxprefix.models.layout import ATTENDED, PROJECTED, DenseLayout, Layout
+from jaxprefix.models.products import product
 
 __all__ = ["Decoder", "as_tokens"]
 
@@ -64,6 +66,15 @@ class Decoder(nn.Module):
         return None
 
     @nn.nowrap
+    def of_last_depth(self, kept: dict[str, PyTree], depths: Depths) -> dict[str, PyTree]:
+        """Cut what the stages kept under `depths` to what they would have kept had only the last depth been read."""
+        return kept
+
+    @nn.nowrap
+    def with_arch(self, **changes: Any) -> Self:
+        return self.clone(arch=dataclasses.replace(self.arch, **changes))
+
+    @nn.nowrap
     def embed(self, tokens: Int[Array, "*tokens"]) -> Float[Array, "*tokens D"]:
         table = nn.initializers.normal(self.arch.initializer_range), (self.arch.vocab_size, self.arch.hidden_size)
         if not self.arch.tie_word_embeddings:
@@ -87,16 +98,20 @@ class Decoder(nn.Module):
         layers = self._subtree(name, functools.partial(_init_layers, arch, count))
         before, after = _pure(BeforeAttention(arch, parent=None)), _pure(AfterAttention(arch, parent=None))
         # A looped model has many visits for each layer, so it keeps nothing of one but its input.
-        policy = jax.checkpoint_policies.save_only_these_names(*([] if arch.depth else [ATTENDED]))
+        kept_names = ([] if arch.depth else [ATTENDED]) if layout.checkpointing else [ATTENDED, PROJECTED]
+        policy = jax.checkpoint_policies.save_only_these_names(*kept_names)
+        # Past its keys and values, the model's very last layer matters only where its output is read.
+        is_last = None if arch.depth else jnp.arange(count) == count - 1
 
         @functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
-        def layer(x: Array, visit: tuple[PyTree, PyTree]) -> tuple[Array, PyTree]:
-            params, memory = visit
+        def layer(x: Array, visit: tuple[PyTree, PyTree, Array | None]) -> tuple[Array, PyTree]:
+            params, memory, last = visit
             q, k, v = layout.map(before, params["before"], x, turns)
-            attended, kept = layout.attend(q, k, v, memory)
-            return layout.map(after, params["after"], x, attended), kept
+            rest = layout if last is None else layout.only_outputs(last)
+            attended, kept = rest.attend(q, k, v, memory, arch.bf16)
+            return rest.map(after, params["after"], x, attended), kept
 
-        return lambda x, memory: lax.scan(layer, x, (layers, memory))
+        return lambda x, memory: lax.scan(layer, x, (layers, memory, is_last))
 
     @nn.nowrap
     def _subtree(self, name: str, init: Callable[[PRNGKeyArray], PyTree]) -> PyTree:
@@ -160,7 +175,9 @@ class Decoder(nn.Module):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _dense_logits(decoder: Decoder, depths: Depths, params: PyTree, tokens: Int[Array, "B S"], latent: Latent) -> Array:
     states, _ = decoder.states(params, tokens, DenseLayout(tokens.shape), depths, latent)
-    return (states if depths.all_depths else states[0]) @ decoder.head(params).T
+    return product(
+        states if depths.all_depths else states[0], decoder.head(params), decoder.arch.bf16, transpose_b=True
+    )
 
 
 def _pure(module: nn.Module) -> Callable[..., PyTree]:

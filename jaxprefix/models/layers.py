@@ -4,9 +4,12 @@ from collections.abc import Callable
 
 import flax.linen as nn
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jaxprefix.models.architecture import Architecture
+from jaxprefix.models.layout import PROJECTED
+from jaxprefix.models.products import product
 
 __all__ = ["AfterAttention", "BeforeAttention", "Linear", "rms_norm"]
 
@@ -25,13 +28,15 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens features"]:
-        y = x @ self.param("kernel", nn.initializers.normal(self.arch.initializer_range), (x.shape[-1], self.features))
+        arch = self.arch
+        kernel = self.param("kernel", nn.initializers.normal(arch.initializer_range), (x.shape[-1], self.features))
+        y = product(x, kernel, arch.bf16)
         if self.bias:
             y += jnp.broadcast_to(self.param("bias", nn.initializers.zeros, (self.features,)), y.shape)
-        if self.arch.lora and self.has_variable("params", "lora_A"):
+        if arch.lora and self.has_variable("params", "lora_A"):
             adapter = self.variables["params"]
-            y += (x @ adapter["lora_A"] * self.arch.lora.scale) @ adapter["lora_B"]
-        return y
+            y += product(product(x, adapter["lora_A"], arch.bf16) * arch.lora.scale, adapter["lora_B"], arch.bf16)
+        return checkpoint_name(y, PROJECTED)
 
 
 class BeforeAttention(nn.Module):

@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-__all__ = ["ATTENDED", "DenseLayout", "Layout"]
+__all__ = ["ATTENDED", "PROJECTED", "DenseLayout", "Layout"]
 
-# Beside its input, a layer keeps for its backward pass only what is given this `checkpoint_name`.
-ATTENDED = "attended"
+# Beside its input, a layer keeps for its backward pass only what has one of these as its `checkpoint_name`.
+ATTENDED, PROJECTED = "attended", "projected"
 
 
 class Layout(Protocol):
@@ -21,6 +21,13 @@ class Layout(Protocol):
     @property
     def positions(self) -> Int[Array, "*tokens"]:
         """Each token's position in its sequence."""
+
+    @property
+    def checkpointing(self) -> bool:
+        """Whether the backward pass recomputes what is `PROJECTED`."""
+
+    def only_outputs(self, wanted: Bool[Array, ""]) -> Self:
+        """If `wanted`, a layout that may skip the tokens whose final state nobody reads."""
 
     def memory(self, stage: str) -> PyTree[Array]:
         """What attention reads besides these tokens, stacked over the loops and layers of one stage of the model."""
@@ -34,6 +41,7 @@ class Layout(Protocol):
         k: Float[Array, "*tokens G d"],
         v: Float[Array, "*tokens G d"],
         memory: PyTree,
+        bf16: bool,
     ) -> tuple[Float[Array, "*tokens H d"], PyTree]:
         """Attend within one layer, given its slice of `memory`; also return what to keep of that layer."""
 
@@ -43,10 +51,14 @@ class DenseLayout:
     """Rows of one length, each attending causally to itself."""
 
     shape: tuple[int, ...]
+    checkpointing: bool = True
 
     @property
     def positions(self) -> Int[Array, "B S"]:
         return jnp.broadcast_to(jnp.arange(self.shape[1]), self.shape)
+
+    def only_outputs(self, wanted: Bool[Array, ""]) -> Self:
+        return self
 
     def memory(self, stage: str) -> None:
         return None
@@ -54,5 +66,6 @@ class DenseLayout:
     def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: Array) -> PyTree:
         return function(params, *inputs)
 
-    def attend(self, q: Array, k: Array, v: Array, memory: None) -> tuple[Array, None]:
-        return checkpoint_name(jax.nn.dot_product_attention(q, k, v, is_causal=True), ATTENDED), None
+    def attend(self, q: Array, k: Array, v: Array, memory: None, bf16: bool) -> tuple[Array, None]:
+        operands = (x.astype(jnp.bfloat16 if bf16 else x.dtype) for x in (q, k, v))
+        return checkpoint_name(jax.nn.dot_product_attention(*operands, is_causal=True).astype(q.dtype), ATTENDED), None

@@ -1,6 +1,5 @@
 """Low-rank adapters (Hu et al., 2021): the adapter is a model's `params`, and the base is `frozen` beside it."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models.architecture import Lora
 from jaxprefix.models.decoder import Decoder
 
-__all__ = ["add_lora", "base_model", "init_adapter", "merge_lora", "with_lora"]
+__all__ = ["add_lora", "base_model", "init_adapter", "merge_lora"]
 
 
 def add_lora(
@@ -39,12 +38,8 @@ def add_lora(
     if target_modules is None:
         target_modules = ["Wqkv"] if model.module.arch.fused_projections else ["q_proj", "v_proj"]
     targets = target_modules if isinstance(target_modules, str) else tuple(sorted(target_modules))
-    module = with_lora(model.module, Lora(r, lora_alpha, targets, use_rslora))
+    module = model.module.with_arch(lora=Lora(r, lora_alpha, targets, use_rslora))
     return Model.create(module, init_adapter(module, key), frozen=model.params).with_role(model.role)
-
-
-def with_lora(module: Decoder, lora: Lora | None) -> Decoder:
-    return module.clone(arch=dataclasses.replace(module.arch, lora=lora))
 
 
 def init_adapter(module: Decoder, key: PRNGKeyArray) -> PyTree:
@@ -83,7 +78,7 @@ def base_model(model: Model) -> Model:
     """The model with its adapter off, in the same arrays; or the model itself, if it has none."""
     if model.frozen is None:
         return model
-    return Model.create(with_lora(model.module, None), model.frozen).with_role(model.role)
+    return Model.create(model.module.with_arch(lora=None), model.frozen).with_role(model.role)
 
 
 def merge_lora(model: Model) -> Model:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 
-import jax
 import numpy as np
 from flax import traverse_util
 from jaxtyping import Array, PyTree
@@ -10,6 +9,7 @@ from jaxtyping import Array, PyTree
 from jaxprefix.binding import Model
 from jaxprefix.errors import InputError
 from jaxprefix.models.families import Module
+from jaxprefix.sharding import place_weight
 
 __all__ = ["from_hf_tensors", "to_hf_tensors"]
 
@@ -60,7 +60,8 @@ def from_hf_tensors(
             part[...] = tensor
         return stacked.reshape(shape)
 
-    return traverse_util.unflatten_dict({path: jax.device_put(assemble(path, x.shape)) for path, x in leaves.items()})
+    placed = {path: place_weight("/".join(path), assemble(path, x.shape)) for path, x in leaves.items()}
+    return traverse_util.unflatten_dict(placed)
 
 
 def _name(module: Module, path: tuple[str, ...]) -> str:

@@ -1,6 +1,6 @@
 """Prefix programs: plan a tree on the host, and run each of its tokens once on the device."""
 
 from jaxprefix.programs.program import Program, Replay, prefix_program, score
-from jaxprefix.programs.rows import pad_rows
+from jaxprefix.programs.rows import Prompts, pad_rows
 
-__all__ = ["Program", "Replay", "pad_rows", "prefix_program", "score"]
+__all__ = ["Program", "Prompts", "Replay", "pad_rows", "prefix_program", "score"]

@@ -15,7 +15,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxprefix.models.layout import ATTENDED
-from jaxprefix.programs.blocks import add_block, block_size, for_blocks, get_block, set_block
+from jaxprefix.models.products import product, transposed
+from jaxprefix.programs.blocks import Span, add_block, block_size, for_blocks, get_block, set_block
 
 __all__ = ["KeysValues", "Reach", "attend", "attend_with_normaliser"]
 
@@ -52,6 +53,9 @@ class Reach(NamedTuple):
         """The queries and the keys in a tile."""
         return len(self.anchors) // self.tiles.shape[0], len(self.ends) // self.tiles.shape[1]
 
+    def mask(self) -> Bool[Array, "T K"]:
+        return _sees(self.anchors, jnp.arange(len(self.ends)), self.ends)
+
 
 def _sees(anchors: Int[Array, " q"], starts: Int[Array, " k"], ends: Int[Array, " k"]) -> Bool[Array, "q k"]:
     return (starts[None] <= anchors[:, None]) & (anchors[:, None] < ends[None])
@@ -66,7 +70,7 @@ def _by_token(x: Float[Array, "G heads_q d"], queries: int) -> Float[Array, "q H
     return x.reshape(-1, queries, x.shape[-1]).swapaxes(0, 1)
 
 
-def _tile(q: Array, source: KeysValues, reach: Reach, block: Array, visit: Array) -> tuple[Array, Array, Array, Array]:
+def _tile(q: Array, source: KeysValues, reach: Reach, block: Array, visit: Array, bf16: bool) -> tuple[Array, ...]:
     """The index, keys, values and masked scores of the `visit`th key block that query block `block` needs."""
     queries, size = reach.tile
     tile = reach.tiles[block, visit]
@@ -74,14 +78,14 @@ def _tile(q: Array, source: KeysValues, reach: Reach, block: Array, visit: Array
     sees = _sees(
         get_block(reach.anchors, block, queries), tile * size + jnp.arange(size), get_block(reach.ends, tile, size)
     )
-    scores = jnp.einsum("gqd,gkd->gqk", q, k)
+    scores = product(q, k, bf16, transpose_b=True)
     return tile, k, v, jnp.where(jnp.tile(sees, (1, q.shape[1] // queries, 1)), scores, -jnp.inf)
 
 
 def attend_with_normaliser(
-    q: Float[Array, "T H d"], sources: Sequence[KeysValues], reaches: Sequence[Reach], count: Int[Array, ""] | int
+    q: Float[Array, "T H d"], sources: Sequence[KeysValues], reaches: Sequence[Reach], span: Span, bf16: bool
 ) -> tuple[Float[Array, "T H d"], Float[Array, "T H 1"]]:
-    """Attend from the first `count` queries to all `sources` under one softmax, and give its log normaliser too."""
+    """Attend from the queries of `span` to all `sources` under one softmax, and give its log normaliser too."""
     size, groups = reaches[0].tile[0], len(sources[0][0])
 
     def attend_block(block: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -89,10 +93,11 @@ def attend_with_normaliser(
 
         def absorb(source: KeysValues, reach: Reach, visit: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             old_peak, total, output = state
-            _, _, v, scores = _tile(queries, source, reach, block, visit)
+            _, _, v, scores = _tile(queries, source, reach, block, visit, bf16)
             peak = jnp.maximum(old_peak, scores.max(axis=-1, keepdims=True))
             weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
-            return peak, decay * total + weights.sum(axis=-1, keepdims=True), decay * output + weights @ v
+            total = decay * total + weights.sum(axis=-1, keepdims=True)
+            return peak, total, decay * output + product(weights, v, bf16)
 
         column = jnp.zeros_like(queries[..., :1])
         state = column + jnp.finfo(q.dtype).min, column, jnp.zeros_like(queries)
@@ -102,24 +107,24 @@ def attend_with_normaliser(
         total = jnp.maximum(total, 1)  # Less only for padding, which sees no key.
         return set_block(results, block, (_by_token(output / total, size), _by_token(peak + jnp.log(total), size)))
 
-    return for_blocks(count, size, attend_block, (jnp.zeros_like(q), jnp.zeros_like(q[..., :1])))
+    return for_blocks(span, size, attend_block, (jnp.zeros_like(q), jnp.zeros_like(q[..., :1])))
 
 
-@jax.custom_vjp
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def attend(
-    q: Float[Array, "T H d"], sources: list[KeysValues], reaches: list[Reach], count: Int[Array, ""]
+    q: Float[Array, "T H d"], sources: list[KeysValues], reaches: list[Reach], span: Span, bf16: bool
 ) -> Float[Array, "T H d"]:
-    """Attend from the first `count` queries to all `sources`. The backward pass recomputes each tile's scores."""
-    return attend_with_normaliser(q, sources, reaches, count)[0]
+    """Attend from the queries of `span` to all `sources`. The backward pass recomputes each tile's scores."""
+    return attend_with_normaliser(q, sources, reaches, span, bf16)[0]
 
 
 def _attend_forward(*inputs: Any) -> tuple[Array, tuple]:
     output, normaliser = (checkpoint_name(x, ATTENDED) for x in attend_with_normaliser(*inputs))
-    return output, (*inputs, output, normaliser)
+    return output, (*inputs[:-1], output, normaliser)
 
 
-def _attend_backward(saved: tuple, d_output: Float[Array, "T H d"]) -> tuple:
-    q, sources, reaches, count, output, normaliser = saved
+def _attend_backward(bf16: bool, saved: tuple, d_output: Float[Array, "T H d"]) -> tuple:
+    q, sources, reaches, span, output, normaliser = saved
     size, groups, scale = reaches[0].tile[0], len(sources[0][0]), q.shape[-1] ** -0.5
 
     def pull_block(block: Array, sums: tuple[Array, list[KeysValues]]) -> tuple[Array, list[KeysValues]]:
@@ -127,14 +132,15 @@ def _attend_backward(saved: tuple, d_output: Float[Array, "T H d"]) -> tuple:
             _by_group(x, groups) for x in get_block((q, output, d_output, normaliser), block, size)
         )
         queries, baseline = queries * scale, (out * d_out).sum(axis=-1, keepdims=True)
+        queries_t, d_out_t = transposed(queries, bf16), transposed(d_out, bf16)
 
         def pull_tile(source: KeysValues, reach: Reach, visit: Array, state: tuple) -> tuple:
             d_queries, d_source = state
-            tile, k, v, scores = _tile(queries, source, reach, block, visit)
+            tile, k, v, scores = _tile(queries, source, reach, block, visit, bf16)
             weights = jnp.exp(scores - log_total)
-            d_scores = weights * (jnp.einsum("gqd,gkd->gqk", d_out, v) - baseline)
-            d_tile = jnp.einsum("gqk,gqd->gkd", d_scores, queries), jnp.einsum("gqk,gqd->gkd", weights, d_out)
-            return d_queries + d_scores @ k, add_block(d_source, tile, d_tile, axis=1)
+            d_scores = weights * (product(d_out, v, bf16, transpose_b=True) - baseline)
+            d_tile = product(queries_t, d_scores, bf16).mT, product(d_out_t, weights, bf16).mT
+            return d_queries + product(d_scores, k, bf16), add_block(d_source, tile, d_tile, axis=1)
 
         d_queries, d_sources = jnp.zeros_like(queries), []
         for source, reach, d_source in zip(sources, reaches, sums[1], strict=True):
@@ -143,7 +149,7 @@ def _attend_backward(saved: tuple, d_output: Float[Array, "T H d"]) -> tuple:
             d_sources.append(d_source)
         return set_block(sums[0], block, _by_token(d_queries * scale, size)), d_sources
 
-    return *for_blocks(count, size, pull_block, jax.tree.map(jnp.zeros_like, (q, sources))), None, None
+    return *for_blocks(span, size, pull_block, jax.tree.map(jnp.zeros_like, (q, sources))), None, None
 
 
 attend.defvjp(_attend_forward, _attend_backward)

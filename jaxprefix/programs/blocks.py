@@ -14,9 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-__all__ = ["add_block", "block_size", "capacity_for", "for_blocks", "get_block", "map_rows", "set_block"]
+__all__ = ["Span", "add_block", "block_size", "capacity_for", "for_blocks", "get_block", "map_rows", "set_block"]
 
 Index = Int[Array, ""] | int
+Span = Int[Array, "2"] | tuple[Index, Index]
+"""The start and the stop of the rows that are wanted."""
 
 
 def capacity_for(count: int, block: int) -> int:
@@ -29,9 +31,9 @@ def block_size(capacity: int, preferred: int) -> int:
     return capacity if capacity <= preferred else math.gcd(capacity, preferred)
 
 
-def for_blocks(count: Index, size: int, body: Callable[[Array, PyTree], PyTree], state: PyTree) -> PyTree:
-    """Fold `body(block, state)` over the blocks of `size` that hold the first `count` rows."""
-    return lax.fori_loop(0, (count + size - 1) // size, body, state)
+def for_blocks(span: Span, size: int, body: Callable[[Array, PyTree], PyTree], state: PyTree) -> PyTree:
+    """Fold `body(block, state)` over the blocks of `size` that hold any of `span`."""
+    return lax.fori_loop(span[0] // size, (span[1] + size - 1) // size, body, state)
 
 
 def get_block(tree: PyTree, block: Index, size: int, axis: int = 0) -> PyTree:
@@ -47,24 +49,22 @@ def add_block(tree: PyTree, block: Index, values: PyTree, axis: int = 0) -> PyTr
     return set_block(tree, block, sums, axis)
 
 
-def map_rows(
-    function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple[Array, ...], count: Index
-) -> PyTree:
-    """Apply a row-wise `function(params, *rows)` to the first `count` rows. The other results mean nothing.
+def map_rows(function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple[Array, ...], span: Span) -> PyTree:
+    """Apply a row-wise `function(params, *rows)` to the rows of `span`. The other results mean nothing.
 
     The backward pass recomputes each block, so only one block's intermediates ever exist.
     """
-    return function(params, *rows) if len(rows[0]) == size else _map_blocks(function, size, params, rows, count)
+    return function(params, *rows) if len(rows[0]) == size else _map_blocks(function, size, params, rows, span)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _map_blocks(
-    function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple[Array, ...], count: Index
+    function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple[Array, ...], span: Span
 ) -> PyTree:
     def body(block: Array, outputs: PyTree) -> PyTree:
         return set_block(outputs, block, function(params, *get_block(rows, block, size)))
 
-    return for_blocks(count, size, body, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, params, *rows)))
+    return for_blocks(span, size, body, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, params, *rows)))
 
 
 def _map_blocks_forward(function: Callable[..., PyTree], size: int, *inputs: PyTree) -> tuple[PyTree, PyTree]:
@@ -72,14 +72,14 @@ def _map_blocks_forward(function: Callable[..., PyTree], size: int, *inputs: PyT
 
 
 def _map_blocks_backward(function: Callable[..., PyTree], size: int, inputs: PyTree, cotangents: PyTree) -> PyTree:
-    params, rows, count = inputs
+    params, rows, span = inputs
 
     def body(block: Array, sums: PyTree) -> PyTree:
         _, pullback = jax.vjp(function, params, *get_block(rows, block, size))
         d_params, *d_rows = pullback(get_block(cotangents, block, size))
         return jax.tree.map(jnp.add, sums[0], d_params), set_block(sums[1], block, tuple(d_rows))
 
-    return *for_blocks(count, size, body, jax.tree.map(jnp.zeros_like, (params, rows))), None
+    return *for_blocks(span, size, body, jax.tree.map(jnp.zeros_like, (params, rows))), None
 
 
 _map_blocks.defvjp(_map_blocks_forward, _map_blocks_backward)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxprefix.errors import InputError
 from jaxprefix.programs.blocks import capacity_for
+from jaxprefix.programs.lanes import deal, depth_first
 
 __all__ = ["BLOCK", "Microbatch", "Plan", "plan_tree"]
 
@@ -18,27 +19,29 @@ _LARGEST_CAPACITY = 8192  # Unless a token budget is given.
 
 
 class Microbatch(NamedTuple):
-    """A run of a tree's tokens in depth-first order, padded to a capacity `T`.
+    """For each lane in turn, a run of its tree's tokens in depth-first order, padded to a capacity.
 
-    The first `size` slots hold tokens to run. Apart from them, the first `reads` of `targets` are tokens to score.
-    A leaf is scored without being run, since nothing reads its state.
+    A lane's first `size` slots hold tokens to run. Apart from them, its first `reads` of `targets` are tokens to score.
+    A leaf is scored without being run, since nothing reads its state. Slots are numbered within their lane.
 
     Attributes:
         positions: Each token's depth in the tree.
         ends: The slot at which each token's subtree ends.
         anchors: For each earlier microbatch that this one reads, each token's deepest ancestor there, or -1.
+        outputs: The start and the stop of the slots that hold every token whose final state is read.
         read_from: Each target's parent, as a slot of those earlier microbatches and this one laid end to end.
-            It is -1 for a root, whose parent is the last token of the enclosing program.
+            It is `~row` for a row's first token, whose parent is in the enclosing program.
     """
 
     tokens: Int[Array, " T"]
     positions: Int[Array, " T"]
     ends: Int[Array, " T"]
     anchors: Int[Array, "sources T"]
-    size: Int[Array, ""]
+    size: Int[Array, " lanes"]
+    outputs: Int[Array, " 2*lanes"]
     targets: Int[Array, " T"]
     read_from: Int[Array, " T"]
-    reads: Int[Array, ""]
+    reads: Int[Array, " lanes"]
 
 
 class Plan(NamedTuple):
@@ -48,53 +51,16 @@ class Plan(NamedTuple):
         sources: For each microbatch, the earlier ones that hold its ancestors.
         results: Where each scored position's result is, in the microbatches' targets laid end to end; else -1.
         origins: For each microbatch, the row and the position that each of its tokens comes from.
-        tips: For each microbatch, each row's deepest token there, or -1. It is meant for rows that are run whole.
+        tips: Each row's deepest token in each microbatch and lane, or -1. It is meant for rows that are run whole.
+        homes: The lanes that run each row.
     """
 
     microbatches: list[Microbatch]
     sources: list[tuple[int, ...]]
     results: Int[np.ndarray | Array, "B S"]
     origins: list[Int[np.ndarray, "2 T"]]
-    tips: Int[np.ndarray, "microbatches B"]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tree:
-    """The distinct prefixes of some rows, numbered in depth-first order.
-
-    Attributes:
-        paths: The node at each position of each row, which grows along the row; past its end, the number of nodes.
-        rows, depths: For each node, one position at which it occurs.
-        ends: The number at which each node's subtree ends.
-    """
-
-    paths: Int[np.ndarray, "B S"]
-    rows: Int[np.ndarray, " N"]
-    depths: Int[np.ndarray, " N"]
-    ends: Int[np.ndarray, " N"]
-
-    @classmethod
-    def merge(cls, tokens: Int[np.ndarray, "B S"], lengths: Int[np.ndarray, " B"]) -> Self:
-        paths = np.full(tokens.shape, -1)
-        rows, depths, ends = np.zeros((3, lengths.sum()), int)
-        size, last = 0, 0
-        # Once sorted, a row shares more with the one before it than with any earlier one.
-        for row in sorted(range(len(tokens)), key=lambda row: tokens[row, : lengths[row]].tobytes()):
-            length = lengths[row]
-            same = (tokens[row, :length] == tokens[last, :length]) & (paths[last, :length] >= 0)
-            shared = np.logical_and.accumulate(same).sum()
-            new = np.arange(size, size + length - shared)
-            paths[row, :length] = np.concatenate([paths[last, :shared], new])
-            rows[new], depths[new] = row, np.arange(shared, length)
-            size, last = size + len(new), row
-            ends[paths[row, :length]] = size
-        return cls(np.where(paths < 0, size, paths), rows[:size], depths[:size], ends[:size])
-
-    def deepest(self, rows: Int[np.ndarray, " n"], depths: Int[np.ndarray, " n"], span: range) -> Int[np.ndarray, " n"]:
-        """Find the deepest node in `span` on each of `rows`, down to `depths`; -1 where there is none."""
-        depths = np.minimum(depths, (self.paths < span.stop).sum(axis=1)[rows] - 1)
-        nodes = self.paths[rows, depths]
-        return np.where((depths >= 0) & (nodes >= span.start), nodes, -1)
+    tips: Int[np.ndarray, "microbatches lanes B"]
+    homes: Bool[np.ndarray, "lanes B"]
 
 
 def plan_tree(
@@ -102,74 +68,189 @@ def plan_tree(
     lengths: Int[np.ndarray, " B"],
     scored: Bool[np.ndarray, "B S"] | None,
     token_budget: int | None,
+    *,
     kinds: Int[np.ndarray, "#B #S"] | int = 0,
+    allowed: Bool[np.ndarray, "lanes B"] | None = None,
+    snug: bool = False,
 ) -> Plan:
-    """Plan to run each distinct prefix of the rows once.
+    """Plan to run each distinct prefix of a lane's rows once.
 
     Args:
         scored: The positions to read out. With None the rows are run whole, to be continued later.
-        token_budget: The most tokens in a microbatch, as in `score`.
+        token_budget: The most tokens that a lane has in a microbatch, as in `score`.
         kinds: Tells apart positions that hold the same token but not the same input.
+        allowed: The lanes that may run each row; by default there is one.
+        snug: Give the microbatches no more blocks than they fill, at the price of more shapes to compile.
     """
     if token_budget is not None and token_budget < 1:
         raise InputError(f"token_budget must be at least 1, got {token_budget}.")
-    tree = _Tree.merge(tokens + (np.asarray(kinds, np.int64) << 32), lengths)
-    nodes = np.arange(len(tree.ends))
-    is_run = tree.ends > nodes + 1 if scored is not None else np.ones(len(nodes), bool)
-    scored = np.zeros(tokens.shape, bool) if scored is None else scored
-    is_read = np.isin(nodes, tree.paths[scored])
-    runs_before, reads_before = (np.concatenate([[0], np.cumsum(mask)]) for mask in (is_run, is_read))
-    needed = int(max(runs_before[-1], reads_before[-1], 1))
+    inputs = tokens + (np.asarray(kinds, np.int64) << 32)
+    homes = deal(inputs, lengths, np.ones((1, len(tokens)), bool) if allowed is None else allowed, open=scored is None)
+    tries = [_Trie.merge(inputs, lengths * home, scored) for home in homes]
+    needed = max(1, *(int(max(trie.runs_before[-1], trie.reads_before[-1])) for trie in tries))
     budget = token_budget or min(capacity_for(needed, _LARGEST_CAPACITY), _LARGEST_CAPACITY)
-    capacity = max(capacity_for(budget, BLOCK), _SMALLEST_CAPACITY)
-    spans = _cut([runs_before, reads_before], budget)
+    capacity = max(capacity_for(min(budget, needed) if snug else budget, BLOCK), _SMALLEST_CAPACITY)
+    cuts = [trie.cut(budget) for trie in tries]
+    count = max(map(len, cuts))
+    lanes = [
+        _Lane(trie, spans + [range(0)] * (count - len(spans)), capacity)
+        for trie, spans in zip(tries, cuts, strict=True)
+    ]
 
-    def slots(found: np.ndarray, span: range) -> np.ndarray:
-        return np.where(found < 0, -1, runs_before[found] - runs_before[span.start])
+    microbatches, sources, origins, results = [], [], [], np.full(tokens.shape, -1, np.int32)
+    for index in range(count):
+        sources.append(tuple(sorted(set().union(*(lane.sources(index) for lane in lanes)))))
+        parts = [lane.microbatch(tokens, index, sources[-1]) for lane in lanes]
+        microbatches.append(Microbatch(*(_int32(np.hstack(field)) for field in zip(*parts, strict=True))))
+        origins.append(np.hstack([lane.origins(index) for lane in lanes]))
+    for number, lane in enumerate(lanes if scored is not None else ()):
+        places = lane.targets(stride=len(lanes) * capacity)
+        results = np.where(scored & (places >= 0), number * capacity + places, results)
+    tips = [[lane.tips(index, lengths) for lane in lanes] for index in range(count)]
+    return Plan(microbatches, sources, _int32(results), origins, _int32(tips).reshape(count, *homes.shape), homes)
 
-    def padded(values: np.ndarray, fill: int = 0) -> Any:
-        return _int32(np.pad(values, (0, capacity - len(values)), constant_values=fill))
 
-    microbatches, sources, origins, result_of = [], [], [], np.full(len(nodes) + 1, -1)
-    starts = [span.start for span in spans]
-    for index, span in enumerate(spans):
-        run, read = (span.start + np.flatnonzero(mask[span.start : span.stop]) for mask in (is_run, is_read))
-        # In depth-first order, every ancestor that lies before a run of nodes is an ancestor of the first.
-        ancestors = tree.paths[tree.rows[span.start], : tree.depths[span.start]]
-        earlier = np.unique(np.searchsorted(starts, ancestors, side="right") - 1).tolist()
-        anchors = [slots(tree.deepest(tree.rows[run], tree.depths[run], spans[i]), spans[i]) for i in earlier]
-        read_from = np.full(len(read), -1)
-        for place, i in enumerate([*earlier, index]):
-            parents = slots(tree.deepest(tree.rows[read], tree.depths[read] - 1, spans[i]), spans[i])
-            read_from = np.where(parents < 0, read_from, place * capacity + parents)
-        microbatches.append(
-            Microbatch(
-                tokens=padded(tokens[tree.rows[run], tree.depths[run]]),
-                positions=padded(tree.depths[run]),
-                ends=padded(slots(np.minimum(tree.ends[run], span.stop), span)),
-                anchors=_int32(np.reshape([padded(row, fill=-1) for row in anchors], (-1, capacity))),
-                size=_int32(len(run)),
-                targets=padded(tokens[tree.rows[read], tree.depths[read]]),
-                read_from=padded(read_from),
-                reads=_int32(len(read)),
+@dataclasses.dataclass(frozen=True)
+class _Trie:
+    """The distinct prefixes of some rows, numbered in depth-first order.
+
+    Attributes:
+        paths: The node at each position of each row, which grows along the row; past its end, the number of nodes.
+        rows, depths: For each node, one position at which it occurs.
+        ends: The number at which each node's subtree ends.
+        runs_before, reads_before: For each number, how many of the nodes before it are run, and scored.
+        is_output: Whether the node's final state is read.
+    """
+
+    paths: Int[np.ndarray, "B S"]
+    rows: Int[np.ndarray, " N"]
+    depths: Int[np.ndarray, " N"]
+    ends: Int[np.ndarray, " N"]
+    runs_before: Int[np.ndarray, " N+1"]
+    reads_before: Int[np.ndarray, " N+1"]
+    is_output: Bool[np.ndarray, " N"]
+
+    @classmethod
+    def merge(
+        cls, tokens: Int[np.ndarray, "B S"], lengths: Int[np.ndarray, " B"], scored: Bool[np.ndarray, "B S"] | None
+    ) -> Self:
+        paths = np.full(tokens.shape, -1)
+        rows, depths, ends = np.zeros((3, lengths.sum()), int)
+        size, last = 0, 0
+        for row, shared in zip(*depth_first(tokens, lengths), strict=True):
+            length = lengths[row]
+            new = np.arange(size, size + length - shared)
+            paths[row, :length] = np.concatenate([paths[last, :shared], new])
+            rows[new], depths[new] = row, np.arange(shared, length)
+            size, last = size + len(new), row
+            ends[paths[row, :length]] = size
+        nodes = np.arange(size)
+        if scored is None:
+            is_run, is_read, outputs = nodes >= 0, nodes < 0, paths.max(axis=1, initial=-1)
+        else:
+            is_run, is_read, outputs = (
+                ends[:size] > nodes + 1,
+                np.isin(nodes, paths[scored]),
+                paths[:, :-1][scored[:, 1:]],
             )
+        totals = (np.concatenate([[0], np.cumsum(mask)]) for mask in (is_run, is_read))
+        return cls(
+            np.where(paths < 0, size, paths), rows[:size], depths[:size], ends[:size], *totals, np.isin(nodes, outputs)
         )
-        sources.append(tuple(earlier))
-        origins.append(np.stack([padded(tree.rows[run]), padded(tree.depths[run])]))
-        result_of[read] = index * capacity + np.arange(len(read))
-    tips = [slots(tree.deepest(np.arange(len(tokens)), lengths - 1, span), span) for span in spans]
-    results = np.where(scored, result_of[tree.paths], -1)
-    return Plan(microbatches, sources, results.astype(np.int32), origins, np.array(tips, np.int32))
+
+    def deepest(self, rows: Int[np.ndarray, " n"], depths: Int[np.ndarray, " n"], span: range) -> Int[np.ndarray, " n"]:
+        """Find the deepest node in `span` on each of `rows`, down to `depths`; -1 where there is none."""
+        depths = np.minimum(depths, (self.paths < span.stop).sum(axis=1)[rows] - 1)
+        nodes = self.paths[rows, depths]
+        return np.where((depths >= 0) & (nodes >= span.start), nodes, -1)
+
+    def ancestors(self, node: int) -> Int[np.ndarray, " depth"]:
+        return self.paths[self.rows[node], : self.depths[node]]
+
+    def cut(self, budget: int) -> list[range]:
+        """Cut the nodes into long runs, each with at most `budget` to run and as many to score, that form a tree.
+
+        The last run that holds one of a run's ancestors is its parent. A run that finishes its parent's part of the
+        tree does not go on to leave a subtree unfinished: that would chain the runs, and none could be let go.
+        """
+        cuts = [0]
+        while (start := cuts[-1]) < len(self.ends):
+            totals = self.runs_before, self.reads_before
+            stop = min(int(np.searchsorted(sums, sums[start] + budget, "right")) - 1 for sums in totals)
+            if stop < len(self.ends) and self.depths[start]:
+                parent_start = cuts[np.searchsorted(cuts, self.ancestors(start)[-1], "right") - 1]
+                unfinished = (above := self.ancestors(stop))[above >= parent_start]
+                stop = int(unfinished[0]) if len(unfinished) and unfinished[0] > start else stop
+            cuts.append(stop)
+        return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
 
 
-def _cut(running_totals: list[Int[np.ndarray, " N+1"]], budget: int) -> list[range]:
-    """Cut the nodes into the longest runs over which no running total grows by more than `budget`."""
-    cuts = [0]
-    while cuts[-1] < len(running_totals[0]) - 1:
-        cuts.append(min(int(np.searchsorted(sums, sums[cuts[-1]] + budget, "right")) - 1 for sums in running_totals))
-    return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
+@dataclasses.dataclass(frozen=True)
+class _Lane:
+    """One lane's trie, and the nodes of each of its microbatches."""
+
+    trie: _Trie
+    spans: list[range]
+    capacity: int
+
+    def sources(self, index: int) -> list[int]:
+        """In depth-first order, every ancestor that lies before a run of nodes is an ancestor of the first."""
+        if not (span := self.spans[index]):
+            return []
+        starts = [earlier.start for earlier in self.spans[:index]]
+        return np.unique(np.searchsorted(starts, self.trie.ancestors(span.start), "right") - 1).tolist()
+
+    def microbatch(self, tokens: Int[np.ndarray, "B S"], index: int, sources: tuple[int, ...]) -> Microbatch:
+        trie, span = self.trie, self.spans[index]
+        run, read = self._counted(trie.runs_before, index), self._counted(trie.reads_before, index)
+        anchors = [self._padded(self._deepest(trie.rows[run], trie.depths[run], i), fill=-1) for i in sources]
+        read_from = ~trie.rows[read]
+        for place, i in enumerate([*sources, index]):
+            parents = self._deepest(trie.rows[read], trie.depths[read] - 1, i)
+            read_from = np.where(parents < 0, read_from, place * self.capacity + parents)
+        outputs = np.flatnonzero(trie.is_output[run])
+        return Microbatch(
+            tokens=self._padded(tokens[trie.rows[run], trie.depths[run]]),
+            positions=self._padded(trie.depths[run]),
+            ends=self._padded(self._slots(np.minimum(trie.ends[run], span.stop), index)),
+            anchors=_int32(anchors).reshape(-1, self.capacity),
+            size=_int32([len(run)]),
+            outputs=_int32([outputs[0], outputs[-1] + 1] if len(outputs) else [0, 0]),
+            targets=self._padded(tokens[trie.rows[read], trie.depths[read]]),
+            read_from=self._padded(read_from),
+            reads=_int32([len(read)]),
+        )
+
+    def origins(self, index: int) -> Int[np.ndarray, "2 capacity"]:
+        run = self._counted(self.trie.runs_before, index)
+        return np.stack([self._padded(self.trie.rows[run]), self._padded(self.trie.depths[run])])
+
+    def targets(self, stride: int) -> Int[np.ndarray, "B S"]:
+        """Each position's slot among the targets, with microbatches `stride` apart; -1 where this lane has none."""
+        places = np.full(len(self.trie.ends) + 1, -1)
+        for index in range(len(self.spans)):
+            read = self._counted(self.trie.reads_before, index)
+            places[read] = index * stride + np.arange(len(read))
+        return places[self.trie.paths]
+
+    def tips(self, index: int, lengths: Int[np.ndarray, " B"]) -> Int[np.ndarray, " B"]:
+        return self._deepest(np.arange(len(lengths)), lengths - 1, index)
+
+    def _counted(self, before: Int[np.ndarray, " N+1"], index: int) -> Int[np.ndarray, " n"]:
+        span = self.spans[index]
+        return span.start + np.flatnonzero(np.diff(before[span.start : span.stop + 1]))
+
+    def _deepest(self, rows: np.ndarray, depths: np.ndarray, index: int) -> np.ndarray:
+        return self._slots(self.trie.deepest(rows, depths, self.spans[index]), index)
+
+    def _slots(self, nodes: np.ndarray, index: int) -> np.ndarray:
+        before = self.trie.runs_before
+        return np.where(nodes < 0, -1, before[nodes] - before[self.spans[index].start])
+
+    def _padded(self, values: np.ndarray, fill: int = 0) -> Any:
+        return _int32(np.pad(values, (0, self.capacity - len(values)), constant_values=fill))
 
 
-def _int32(values: np.ndarray | int) -> Any:
+def _int32(values: Any) -> Any:
     """A host array, for a field that will be sent to the device."""
     return np.asarray(values, np.int32)

@@ -12,10 +12,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxprefix.binding import Gradients, Model, Stamp, is_traced, refusal
 from jaxprefix.errors import InputError
-from jaxprefix.models import DepthOptions, Depths, Latent, as_latent, as_tokens, is_key
+from jaxprefix.models import Architecture, DepthOptions, Depths, Latent, as_latent, as_tokens, is_key, latent_at
+from jaxprefix.programs.passes import Method
+from jaxprefix.programs.plan import Plan
 from jaxprefix.programs.readout import Readout
-from jaxprefix.programs.rows import plan_rows
+from jaxprefix.programs.rows import Prompts, as_rows, plan_rows
 from jaxprefix.programs.tree import Tree
+from jaxprefix.programs.trunk import Trunk
+from jaxprefix.sharding import constrain, lane_count
 
 __all__ = ["Program", "Replay", "prefix_program", "score"]
 
@@ -42,7 +46,7 @@ class Replay(struct.PyTreeNode):
     @property
     def tokens_run(self) -> Int[Array, ""]:
         """How many tokens went through the model, those of enclosing programs included."""
-        return self._program._size
+        return jnp.asarray(sum(node.batch.size.sum() for node in self._program._tree.nodes))
 
     def backward(
         self,
@@ -73,16 +77,18 @@ class Replay(struct.PyTreeNode):
 
 
 class Program(struct.PyTreeNode):
-    """A prefix that has been run once, to be continued any number of times by the model that ran it.
+    """One or more prompts that have been run once, to be continued any number of times by the model that ran them.
 
-    A continuation takes the program's depth and readout; it may name them again, but no others. For Huginn it also
-    takes the program's key as its `latent`, unless it is given its own.
+    Rows that continue several prompts come in as many equal groups, in order. A continuation takes the program's depth
+    and readout; it may name them again, but no others. For Huginn it also takes its prompt's key as its `latent`,
+    unless it is given its own.
     """
 
     _stamp: Stamp
     _tree: Tree
+    _trunk: Trunk
     _token_budget: int | None = struct.field(pytree_node=False)
-    _key: Latent = None
+    _keys: Latent = None
 
     def __call__(
         self,
@@ -93,87 +99,97 @@ class Program(struct.PyTreeNode):
         latent: ArrayLike | None = None,
         **options: Unpack[DepthOptions],
     ) -> Replay:
-        """Score continuations of the prefix, padded on the right. They share their own common prefixes too.
+        """Score continuations, padded on the right. They share their own common prefixes too.
 
         Raises:
             BindingError: If `model` is not, in its present state, the one that made the program.
         """
         return self._checked(model, "program", **options)._replay(model, tokens, mask, latent, gaps=False)
 
-    def extend(
+    def score(
         self,
         model: Model,
-        tokens: Int[ArrayLike, " P"],
+        tokens: Int[ArrayLike, "G R"],
+        scored: Bool[ArrayLike, "G R"],
         *,
         latent: ArrayLike | None = None,
-        **options: Unpack[DepthOptions],
+    ) -> Replay:
+        """Like a call, but read only the `scored` positions, as `score` does. A row ends at its last."""
+        return self._checked(model, "program")._replay(model, tokens, scored, latent, gaps=True)
+
+    def extend(
+        self, model: Model, tokens: Prompts, *, latent: ArrayLike | None = None, **options: Unpack[DepthOptions]
     ) -> Self:
-        """Make a program for this prefix followed by `tokens`. It reads this one's keys and values in place."""
+        """Make a program for this one followed by `tokens`, or by each of a list. It reads this one's keys in place."""
         return self._checked(model, "program", **options)._extend(model, tokens, latent)
 
-    @property
-    def _size(self) -> Int[Array, ""]:
-        return jnp.asarray(sum(node.batch.size for node in self._tree.nodes))
-
     def _checked(self, model: Model, work: str, **options: Any) -> Self:
-        stamp, made = self._stamp.check(Stamp.of(model), work), self._tree.depths
+        stamp, made = self._stamp.check(Stamp.of(model), work), self._tree.method.depths
         asked = Depths.choose(model.module.arch, **dataclasses.asdict(made) | options) if options else made
         for name in options:
             if getattr(asked, name) != getattr(made, name):
                 raise refusal(work, f"it was made with {name}={getattr(made, name)!r}, not {getattr(asked, name)!r}")
+        if len(self._trunk.lanes) != lane_count():
+            raise InputError(f"This {work} was made under another mesh. Use it within the same `jax.set_mesh`.")
         return self.replace(_stamp=stamp)
+
+    def _latent(self, arch: Architecture, given: ArrayLike | None, shape: tuple[int, ...]) -> Latent:
+        """The latent of rows of this `shape` that continue the prompts."""
+        if given is None and arch.has_latent and self._tree.nodes:
+            if self._keys is None:
+                raise InputError(
+                    "The program's latent was given as states, so its continuations need their own `latent`."
+                )
+            given = latent_at(self._keys, np.arange(shape[0]) * len(self._trunk.lengths) // shape[0])
+        return as_latent(arch, given, shape)
 
     def _grow(
         self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, *, read: bool, gaps: bool
-    ) -> tuple:
-        arch, rows, nested = model.module.arch, as_tokens(tokens, ndim=2), bool(self._tree.nodes)
-        if arch.has_latent and nested and latent is None and self._key is None:
-            raise InputError("The program's latent was given as states, so its continuations need their own `latent`.")
-        own = as_latent(arch, self._key if latent is None else latent, rows.shape)
-        plan, sound = plan_rows(
-            arch,
-            rows,
-            mask,
-            own,
-            start=self._size if nested else 0,
-            read=read,
-            gaps=gaps,
-            token_budget=self._token_budget,
-        )
-        tree, readouts = self._tree.grow(model, plan, own, keep_open=not read)
+    ) -> tuple[Self, list[Readout], Plan]:
+        arch, rows = model.module.arch, as_tokens(tokens, ndim=2)
+        trunk, own = self._trunk.for_rows(len(rows)), self._latent(arch, latent, rows.shape)
+        sizes = {"token_budget": self._token_budget, "snug": not self._tree.method.in_blocks}
+        plan, sound = plan_rows(arch, rows, mask, own, trunk=trunk, read=read, gaps=gaps, **sizes)
+        tree, readouts = self._tree.grow(model, plan, trunk, own, read=read)
         stamp = self._stamp if sound is True else self._stamp.replace(valid=self._stamp.valid & sound)
-        key = own if own is not None and is_key(own) and not own.ndim else None
-        return self.replace(_stamp=stamp, _tree=tree, _key=key), readouts, plan.results
+        keys = own if own is not None and is_key(own) else None
+        return self.replace(_stamp=stamp, _tree=tree, _trunk=trunk, _keys=keys), readouts, plan
 
-    def _extend(self, model: Model, tokens: Int[ArrayLike, " P"], latent: ArrayLike | None) -> Self:
-        row = as_tokens(tokens, ndim=1)[None]
-        if not row.size and not self._tree.nodes:
-            raise InputError("The prompt is empty; a continuation's first token needs one to be predicted from.")
-        latent = jnp.asarray(latent)[None] if latent is not None and np.ndim(latent) == 2 else latent
-        return self._grow(model, row, np.ones(row.shape, bool), latent, read=False, gaps=False)[0]
+    def _extend(self, model: Model, prompts: Prompts, latent: ArrayLike | None) -> Self:
+        rows, mask = as_rows(prompts, len(self._trunk.lengths))
+        for empty in np.flatnonzero(~mask.any(axis=1) & (not self._tree.nodes))[:1]:
+            which = "The prompt" if len(rows) == 1 else f"Prompt {empty}"
+            raise InputError(f"{which} is empty; a continuation's first token needs one to be predicted from.")
+        if latent is not None and np.ndim(latent) == 2 and jnp.issubdtype(jnp.asarray(latent).dtype, jnp.floating):
+            latent = jnp.broadcast_to(latent, (len(rows), *np.shape(latent)))
+        grown, _, plan = self._grow(model, rows, mask, latent, read=False, gaps=False)
+        return grown.replace(_trunk=grown._trunk.extended(plan, mask.sum(axis=1)))
 
     def _replay(
         self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, *, gaps: bool
     ) -> Replay:
-        grown, readouts, results = self._grow(model, tokens, mask, latent, read=True, gaps=gaps)
-        depths, results = self._tree.depths, jnp.asarray(results)
+        grown, readouts, plan = self._grow(model, tokens, mask, latent, read=True, gaps=gaps)
+        depths = self._tree.method.depths
         gated = depths.all_depths and model.module.arch.exit_threshold is not None
-        readout = _from_targets(readouts, results, (depths.depth,) if depths.all_depths else (), gated)
+        readout = _from_targets(readouts, plan.results, (depths.depth,) if depths.all_depths else (), gated)
         readout = grown._stamp.poison(readout)
-        return Replay(**readout._asdict(), _program=grown, _results=results, _first_own=len(self._tree.nodes))
+        return Replay(**readout._asdict(), _program=grown, _results=plan.results, _first_own=len(self._tree.nodes))
 
 
 def prefix_program(
     model: Model,
-    prompt: Int[ArrayLike, " P"],
+    prompt: Prompts,
     *,
     temperature: float = 1.0,
     token_budget: int | None = None,
+    activation_checkpointing: bool = True,
     latent: ArrayLike | None = None,
     **options: Unpack[DepthOptions],
 ) -> Program:
-    """Run `prompt` once, and bind the result to `model` as it is now. The options are those of `score`."""
-    return _empty_program(model, temperature, token_budget, options)._extend(model, prompt, latent)
+    """Run `prompt`, or a list of prompts, once, and bind the result to `model` as it is now. See `score`'s options."""
+    return _empty_program(model, temperature, token_budget, activation_checkpointing, options)._extend(
+        model, prompt, latent
+    )
 
 
 def score(
@@ -183,6 +199,7 @@ def score(
     *,
     temperature: float = 1.0,
     token_budget: int | None = None,
+    activation_checkpointing: bool = True,
     latent: ArrayLike | None = None,
     **options: Unpack[DepthOptions],
 ) -> Replay:
@@ -192,20 +209,25 @@ def score(
 
     Args:
         temperature: Divides the logits. Use the one that the tokens were sampled at.
-        token_budget: The most tokens in one microbatch. Setting it also fixes the shapes that are compiled.
-            By default, the smallest power of two that holds the tree, up to 8192.
+        token_budget: The most tokens in one microbatch, on each data shard. Setting it also fixes the shapes that are
+            compiled. By default, the smallest power of two that holds the tree, up to 8192.
+        activation_checkpointing: Recompute each layer's products in the backward pass. Keeping them is faster, takes
+            about five times the activations, and compiles anew for each multiple of 256 tokens.
         latent: For Huginn: a key, one key for each row, or each position's initial state; by default the key of seed
             0. Rows share a prefix only where they share its latent.
         options: `depth`, `backprop_depth`, `all_depths`, `readout` and `threshold`; see `DepthOptions`.
     """
-    return _empty_program(model, temperature, token_budget, options)._replay(model, tokens, scored, latent, gaps=True)
+    empty = _empty_program(model, temperature, token_budget, activation_checkpointing, options)
+    return empty._replay(model, tokens, scored, latent, gaps=True)
 
 
-def _empty_program(model: Model, temperature: float, token_budget: int | None, options: DepthOptions) -> Program:
+def _empty_program(
+    model: Model, temperature: float, token_budget: int | None, checkpointing: bool, options: DepthOptions
+) -> Program:
     if not is_traced(temperature) and not 0 < temperature < math.inf:
         raise InputError(f"Scoring needs a positive, finite temperature, got {temperature}.")
-    tree = Tree(Depths.choose(model.module.arch, **options), jnp.asarray(temperature, jnp.float32))
-    return Program(Stamp.of(model), tree, token_budget)
+    method = Method(Depths.choose(model.module.arch, **options), bool(checkpointing), jax.default_backend())
+    return Program(Stamp.of(model), Tree(method, jnp.asarray(temperature, jnp.float32)), Trunk.empty(), token_budget)
 
 
 @jax.jit(static_argnums=(2, 3))
@@ -217,7 +239,7 @@ def _from_targets(
     def gather(*parts: Float[Array, "Z _"]) -> Array:
         return jnp.concatenate(parts, axis=1)[:, results].reshape(*leading, *results.shape)
 
-    return jax.tree.map(gather, *readouts, Readout(*jnp.zeros((3 + gated, math.prod(leading), 1))))
+    return constrain(jax.tree.map(gather, *readouts, Readout(*jnp.zeros((3 + gated, math.prod(leading), 1)))))
 
 
 @jax.jit

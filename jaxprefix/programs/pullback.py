@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, PyTree
 
@@ -14,20 +15,27 @@ class SavedPullback(struct.PyTreeNode):
 
     Attributes:
         slots: For each residual, its place among the inputs' leaves followed by `activations`.
+        outputs: The structure and the shapes of the function's outputs.
     """
 
     activations: list[Array]
     structure: Any = struct.field(pytree_node=False)
     slots: tuple[int, ...] = struct.field(pytree_node=False)
+    outputs: tuple[Any, tuple[tuple[int, ...], ...]] = struct.field(pytree_node=False)
 
     @classmethod
-    def strip(cls, pullback: Any, inputs: PyTree) -> Self:
+    def strip(cls, pullback: Any, inputs: PyTree, outputs: PyTree) -> Self:
         residuals, structure = jax.tree.flatten(pullback)
         given = jax.tree.leaves(inputs)
         given_ids = set(map(id, given))
         activations = [residual for residual in residuals if id(residual) not in given_ids]
         places = {id(array): place for place, array in enumerate(given + activations)}
-        return cls(activations, structure, tuple(places[id(residual)] for residual in residuals))
+        shapes = jax.tree.structure(outputs), tuple(x.shape for x in jax.tree.leaves(outputs))
+        return cls(activations, structure, tuple(places[id(residual)] for residual in residuals), shapes)
+
+    def zero_cotangents(self) -> PyTree:
+        structure, shapes = self.outputs
+        return jax.tree.unflatten(structure, map(jnp.zeros, shapes))
 
     def restore(self, inputs: PyTree) -> Any:
         """Put `inputs` back. Nothing here checks that they are the ones that were stripped: the binding does."""

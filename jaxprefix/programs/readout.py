@@ -1,5 +1,6 @@
 """Log-probabilities and entropies from states, a tile of logits at a time."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxprefix.models.products import product, transposed
 from jaxprefix.programs.blocks import block_size, for_blocks, get_block, set_block
 
 __all__ = ["Readout", "read_out"]
@@ -37,23 +39,23 @@ class _Tile(NamedTuple):
     is_target: Bool[Array, "rows words"]
 
 
-def _tile(states: Float[Array, "rows D"], head: Float[Array, "V D"], targets: Array, index: Array) -> _Tile:
+def _tile(states: Float[Array, "rows D"], head: Float[Array, "V D"], targets: Array, index: Array, bf16: bool) -> _Tile:
     size = min(_WORDS, len(head))
     start = jnp.minimum(index * size, len(head) - size)
     part, words = lax.dynamic_slice_in_dim(head, start, size), (start + jnp.arange(size))[None]
     fresh = words >= index * size
-    return _Tile(start, part, states @ part.T, fresh, fresh & (words == targets[:, None]))
+    return _Tile(start, part, product(states, part, bf16, transpose_b=True), fresh, fresh & (words == targets[:, None]))
 
 
-@jax.custom_vjp
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def read_out(
-    states: Float[Array, "T D"], head: Float[Array, "V D"], targets: Int[Array, " T"], count: Int[Array, ""]
+    states: Float[Array, "T D"], head: Float[Array, "V D"], targets: Int[Array, " T"], count: Int[Array, ""], bf16: bool
 ) -> Readout:
     """Give each of the first `count` rows its target's log-probability, and the entropy of `softmax(head @ state)`."""
-    return _read_out_forward(states, head, targets, count)[0]
+    return _read_out_forward(states, head, targets, count, bf16)[0]
 
 
-def _read_out_forward(states: Array, head: Array, targets: Array, count: Array) -> tuple[Readout, tuple]:
+def _read_out_forward(states: Array, head: Array, targets: Array, count: Array, bf16: bool) -> tuple[Readout, tuple]:
     size = block_size(len(states), _ROWS)
 
     def read_block(block: Array, results: tuple) -> tuple:
@@ -62,7 +64,7 @@ def _read_out_forward(states: Array, head: Array, targets: Array, count: Array) 
         def absorb(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             # With x = logit - peak, `total` sums exp(x) and `moment` sums x exp(x).
             old_peak, total, moment, picked = state
-            tile = _tile(rows, head, row_targets, index)
+            tile = _tile(rows, head, row_targets, index, bf16)
             peak = jnp.maximum(old_peak, tile.logits.max(axis=1))
             x, shift = tile.logits - peak[:, None], old_peak - peak
             weights = jnp.where(tile.fresh, jnp.exp(x), 0)
@@ -71,16 +73,16 @@ def _read_out_forward(states: Array, head: Array, targets: Array, count: Array) 
             return peak, total, moment, picked + jnp.where(tile.is_target, tile.logits, 0).sum(axis=1)
 
         zeros = jnp.zeros(size, states.dtype)
-        peak, total, moment, picked = for_blocks(len(head), _WORDS, absorb, (zeros - 1e30, zeros, zeros, zeros))
+        peak, total, moment, picked = for_blocks((0, len(head)), _WORDS, absorb, (zeros - 1e30, zeros, zeros, zeros))
         log_total = jnp.log(total)
         return set_block(results, block, (picked - peak, log_total - moment / total, peak, log_total))
 
-    margin, entropy, peak, log_total = for_blocks(count, size, read_block, (jnp.zeros_like(states[:, 0]),) * 4)
+    margin, entropy, peak, log_total = for_blocks((0, count), size, read_block, (jnp.zeros_like(states[:, 0]),) * 4)
     readout = Readout(margin - log_total, entropy, (margin == 0).astype(margin.dtype))
     return readout, (states, head, targets, count, entropy, peak, log_total)
 
 
-def _read_out_backward(saved: tuple, cotangent: Readout) -> tuple:
+def _read_out_backward(bf16: bool, saved: tuple, cotangent: Readout) -> tuple:
     states, head, targets, count, *statistics = saved
     size = block_size(len(states), _ROWS)
 
@@ -92,17 +94,19 @@ def _read_out_backward(saved: tuple, cotangent: Readout) -> tuple:
 
         def pull_tile(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             d_rows, d_head = state
-            tile = _tile(rows, head, row_targets, index)
+            tile = _tile(rows, head, row_targets, index, bf16)
             log_p = tile.logits - peak - log_total
             p = jnp.where(tile.fresh, jnp.exp(log_p), 0)
             d_logits = d_logprob * jnp.where(tile.is_target, 1 - p, -p) - d_entropy * p * (log_p + entropy)
-            d_part = lax.dynamic_slice_in_dim(d_head, tile.start, len(tile.head)) + d_logits.T @ rows
-            return d_rows + d_logits @ tile.head, lax.dynamic_update_slice_in_dim(d_head, d_part, tile.start, 0)
+            d_part = lax.dynamic_slice_in_dim(d_head, tile.start, len(tile.head))
+            d_part += product(transposed(d_logits, bf16), rows, bf16)
+            d_rows += product(d_logits, tile.head, bf16)
+            return d_rows, lax.dynamic_update_slice_in_dim(d_head, d_part, tile.start, 0)
 
-        d_rows, d_head = for_blocks(len(head), _WORDS, pull_tile, (jnp.zeros_like(rows), sums[1]))
+        d_rows, d_head = for_blocks((0, len(head)), _WORDS, pull_tile, (jnp.zeros_like(rows), sums[1]))
         return set_block(sums[0], block, d_rows), d_head
 
-    return *for_blocks(count, size, pull_block, (jnp.zeros_like(states), jnp.zeros_like(head))), None, None
+    return *for_blocks((0, count), size, pull_block, (jnp.zeros_like(states), jnp.zeros_like(head))), None, None
 
 
 read_out.defvjp(_read_out_forward, _read_out_backward)

@@ -1,6 +1,7 @@
 """Check the rows that a caller gives, and plan them, also when they are traced."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,16 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxprefix.binding import is_traced
 from jaxprefix.errors import InputError
-from jaxprefix.models import Architecture, Latent, is_key
+from jaxprefix.models import Architecture, Latent, as_tokens, is_key
 from jaxprefix.programs.blocks import capacity_for
 from jaxprefix.programs.plan import Plan, plan_tree
+from jaxprefix.programs.trunk import Trunk
 
-__all__ = ["latent_kinds", "pad_rows", "plan_rows"]
+__all__ = ["Prompts", "as_rows", "pad_rows", "plan_rows"]
 
 _WIDTH_STEP = 64
+
+Prompts = Int[ArrayLike, " P"] | Sequence[int] | Sequence[Int[ArrayLike, " _"] | Sequence[int]]
 
 
 def pad_rows(
@@ -29,26 +33,37 @@ def pad_rows(
     return tokens, mask
 
 
+def as_rows(prompts: Any, count: int) -> tuple[Int[np.ndarray | Array, "Q P"], Bool[np.ndarray, "Q P"]]:
+    """Pad a list of prompts, or repeat a single one `count` times; and mask them by their lengths."""
+    several = prompts.ndim == 2 if hasattr(prompts, "ndim") else np.iterable(prompts) and any(map(np.ndim, prompts[:1]))
+    rows = [as_tokens(row, ndim=1) for row in (prompts if several else [prompts] * count)]
+    xp, lengths = jnp if is_traced(rows) else np, np.array([len(row) for row in rows])
+    tokens = xp.stack([xp.pad(row, (0, lengths.max() - len(row))).astype(int) for row in rows])
+    return tokens, np.arange(lengths.max()) < lengths[:, None]
+
+
 def plan_rows(
     arch: Architecture,
     tokens: Int[np.ndarray | Array, "B S"],
     mask: Bool[ArrayLike, "B S"],
     latent: Latent,
     *,
-    start: Int[Array, ""] | int,
+    trunk: Trunk,
     read: bool,
     gaps: bool,
-    token_budget: int | None,
+    **options: Any,
 ) -> tuple[Plan, Bool[Array, ""] | bool]:
-    """Plan rows that begin at position `start`. Each ends with the last true entry of its `mask`.
+    """Plan rows that each continue their prompt in `trunk`. Each ends with the last true entry of its `mask`.
 
     Args:
         read: Score the masked positions. Otherwise run the rows whole.
         gaps: Allow false entries before a row's end.
+        options: Those of `plan_tree`.
 
     Returns:
         The plan, and whether the rows are sound; that is false only under `jax.jit`, where a fault cannot raise.
     """
+    start, options = trunk.lengths, options | {"allowed": trunk.homes}
     xp = jnp if is_traced(tokens, mask, start, None if latent is None or not latent.ndim else latent) else np
     mask = jnp.asarray(mask, bool) if is_traced(mask) else np.asarray(mask, bool)
     if mask.shape != tokens.shape:
@@ -62,31 +77,37 @@ def plan_rows(
             raise InputError(f"Row {row} scores position 0, which has nothing before it to be predicted from.")
         for row in np.flatnonzero(holed)[:1]:
             raise InputError(f"Row {row} of the mask has a gap. Pad on the right, or use `score` to skip positions.")
-        for row in np.argsort(lengths)[-1:]:
-            arch.check_length(int(start) + lengths[row], f"Row {row}")
+        for row in np.argsort(start + lengths)[-1:]:
+            arch.check_length(start[row] + lengths[row], f"Row {row}")
         arch.check_tokens(np.asarray(tokens), used)
         scored = np.asarray(mask) if read else None
-        return plan_tree(np.asarray(tokens), lengths, scored, token_budget, latent_kinds(latent)), True
+        prompts = _numbered(trunk.tips.reshape(-1, len(tokens)).T)[:, None] if trunk.tips.size else 0
+        kinds = _latent_kinds(latent) * len(tokens) + prompts
+        return plan_tree(np.asarray(tokens), lengths, scored, kinds=kinds, **options), True
 
     outside = used & ((tokens < 0) | (tokens >= arch.vocab_size))
     sound = ~(rootless | holed | outside.any(axis=1) | (start + lengths > arch.max_length)).any()
-    return _plan_unseen(jnp.where(used, tokens, 0), jnp.asarray(mask), read, token_budget), sound
+    return _plan_unseen(jnp.where(used, tokens, 0), jnp.asarray(mask), read, options), sound
 
 
-def latent_kinds(latent: Latent) -> Int[np.ndarray, "B #S"] | int:
+def _latent_kinds(latent: Latent) -> Int[np.ndarray, "B #S"] | int:
     """Number the rows' keys, or the positions' states, so that equal ones get equal numbers."""
     if latent is None or not latent.ndim:
         return 0
-    values = np.ascontiguousarray(jax.random.key_data(latent) if is_key(latent) else latent)
+    return _numbered(jax.random.key_data(latent) if is_key(latent) else latent)
+
+
+def _numbered(vectors: ArrayLike) -> Int[np.ndarray, "..."]:
+    values = np.ascontiguousarray(vectors)
     whole = values.view(f"V{values.shape[-1] * values.itemsize}")
-    return np.unique(whole, return_inverse=True)[1].reshape(values.shape[:2])
+    return np.unique(whole, return_inverse=True)[1].reshape(values.shape[:-1])
 
 
-def _plan_unseen(tokens: Int[Array, "B S"], mask: Bool[Array, "B S"], read: bool, token_budget: int | None) -> Plan:
+def _plan_unseen(tokens: Int[Array, "B S"], mask: Bool[Array, "B S"], read: bool, options: dict[str, Any]) -> Plan:
     """Plan for tokens whose values are not known: as whole rows that share nothing with each other."""
     places = np.arange(tokens.size).reshape(tokens.shape)
     lengths = np.full(len(tokens), tokens.shape[1])
-    plan = plan_tree(places, lengths, np.ones(tokens.shape, bool) if read else None, token_budget)
+    plan = plan_tree(places, lengths, np.ones(tokens.shape, bool) if read else None, **options)
     flat = tokens.ravel().astype(jnp.int32)
     return plan._replace(
         microbatches=[

@@ -1,20 +1,21 @@
-"""Walk a planned tree: forward from the root, and backward from the leaves with each node run once."""
+"""Walk a planned tree depth first, holding only the nodes on the way from its root to the one being run."""
 
-from collections.abc import Sequence
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Self
 
-import jax
-import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, PyTree
 
 from jaxprefix.binding import Model
-from jaxprefix.models import Depths, Latent, is_key
+from jaxprefix.models import Latent, latent_at
 from jaxprefix.programs import passes
-from jaxprefix.programs.passes import Boundary
+from jaxprefix.programs.passes import Boundary, Method
 from jaxprefix.programs.plan import Microbatch, Plan
 from jaxprefix.programs.pullback import SavedPullback
 from jaxprefix.programs.readout import Readout
+from jaxprefix.programs.trunk import Trunk
 
 __all__ = ["Node", "Tree"]
 
@@ -26,15 +27,13 @@ class Node(struct.PyTreeNode):
 
     Attributes:
         sources: The nodes that hold its ancestors.
-        short: Whether all sequences through it are short.
-        boundary: None if no other node can read it.
-        pullback: None if the backward pass must run the node again to get one.
+        boundary, pullback: None if they were let go; the backward pass then runs the node again.
     """
 
     batch: Microbatch
     latent: Latent
     sources: tuple[int, ...] = struct.field(pytree_node=False)
-    short: bool = struct.field(pytree_node=False)
+    method: Method = struct.field(pytree_node=False)
     boundary: Boundary | None = None
     pullback: SavedPullback | None = None
 
@@ -42,72 +41,69 @@ class Node(struct.PyTreeNode):
 class Tree(struct.PyTreeNode):
     """The nodes that have been run, each after its sources. Nothing here checks the model: `Program` does."""
 
-    depths: Depths = struct.field(pytree_node=False)
+    method: Method = struct.field(pytree_node=False)
     temperature: Float[Array, ""]
     nodes: tuple[Node, ...] = ()
 
-    def grow(self, model: Model, plan: Plan, latent: Latent, *, keep_open: bool) -> tuple[Self, list[Readout]]:
-        """Run `plan` below the present nodes, which must be a single sequence, and return the new nodes' readouts.
+    def grow(self, model: Model, plan: Plan, trunk: Trunk, latent: Latent, *, read: bool) -> tuple[Self, list[Readout]]:
+        """Run `plan` with each row below its prompt in `trunk`, and return the new nodes' readouts.
 
-        Only the first new node keeps its activations, so that the token budget bounds them however large the tree is.
-        With `keep_open` every boundary is kept, for continuations that are not yet known.
+        Only the new nodes on the way to the first leaf keep their activations. Without `read`, all keep their
+        boundaries, for continuations that are not yet known.
         """
-        nodes, trunk, readouts = list(self.nodes), len(self.nodes), []
-        short = plan.results.shape[1] + sum(len(node.batch.tokens) for node in nodes) <= _SHORT
-        read_later = {source for sources in plan.sources for source in sources}
-        for index, (batch, sources, origin) in enumerate(
+        nodes, first, readouts = list(self.nodes), len(self.nodes), []
+        short = plan.results.shape[1] <= _SHORT and all(node.method.short for node in nodes)
+        method = dataclasses.replace(self.method, short=short, reads=read)
+        capacities = [len(node.batch.tokens) // len(trunk.lanes) for node in nodes]
+        last_reader = {source: index for index, sources in enumerate(plan.sources) for source in sources}
+        for index, (batch, sources, (rows, positions)) in enumerate(
             zip(plan.microbatches, plan.sources, plan.origins, strict=True)
         ):
-            own = latent if latent is None or not latent.ndim else latent[origin[0], 0 if is_key(latent) else origin[1]]
-            node = Node(jax.device_put(batch), own, (*range(trunk), *(trunk + source for source in sources)), short)
-            boundary, readout, pullback = passes.forward(*self._arguments(model, nodes, node))
-            is_read = keep_open or index in read_later
-            nodes.append(node.replace(boundary=boundary if is_read else None, pullback=None if index else pullback))
+            own_sources = (*range(first), *(first + source for source in sources))
+            node = Node(trunk.graft(batch, rows, capacities), latent_at(latent, rows, positions), own_sources, method)
+            node, readout = self._run(model, nodes, node)
+            nodes.append(
+                node if len(sources) == index and (not index or nodes[-1].pullback) else node.replace(pullback=None)
+            )
             readouts.append(readout)
-            del boundary, pullback
+            for done in (first + i for i in (*sources, index) if read and last_reader.get(i, i) == index):
+                if not (nodes[done].pullback and done - first in last_reader):
+                    nodes[done] = nodes[done].replace(boundary=None)
+            del node
         return self.replace(nodes=tuple(nodes)), readouts
 
     def pull_back(self, model: Model, cotangents: list[Readout]) -> PyTree:
-        """Turn the cotangents of the last nodes' readouts into a gradient, through those nodes and all before them."""
-        nodes, grads = self.nodes, _zeros_like(model.params)
-        owed: dict[int, Boundary] = {}
-        readout_cotangents = dict(enumerate(cotangents, start=len(nodes) - len(cotangents)))
-        for index, node in reversed(list(enumerate(nodes))):
-            arguments = self._arguments(model, nodes, node)
-            pullback = node.pullback or passes.forward(*arguments)[2]
-            boundaries = [nodes[source].boundary for source in node.sources]
-            no_boundary, no_readout, _ = passes.forward.eval_shape(*arguments)
-            own = (
-                owed.pop(index, None) or _zeros_like(no_boundary),
-                readout_cotangents.get(index) or _zeros_like(no_readout),
-            )
-            sums = [owed.get(source) or _zeros_like(nodes[source].boundary) for source in node.sources]
-            grads, sums = passes.backward(pullback, (model.params, model.frozen, boundaries), own, (grads, sums))
-            owed.update(zip(node.sources, sums, strict=True))
-            del pullback, own
+        """Turn the cotangents of the last nodes' readouts into a gradient, through those nodes and all before them.
+
+        Each node is pulled back once, as soon as all that read it have been.
+        """
+        given = dict(enumerate(cotangents, start=len(self.nodes) - len(cotangents)))
+        readers = collections.Counter(source for node in self.nodes for source in node.sources)
+        grads, path, owed = passes.zero_weights(model.params), dict[int, Node](), dict[int, Boundary]()
+        for index, node in enumerate(self.nodes):
+            path[index] = self._run(model, path, node)[0] if readers[index] and node.boundary is None else node
+            while finished := [i for i in path if not readers[i]]:
+                node = path.pop(done := finished[-1])
+                pullback = node.pullback or self._run(model, path, node)[0].pullback
+                inputs = model.params, model.frozen, [path[source].boundary for source in node.sources]
+                sums = [owed.get(source) or passes.zero_boundary(path[source].boundary) for source in node.sources]
+                grads, sums = passes.backward(pullback, inputs, owed.pop(done, None), given.get(done), (grads, sums))
+                owed.update(zip(node.sources, sums, strict=True))
+                readers.subtract(node.sources)
+                del node, pullback, inputs, sums
         return grads
 
-    def _arguments(self, model: Model, nodes: Sequence[Node], node: Node) -> tuple:
-        boundaries, batches = [nodes[i].boundary for i in node.sources], [nodes[i].batch for i in node.sources]
-        weights = model.params, model.frozen
-        return (
+    def _run(self, model: Model, nodes: Sequence[Node] | Mapping[int, Node], node: Node) -> tuple[Node, Readout]:
+        sources = [nodes[source] for source in node.sources]
+        boundary, readout, pullback = passes.forward(
             model.module,
-            self.depths,
-            node.short,
-            *weights,
-            boundaries,
-            batches,
+            node.method,
+            model.params,
+            model.frozen,
+            [source.boundary for source in sources],
+            [source.batch.ends for source in sources],
             node.batch,
             node.latent,
             self.temperature,
         )
-
-
-def _zeros_like(tree: PyTree) -> PyTree:
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, _zeros(tuple((x.shape, x.dtype) for x in leaves)))
-
-
-@jax.jit(static_argnums=0)
-def _zeros(shapes: tuple) -> list[Array]:
-    return [jnp.zeros(*shape) for shape in shapes]
+        return node.replace(boundary=boundary, pullback=pullback), readout

@@ -12,7 +12,7 @@ from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, copy_model_code, load_pretrained, model_files, read_module
 from jaxprefix.data import Tokenizer
 from jaxprefix.errors import InputError
-from jaxprefix.models import Decoder, add_lora, build_module, resized, with_lora
+from jaxprefix.models import Decoder, add_lora, build_module, resized
 from jaxprefix.tasks.language_config import LanguageConfig
 from jaxprefix.text import read_text
 
@@ -55,7 +55,7 @@ class StartingPoint:
         config, key = self.config, jax.random.key(self.config.seed)
         if config.model.source:
             model = load_pretrained(config.model.source)
-            model = model.replace(module=with_lora(self.module, model.module.arch.lora))
+            model = model.replace(module=self.module.with_arch(lora=model.module.arch.lora))
         else:
             model = Model.create(self.module, jax.jit(self.module.init_params)(key))
         if not config.use_peft:

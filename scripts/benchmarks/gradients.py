@@ -40,7 +40,9 @@ def dense(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> Callabl
         inputs = tokens[:, :-1]
         latent = as_latent(module.arch, None, inputs.shape)
         (states,), _ = module.states(params, inputs, DenseLayout(inputs.shape), Depths.choose(module.arch), latent)
-        readout = read_out(states[rows, places - 1], module.head(params), tokens[rows, places], jnp.array(count))
+        readout = read_out(
+            states[rows, places - 1], module.head(params), tokens[rows, places], jnp.array(count), module.arch.bf16
+        )
         return readout.logprobs @ cotangent[rows, places]
 
     return functools.partial(jax.jit(jax.grad(objective)), model.params, jnp.asarray(tokens), jnp.asarray(cotangent))

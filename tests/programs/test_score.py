@@ -85,7 +85,7 @@ def test_each_microbatch_is_pulled_back_once(monkeypatch):
     tokens, scored = random_tree(np.random.default_rng(3))
     forward, backward, runs, pulls = passes.forward, passes.backward, [], []
     with monkeypatch.context() as patch:
-        patch.setattr(passes, "forward", lambda *args: runs.append(int(args[7].size)) or forward(*args))
+        patch.setattr(passes, "forward", lambda *args: runs.append(int(args[6].size[0])) or forward(*args))
         replay = jp.score(MODEL, tokens, scored, token_budget=16)
     monkeypatch.setattr(passes, "backward", lambda *args: pulls.append(1) or backward(*args))
     replay.backward(MODEL, np.ones(tokens.shape))

@@ -34,7 +34,7 @@ def test_every_token_sees_exactly_its_own_prefix(seed):
         place, slot = divmod(batches[index].read_from[read], capacity)
         context = prefix((*sources[index], index)[place], slot)
         assert [*context, batches[index].targets[read]] == tokens[row, : position + 1].tolist()
-    assert sum(batch.size for batch in batches) == distinct_prefixes(tokens, scored)
+    assert sum(batch.size[0] for batch in batches) == distinct_prefixes(tokens, scored)
     assert all(max(batch.size, batch.reads) <= budget for batch in batches)
 
 

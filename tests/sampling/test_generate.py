@@ -4,7 +4,7 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.programs import pad_rows
-from jaxprefix.sampling import loop
+from jaxprefix.sampling import step
 from tests.tiny import dense_readout, tiny_model
 
 MODEL, KEY = tiny_model(), jax.random.key(0)
@@ -51,7 +51,7 @@ def test_pairs_of_tokens_are_drawn_at_the_probability_that_score_gives_them():
 
 
 def test_the_loop_stops_when_every_row_has_ended_and_runs_equal_rows_once(monkeypatch):
-    counts, chosen_first = [], loop._chosen_first
+    counts, chosen_first = [], step.Packing.of
 
     def spy(chosen):
         jax.debug.callback(lambda count: counts.append(int(count)), chosen.sum(), ordered=True)
@@ -59,7 +59,7 @@ def test_the_loop_stops_when_every_row_has_ended_and_runs_equal_rows_once(monkey
 
     greedy = jp.generate(KEY, MODEL, [[start] for start in range(20)], max_new_tokens=2, temperature=0).tokens.tolist()
     start, second = next((start, second) for start, (first, second) in enumerate(greedy) if first != second)
-    monkeypatch.setattr(loop, "_chosen_first", spy)
+    monkeypatch.setattr(step.Packing, "of", spy)
     jp.generate(KEY, MODEL, [[start]], max_new_tokens=99, num_generations=5, temperature=0, stop_tokens=[second])
     jax.effects_barrier()
     assert counts == [5, 1, 5]  # Five rows draw, one is run, five draw again.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
@@ -83,6 +84,11 @@ class Huginn(Decoder):
             return last[None], kept | {"prelude": prelude}
         states, kept["coda"] = lax.map(lambda each: read(*each), (layout.memory("coda"), both[..., :width]))
         return states, kept | {"prelude": prelude}
+
+    @nn.nowrap
+    def of_last_depth(self, kept: dict[str, PyTree], depths: Depths) -> dict[str, PyTree]:
+        several = depths.all_depths and depths.depth > 1
+        return kept | {"coda": jax.tree.map(lambda x: x[-1], kept["coda"])} if several else kept
 
     @nn.nowrap
     def tensor_name(self, path: Sequence[str]) -> str:

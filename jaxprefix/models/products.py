@@ -1,0 +1,45 @@
+"""Matrix products that round their operands to bfloat16, in both directions, and accumulate in float32."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+__all__ = ["product", "transposed"]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _rounded_product(a: Array, b: Array, transpose_b: bool) -> Array:
+    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    return jnp.matmul(a, b.mT if transpose_b else b, preferred_element_type=jnp.float32)
+
+
+def _pull_back(transpose_b: bool, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    """Autodiff would multiply by a float32 cotangent, and round the results."""
+    a, b = operands
+    left, right = (cotangent, a) if transpose_b else (a, cotangent)
+    return _rounded_product(cotangent, b, not transpose_b), _rounded_product(transposed(left, True), right, False)
+
+
+_rounded_product.defvjp(lambda a, b, transpose_b: (_rounded_product(a, b, transpose_b), (a, b)), _pull_back)
+
+
+def product(
+    a: Float[Array, "*batch M K"], b: Float[Array, "*batch K N"], bf16: bool, *, transpose_b: bool = False
+) -> Float[Array, "*batch M N"]:
+    """`a @ b`, or `a @ b.mT`. Where `b` is one matrix, `a` may have any leading axes."""
+    if not bf16:
+        return a @ (b.mT if transpose_b else b)
+    rows = a.reshape(-1, a.shape[-1]) if b.ndim == 2 else a
+    return _rounded_product(rows, b, transpose_b).reshape(*a.shape[:-1], b.shape[-2 if transpose_b else -1])
+
+
+def transposed(a: Float[Array, "*batch K M"], bf16: bool) -> Float[Array, "*batch M K"]:
+    """`a.mT`, as the left operand of a `product`.
+
+    On CPUs, XLA folds a transpose into its product, and has no bfloat16 kernel for the result. It leaves halves alone.
+    """
+    if not bf16 or jax.default_backend() != "cpu":
+        return a.mT
+    return jnp.concatenate([half.mT for half in jnp.array_split(a, 2, axis=-1)], axis=-2)

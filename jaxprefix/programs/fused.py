@@ -1,0 +1,50 @@
+"""Tree attention through the fused kernels that JAX has for accelerators: cuDNN's and the TPU's splash attention.
+
+Neither differentiates its log normaliser, so they cannot be merged by it under a gradient. They are given a
+microbatch's own keys joined to its ancestors', and the tree as a mask of its queries by those keys.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxprefix.programs.attention import KeysValues, Reach
+
+__all__ = ["attend", "kernel_for"]
+
+Kernel = Callable[[Float[Array, "T H d"], Float[Array, "G K d"], Float[Array, "G K d"], Bool[Array, "T K"]], Array]
+
+_TILE = 128
+
+
+def kernel_for(platform: str, q: Float[Array, "T H d"], sources: list[KeysValues], bf16: bool) -> Kernel | None:
+    """The platform's kernel, if it takes these shapes and this precision."""
+    lengths = len(q), *(k.shape[1] for k, _ in sources)
+    if platform == "cpu" or not bf16 or any(length % _TILE for length in lengths) or q.shape[-1] not in (64, 128):
+        return None
+    return {"gpu": cudnn, "tpu": splash}.get(platform)
+
+
+def attend(kernel: Kernel, q: Float[Array, "T H d"], sources: list[KeysValues], reaches: list[Reach]) -> Array:
+    k, v = (jnp.concatenate(parts, axis=1).astype(jnp.bfloat16) for parts in zip(*sources, strict=True))
+    mask = jnp.concatenate([reach.mask() for reach in reaches], axis=1)
+    # Padding sees no key, which would be 0 / 0. Its result is never read, so it may see the first.
+    mask = mask.at[:, 0].set(mask[:, 0] | ~mask.any(axis=1))
+    return kernel((q * q.shape[-1] ** -0.5).astype(jnp.bfloat16), k, v, mask).astype(q.dtype)
+
+
+def cudnn(q: Array, k: Array, v: Array, mask: Array, implementation: str = "cudnn") -> Array:
+    k, v = k.swapaxes(0, 1), v.swapaxes(0, 1)
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=1.0, implementation=implementation)  # type: ignore[call-overload]
+
+
+def splash(q: Array, k: Array, v: Array, mask: Array, interpret: bool = False) -> Array:
+    """It skips the tiles that the mask leaves empty. Heads are mapped, so that all read one copy of the mask."""
+    from jax.experimental.pallas.ops.tpu import splash_attention
+
+    kernel = splash_attention.make_splash_mha_single_device(mask[None], interpret=interpret)
+    by_group = q.swapaxes(0, 1).reshape(len(k), -1, 1, len(q), q.shape[-1])
+    heads = jax.vmap(jax.vmap(kernel, in_axes=(0, None, None)))(by_group, k[:, None], v[:, None])
+    return heads.reshape(-1, len(q), q.shape[-1]).swapaxes(0, 1)

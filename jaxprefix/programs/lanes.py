@@ -1,0 +1,74 @@
+"""Deal rows to the mesh's lanes, so that the fullest lane has as few distinct tokens as it can."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+__all__ = ["deal", "deal_evenly", "depth_first"]
+
+
+def depth_first(
+    tokens: Int[np.ndarray, "B S"], lengths: Int[np.ndarray, " B"]
+) -> tuple[Int[np.ndarray, " B"], Int[np.ndarray, " B"]]:
+    """Order the rows so that each shares more with the one before it than with any earlier one, and say how much."""
+    order = sorted(range(len(tokens)), key=lambda row: tokens[row, : lengths[row]].tobytes())
+    shared = [0] * len(order[:1])
+    for a, b in itertools.pairwise(order):
+        length = min(lengths[a], lengths[b])
+        shared.append(int(np.logical_and.accumulate(tokens[a, :length] == tokens[b, :length]).sum()))
+    return np.array(order, int), np.array(shared, int)
+
+
+def deal(
+    tokens: Int[np.ndarray, "B S"], lengths: Int[np.ndarray, " B"], allowed: Bool[np.ndarray, "lanes B"], *, open: bool
+) -> Bool[np.ndarray, "lanes B"]:
+    """Say which lanes run each row. A lane gets neighbours in depth-first order, which are whole subtrees.
+
+    A prefix that two lanes need is run by both, so a subtree is split only where that shortens the fullest lane.
+
+    Args:
+        allowed: The lanes that hold each row's prefix. Two rows have the same ones, or none in common.
+        open: The rows will be continued. Each then weighs an average row more, and spare lanes get copies.
+    """
+    if len(allowed) == 1:
+        return allowed
+    dealt = np.zeros_like(allowed)
+    for lanes, rows in _groups(allowed):
+        if open and len(rows) <= len(lanes):
+            dealt[lanes, np.resize(rows, len(lanes))] = True
+            continue
+        order, shared = depth_first(tokens[rows], lengths[rows])
+        whole = lengths[rows[order]] + open * int(lengths[rows].mean() + 1)
+        for lane, run in zip(lanes, np.split(rows[order], _cuts(whole, shared, len(lanes))), strict=False):
+            dealt[lane, run] = True
+    return dealt
+
+
+def deal_evenly(allowed: Bool[np.ndarray, "lanes B"]) -> Bool[np.ndarray, "lanes B"]:
+    """Deal rows that have no tokens yet."""
+    dealt = np.zeros_like(allowed)
+    for lanes, rows in _groups(allowed):
+        dealt[np.resize(lanes, len(rows)), rows] = True
+    return dealt
+
+
+def _groups(allowed: Bool[np.ndarray, "lanes B"]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each set of lanes that some rows may go to, and those rows."""
+    return [(np.flatnonzero(home), np.flatnonzero(allowed[home.argmax()])) for home in np.unique(allowed, axis=1).T]
+
+
+def _cuts(whole: Int[np.ndarray, " B"], shared: Int[np.ndarray, " B"], count: int) -> Sequence[int]:
+    """Cut rows into at most `count` runs. A run's first row costs its `whole`, and the others save their `shared`."""
+    added = np.cumsum(whole - shared)
+
+    def within(load: int) -> list[int]:
+        cuts = [0]
+        while (start := cuts[-1]) < len(whole) and len(cuts) <= count:
+            cuts.append(int(np.searchsorted(added, added[start] - whole[start] + load, "right")))
+        return cuts
+
+    loads = range(whole.max(), added[-1] + whole.max() + 1)
+    return within(loads[bisect.bisect(loads, False, key=lambda load: within(load)[-1] == len(whole))])[1:-1]

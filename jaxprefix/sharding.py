@@ -1,0 +1,130 @@
+"""Where arrays lie on the mesh that `jax.set_mesh` has set. With no such mesh, all of this does nothing.
+
+The axes `data` and `fsdp` together number the *lanes*, each of which runs its own rows. Arrays of tokens hold the
+lanes end to end. Weights are cut along `fsdp` and `tensor`, and the compiler gathers what a lane needs of them.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, PyTree
+
+from jaxprefix.errors import UnsupportedError
+
+__all__ = [
+    "AXES",
+    "LANES",
+    "agreed",
+    "as_weights",
+    "axis_sizes",
+    "constrain",
+    "lane_count",
+    "per_lane",
+    "place_weight",
+    "to_host",
+    "weight_sharding",
+]
+
+AXES = ("data", "fsdp", "tensor")
+LANES = AXES[:2]
+
+# As in Megatron-LM, these matrices take their inputs cut along `tensor`, which the others' outputs are.
+_CUT_BY_INPUT = re.compile(r"(o_proj|down_proj|out_proj|output_dense)\W\w+$")
+
+
+def axis_sizes() -> dict[str, int]:
+    """The sizes of `AXES`, or nothing unless the mesh has exactly these."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if set(mesh.axis_names) != set(AXES) or mesh.manual_axes:
+        return {}
+    if mesh.explicit_axes:
+        raise UnsupportedError("The mesh's axes must be of the type Auto, as `jax.sharding.Mesh` makes them.")
+    return dict(mesh.shape)
+
+
+def lane_count() -> int:
+    return math.prod(axis_sizes().get(axis, 1) for axis in LANES)
+
+
+def per_lane(function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree, heads: int = 0) -> Callable[..., Any]:
+    """Run `function` on each lane's own part of the arrays, so that its loops are as long as that lane needs.
+
+    Args:
+        heads: Also cut the axes that the specs mark as `tensor`, if this many can be. By default the compiler does.
+    """
+    if not (sizes := axis_sizes()):
+        return function
+    specs = in_specs, out_specs
+    if heads % sizes["tensor"]:
+        specs = jax.tree.map(lambda spec: P(*(None if axis == "tensor" else axis for axis in spec)), specs)
+    manual = AXES if heads or sizes["tensor"] == 1 else LANES
+    return jax.shard_map(function, in_specs=specs[0], out_specs=specs[1], axis_names=set(manual), check_vma=False)
+
+
+def constrain(tree: PyTree, *spec: Any) -> PyTree:
+    """Inside `jax.jit`, lay out every leaf by `spec`; by default whole on each device, where any host can read it."""
+    if not (sizes := axis_sizes()):
+        return tree
+
+    def fitted(x: Array) -> Array:
+        uncut = (None if axis == "tensor" and n % sizes[axis] else axis for axis, n in zip(spec, x.shape, strict=False))
+        return lax.with_sharding_constraint(x, P(*uncut))
+
+    return jax.tree.map(fitted, tree)
+
+
+def _weight_spec(name: str, shape: tuple[int, ...]) -> P:
+    """Cut a matrix's features along `tensor`, and its longest other axis along `fsdp`; never a stack's layers."""
+    sizes, spec = axis_sizes(), list[str | None]([None] * len(shape))
+    own = 1 if name.endswith(("bias", "scale")) else 3 if "weight" in name[-8:] else 2
+    axes = range(len(shape))[-own:]
+    if len(axes) == 2 and shape[features := -2 if _CUT_BY_INPUT.search(name) else -1] % sizes["tensor"] == 0:
+        spec[features] = "tensor" if sizes["tensor"] > 1 else None
+    if free := [axis for axis in axes if spec[axis] is None and shape[axis] % sizes["fsdp"] == 0]:
+        spec[max(free, key=shape.__getitem__)] = "fsdp"
+    return P(*spec)
+
+
+def weight_sharding(name: str, shape: tuple[int, ...]) -> jax.sharding.Sharding:
+    """Where the parameter of this name belongs; also its gradient, and any optimizer state whose name ends alike."""
+    if axis_sizes():
+        return jax.NamedSharding(jax.sharding.get_mesh(), _weight_spec(name, shape))
+    return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+
+
+def place_weight(name: str, x: Array | np.ndarray) -> Array:
+    """Send each device its own part of a weight that every host holds, or constrain a traced one."""
+    if not axis_sizes():
+        return jax.numpy.asarray(x)
+    if isinstance(x, jax.core.Tracer):
+        return lax.with_sharding_constraint(x, _weight_spec(name, x.shape))
+    if isinstance(x, jax.Array):
+        return jax.device_put(x, weight_sharding(name, x.shape))
+    return jax.make_array_from_callback(x.shape, weight_sharding(name, x.shape), np.asarray(x).__getitem__)
+
+
+def as_weights(tree: PyTree) -> PyTree:
+    """Apply `place_weight` to every leaf."""
+    return jax.tree.map_with_path(
+        lambda p, x: place_weight(jax.tree_util.keystr(p, simple=True, separator="/"), x), tree
+    )
+
+
+def to_host(x: Array) -> np.ndarray:
+    """The whole of an array. If other processes hold parts of it, they must ask too."""
+    return np.asarray(x) if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
+
+
+def agreed(x: np.ndarray) -> np.ndarray:
+    """The first process's value of `x`, if the mesh spans several. All of them must ask."""
+    if not axis_sizes() or jax.process_count() == 1:
+        return x
+    with jax.set_mesh(None):
+        return np.asarray(multihost_utils.broadcast_one_to_all(x.view(np.uint32))).view(x.dtype)
