@@ -1,8 +1,11 @@
 """From files to examples, token ids and batches."""
 
-from jaxprefix.data.files import Row, read_choices, read_rows
+from jaxprefix.data.columns import Row
+from jaxprefix.data.config import DataConfig
+from jaxprefix.data.examples import Example, load_examples
+from jaxprefix.data.files import read_choices, read_rows
 from jaxprefix.data.order import batch_indices, prefix_groups
-from jaxprefix.data.prompts import DataConfig, Example, Prompt, checked_prompt, delimited, load_examples
+from jaxprefix.data.prompts import Prompt, checked_prompt, delimited
 from jaxprefix.data.tokenizer import Tokenizer
 
 __all__ = [

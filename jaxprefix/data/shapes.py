@@ -22,7 +22,8 @@ def as_demonstration(place: str, columns: dict[str, Any], *, templated: bool = F
         if not isinstance(given["messages"], list):
             raise InputError(f"{place}: messages must be a list of messages; got {given['messages']!r:.80}.")
         return columns | {"prompt": given["messages"], "completion": None}
-    if "prompt" in given and (name := "answer" if templated or "completion" not in given else "completion") in given:
+    name = "completion" if "completion" in given and not templated else "answer"
+    if "prompt" in given and name in given:
         return columns | {"completion": _answer(given[name], name, place)}
     if "text" in given:
         return columns | {"prompt": given["text"], "completion": None}

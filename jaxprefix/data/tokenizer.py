@@ -80,19 +80,25 @@ class Tokenizer:
         return len(self.backend)
 
     def template(self, place: str, tools: Any = None) -> str:
+        """The chat template that transformers picks for a chat with these `tools`."""
         if not self.backend.chat_template:
             raise InputError(
                 f"{place}: this is a chat, but the tokenizer has no chat template. Set chat_template_path."
             )
-        return self.backend.get_chat_template(tools=tools)
+        try:
+            return self.backend.get_chat_template(tools=tools)
+        except ValueError:
+            raise InputError(
+                f"{place}: the tokenizer has several chat templates and no default. Set chat_template_path."
+            ) from None
 
     def apply_template(self, messages: list[dict[str, Any]], place: str, **options: Any) -> Any:
         """Render a chat, with the options of `apply_chat_template`. Nothing in it is silently left out."""
         template = self.template(place, options.get("tools"))
         used = {"tool_calls": any(message.get("tool_calls") for message in messages), "tools": options.get("tools")}
-        for name in (name for name, value in used.items() if value and name not in template):
+        if ignored := [name for name, value in used.items() if value and name not in template]:
             raise InputError(
-                f"{place}: the chat has {name.replace('_', ' ')}, which this chat template cannot render. "
+                f"{place}: the chat has {ignored[0].replace('_', ' ')}, which this chat template cannot render. "
                 "Set chat_template_path to one that can."
             )
         try:
@@ -120,7 +126,8 @@ class Tokenizer:
     def encode_prompt(self, prompt: Prompt, place: str, **template_options: Any) -> list[int]:
         """A prompt's ids. The tokenizer adds its start token only to plain text that does not already have one."""
         text, start = self.render(prompt, place, **template_options), self.backend.bos_token
-        if ids := self.encode(text, place, special=isinstance(prompt, str) and not (start and text.startswith(start))):
+        has_start = bool(start) and text.startswith(start)
+        if ids := self.encode(text, place, special=isinstance(prompt, str) and not has_start):
             return ids
         raise InputError(f"{place}: the prompt has no tokens.")
 

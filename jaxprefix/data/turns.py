@@ -43,7 +43,8 @@ def encode_answer(tokenizer: Tokenizer, prompt: Prompt, answer: Prompt, place: s
     if whole.startswith(opening):
         return Marked.of(ids, tokenizer.encode_completion(ids, whole[len(opening) :], place))
     joint = tokenizer.encode(whole, place)
-    return Marked.of(joint[: (start := shared_length(ids, joint))], joint[start:])
+    start = shared_length(ids, joint)
+    return Marked.of(joint[:start], joint[start:])
 
 
 def encode_conversation(

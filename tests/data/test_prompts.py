@@ -36,6 +36,21 @@ def test_keep_filters_rows(tmp_path):
     assert prompts(tmp_path, keep={"label": "x"}) == ["Q: a\nA:", "Q: b\nA:"]
 
 
+@pytest.mark.parametrize(("value", "typed"), [(7.0, "7"), (True, "true"), ("e\u0301 ", "\u00e9")])
+def test_keep_finds_a_value_as_a_config_types_it(value, typed, tmp_path):
+    assert prompts(tmp_path, [ROWS[0], {"q": "b", "label": value}], keep={"label": typed}) == ["Q: b\nA:"]
+
+
+def test_keep_tells_of_a_value_that_no_row_has(tmp_path, caplog):
+    prompts(tmp_path, keep={"label": ["x", "Y"]})
+    assert "no training row has the label 'Y'. Did you mean 'y'?" in caplog.text
+
+
+def test_a_few_shot_row_needs_an_answer(tmp_path):
+    with pytest.raises(InputError, match=r"rows.jsonl:1: data.few_shot shows this row, but it has no answer"):
+        prompts(tmp_path, [{"q": "a", "answer": None}] * 2, answer=None, few_shot=1)
+
+
 def test_a_null_is_never_printed_as_none(tmp_path):
     with pytest.raises(InputError, match=r"rows.jsonl:2: the template data.prompt failed: 'q' is undefined"):
         prompts(tmp_path, [ROWS[0], {"q": None, "label": "x"}])

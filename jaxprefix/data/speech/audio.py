@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxprefix.data.files import Row, read_rows
+from jaxprefix.data.columns import Row
+from jaxprefix.data.files import read_rows
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.extras import speech_library
 from jaxprefix.models.speech.acoustic import Acoustics
+from jaxprefix.text import user_path
 
 __all__ = ["Recording", "model_inputs", "read_manifest"]
 
@@ -25,7 +27,7 @@ def read_manifest(path: str | Path) -> list["Recording"]:
     rows = read_rows(path, [], ["audio_filepath", "text", "offset", "duration"])
     if not any("audio_filepath" in row.columns for row in rows):
         raise InputError(f"{rows[0].place}: there is no column 'audio_filepath' among {list(rows[0].columns)}.")
-    return [Recording(row, Path(path).expanduser().parent) for row in rows]
+    return [Recording(row, user_path(path).parent) for row in rows]
 
 
 class Recording(NamedTuple):
@@ -73,7 +75,7 @@ class Recording(NamedTuple):
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[Any, int]]:
         """The file at the row's offset, and how many samples the row has from there."""
-        soundfile, path = speech_library("soundfile"), self.folder / Path(self.name).expanduser()
+        soundfile, path = speech_library("soundfile"), self.folder / user_path(self.name)
         if not path.is_file():
             raise InputError(f"{self.place}: there is no file {path}.")
         if path.suffix.lower() == ".raw":
@@ -105,22 +107,20 @@ class Recording(NamedTuple):
 
 def model_inputs(samples: Float[np.ndarray, " N"], arch: Acoustics, normalize: bool) -> Float[np.ndarray, "_ *bins"]:
     """The waveform or Kaldi's log filter banks, brought to mean 0 and variance 1 over the whole recording if asked."""
-    inputs = samples
-    if arch.num_mel_bins:
-        kaldi = speech_library("kaldi_native_fbank")
-        options = kaldi.FbankOptions()
-        options.frame_opts.samp_freq, options.frame_opts.dither, options.frame_opts.snip_edges = (
-            arch.sampling_rate,
-            0,
-            False,
-        )
-        options.mel_opts.num_bins = arch.num_mel_bins
-        banks = kaldi.OnlineFbank(options)
-        for start in range(0, len(samples), _BLOCK):
-            banks.accept_waveform(arch.sampling_rate, (samples[start : start + _BLOCK] * 2**15).tolist())
-        banks.input_finished()
-        # Below the noise of 16-bit sound, all is silence.
-        inputs = (
-            np.array([*map(banks.get_frame, range(banks.num_frames_ready))], np.float32).reshape(-1, banks.dim).clip(0)
-        )
+    inputs = _filter_banks(samples, arch.sampling_rate, arch.num_mel_bins) if arch.num_mel_bins else samples
     return (inputs - inputs.mean()) / np.sqrt(inputs.var() + 1e-7) if normalize and inputs.size else inputs
+
+
+def _filter_banks(samples: Float[np.ndarray, " N"], rate: int, bins: int) -> Float[np.ndarray, "T bins"]:
+    kaldi = speech_library("kaldi_native_fbank")
+    options = kaldi.FbankOptions()
+    options.frame_opts.samp_freq = rate
+    options.frame_opts.dither = 0
+    options.frame_opts.snip_edges = False
+    options.mel_opts.num_bins = bins
+    banks = kaldi.OnlineFbank(options)
+    for start in range(0, len(samples), _BLOCK):
+        banks.accept_waveform(rate, (samples[start : start + _BLOCK] * 2**15).tolist())
+    banks.input_finished()
+    frames = np.array([banks.get_frame(n) for n in range(banks.num_frames_ready)], np.float32).reshape(-1, bins)
+    return frames.clip(0)  # Below the noise of 16-bit sound, all is silence.
