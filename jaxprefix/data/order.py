@@ -1,5 +1,6 @@
 """Which examples a step trains on."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -37,14 +38,23 @@ def batch_indices(count: int, size: int, batch: int, seed: int | None, groups: n
     Shuffling keeps up to `size` examples of one of the `groups` together; each example still comes once in an epoch.
     """
     epochs, places = np.divmod(np.arange(batch * size, (batch + 1) * size), count)
-    for epoch in np.unique(epochs) if seed is not None else ():
-        # RandomState's stream is frozen across NumPy releases, and Generator's is not.
-        random = np.random.RandomState([seed or 0, epoch])
-        order = random.permutation(count)
-        if groups is not None and groups.max() + 1 < count:
-            order = order[np.argsort(groups[order], kind="stable")]
-            rank = np.arange(count) - np.searchsorted(groups[order], groups[order])
-            pieces = np.split(order, np.flatnonzero(rank % size == 0)[1:])
-            order = np.concatenate([pieces[piece] for piece in random.permutation(len(pieces))])
-        places[epochs == epoch] = order[places[epochs == epoch]]
+    if seed is not None:
+        packed = None if groups is None else groups.astype(np.int64).tobytes()
+        for epoch in np.unique(epochs).tolist():
+            places[epochs == epoch] = _epoch_order(count, size, seed, epoch, packed)[places[epochs == epoch]]
     return places.tolist()
+
+
+@functools.lru_cache(maxsize=2)
+def _epoch_order(count: int, size: int, seed: int, epoch: int, packed_groups: bytes | None) -> Int[np.ndarray, " rows"]:
+    """Cached, since every step of an epoch reads it; the groups come as bytes so that they can be part of the key."""
+    # RandomState's stream is frozen across NumPy releases, and Generator's is not.
+    random = np.random.RandomState([seed, epoch])
+    order = random.permutation(count)
+    groups = np.arange(count) if packed_groups is None else np.frombuffer(packed_groups, np.int64)
+    if groups.max() + 1 >= count:
+        return order
+    order = order[np.argsort(groups[order], kind="stable")]
+    rank = np.arange(count) - np.searchsorted(groups[order], groups[order])
+    pieces = np.split(order, np.flatnonzero(rank % size == 0)[1:])
+    return np.concatenate([pieces[piece] for piece in random.permutation(len(pieces))])

@@ -25,3 +25,9 @@ def test_groups_stay_together_and_every_row_is_as_likely_in_every_batch():
     assert (np.sort(epochs.reshape(400, 16)) == np.arange(16)).all()
     assert (np.ptp(groups[epochs], axis=2) == 0).all()
     assert np.abs(np.bincount(epochs[:, 0].ravel()) - 100).max() < 35
+
+
+def test_a_seeds_order_is_fixed_so_that_old_runs_resume():
+    groups = np.array([0, 1, 2, 0, 1, 2, 0, 3])
+    assert [batch_indices(8, 4, n, 42) for n in (2, 0, 1)] == [[1, 2, 5, 6], [4, 3, 7, 6], [0, 1, 5, 2]]
+    assert [batch_indices(8, 4, n, 42, groups) for n in (2, 0, 1)] == [[6, 0, 3, 2], [4, 1, 3, 6], [0, 7, 5, 2]]
