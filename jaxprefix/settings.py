@@ -2,9 +2,10 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 import pydantic
 import yaml
@@ -19,6 +20,9 @@ T = TypeVar("T")
 Several = Annotated[tuple[T, ...], pydantic.BeforeValidator(lambda x: x if isinstance(x, list | tuple) else [x])]
 """A list, for which one bare item may stand."""
 
+_MAX_BYTES = 2**20
+_QUOTE = " If this is text, put it in single quotes."
+
 
 class Section(pydantic.BaseModel):
     """A group of config keys. Each key's docstring is its entry in the reference."""
@@ -29,8 +33,13 @@ class Section(pydantic.BaseModel):
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
-    def _paths_as_text(cls, value: object) -> object:
-        return str(value) if isinstance(value, Path) else value
+    def _as_people_write_it(cls, value: object, field: pydantic.ValidationInfo) -> object:
+        """Take a `Path` for its text, and `1e3` for a whole number."""
+        if isinstance(value, Path):
+            return str(value)
+        if isinstance(value, str) and re.fullmatch(r"[0-9]+(\.[0-9]*)?[eE]\+?[0-9]{1,2}", value):
+            return float(value) if _takes_int(cls.model_fields[str(field.field_name)].annotation) else value
+        return value
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], places: Mapping[str, str]) -> Self:
@@ -60,8 +69,19 @@ class Section(pydantic.BaseModel):
         elif fault["type"] == "value_error":
             message = f"{key}: {fault['ctx']['error']}".removeprefix(": ")
         else:
-            message = f"{key}: {fault['msg']}, got {fault['input']!r}."
+            message = f"{key}: {fault['msg']}, got {fault['input']!r}.{_remedy(fault)}"
         return f"{places[key]}: {message}" if key in places else message
+
+
+def _takes_int(annotation: object) -> bool:
+    return annotation is int or any(map(_takes_int, get_args(annotation)))
+
+
+def _remedy(fault: Mapping[str, Any]) -> str:
+    given = fault["input"]
+    if isinstance(given, str) and given.lower() == "none":
+        return " For no value, write null."
+    return _QUOTE if fault["type"] == "string_type" and isinstance(given, list | dict) else ""
 
 
 def fields_from(cls: type[T], section: Section) -> T:
@@ -87,26 +107,41 @@ class _Loader(yaml.SafeLoader):
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """Read a config file into its values, and the file and line of each dotted key."""
-    text, places = read_text(path, max_bytes=2**20), dict[str, str]()
+    text, places = read_text(path, _MAX_BYTES), dict[str, str]()
 
     def locate(node: yaml.Node | None, prefix: str) -> None:
-        for name, value in node.value if isinstance(node, yaml.MappingNode) and prefix.count(".") < 3 else ():
+        # The depth is bounded because an alias can make a mapping hold itself.
+        if not isinstance(node, yaml.MappingNode) or prefix.count(".") >= 3:
+            return
+        for name, value in node.value:
             key, place = f"{prefix}{name.value}", f"{path}:{name.start_mark.line + 1}"
-            if places.setdefault(key, place) is not place:
+            if key in places:
                 raise InputError(f"{place}: {key} is already set at {places[key]}.")
+            places[key] = place
             locate(value, f"{key}.")
 
     try:
         values = yaml.load(text, _Loader)
         locate(yaml.compose(text, _Loader), "")
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}:{line}: this is not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path}: this is not valid YAML: {error}") from None
+        line = error.problem_mark.line if error.problem_mark else 0
+        cause = f"{error.problem}.{_yaml_remedy(text, line)}"
+        raise InputError(f"{path}:{line + 1}: this is not valid YAML: {cause}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position)
+        raise InputError(f"{path}:{line + 1}: YAML cannot hold the control code {text[error.position]!a}.") from None
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected lines of `key: value`.")
     return merge({}, values), places
+
+
+def _yaml_remedy(text: str, line: int) -> str:
+    """What to do about the usual causes of a fault on a line, counted from 0."""
+    lines = text.split("\n")
+    if "\N{NO-BREAK SPACE}" in "".join(lines[max(line - 1, 0) : line + 1]):
+        return " Replace the no-break space on this line, or the one above, with a plain space."
+    value = "".join(lines[line : line + 1]).partition(":")[2]
+    return _QUOTE if re.search(r"[{\[\\]|: ", value) else ""
 
 
 def parse_override(override: str) -> dict[str, Any]:
@@ -114,12 +149,15 @@ def parse_override(override: str) -> dict[str, Any]:
     key, equals, value = override.partition("=")
     if not equals:
         raise InputError(f"The override {override!r} is not of the form key=value.")
-    if value == "null" or (value.startswith(("[", "{", '"', "'")) and not value.startswith(("{{", "{%"))):
-        try:
-            return {key: yaml.load(value, _Loader)}
-        except yaml.YAMLError:
-            raise InputError(f"The value of {override!r} begins like YAML but is not; put text in quotes.") from None
-    return {key: value}
+    key = key.strip()
+    if value != "null" and not re.match(r"""[\["']|\{(?![{%])""", value):
+        return {key: value}
+    try:
+        return {key: yaml.load(value, _Loader)}
+    except yaml.YAMLError:
+        if "{{" in value:  # A template, such as `[INST] {{ question }}`.
+            return {key: value}
+        raise InputError(f"The value of {override!r} begins like YAML but is not.{_QUOTE}") from None
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
