@@ -11,6 +11,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from jaxprefix.objectives import mean_and_std
 from jaxprefix.settings import suggest
 from jaxprefix.tasks import answers
 from jaxprefix.tasks.completer import Completion
+from jaxprefix.text import user_path
 
 __all__ = ["RewardFunction", "Rewards", "Scores", "function_name"]
 
@@ -44,7 +46,9 @@ class Scores(NamedTuple):
 
 
 def function_name(function: RewardFunction) -> str:
-    function = function.func if isinstance(function, functools.partial) else function
+    """The name under which TRL logs a function."""
+    while isinstance(function, functools.partial):
+        function = function.func
     return getattr(function, "__name__", type(function).__name__)
 
 
@@ -77,10 +81,9 @@ class Rewards:
         each = np.array([self._score(name, examples, completions, hooks) for name in self._functions])
         total = np.where(np.isnan(each).all(axis=0), np.nan, self._weights @ np.nan_to_num(each))
         metrics = {name: float(np.mean(values)) for name, values in logged.items()}
-        named = {f"rewards/{name}/{{}}": row for name, row in zip(self._functions, each, strict=True)}
-        for name, row in named.items():
+        for name, row in zip(self._functions, each, strict=True):
             if not np.isnan(row).all():
-                metrics[name.format("mean")], metrics[name.format("std")] = map(float, mean_and_std(row))
+                metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = map(float, mean_and_std(row))
         if not np.isnan(total).all():
             metrics["reward"], metrics["reward_std"] = map(float, mean_and_std(total))
         return Scores(total, each, metrics | {"num_unscored": int(np.isnan(total).sum())}, dict(extras))
@@ -160,9 +163,16 @@ def _find(name: str) -> RewardFunction:
             f"reward_funcs: {name!r} is neither of the form file.py:function nor one of "
             f"{', '.join(answers.__all__)}.{suggest(name, answers.__all__)}"
         )
-    path = Path(file).expanduser()
+    path = user_path(file)
     if not path.is_file():
         raise InputError(f"reward_funcs: there is no file {file}.")
+    module = _run_file(path)
+    if not callable(function := getattr(module, attribute, None)):
+        raise InputError(f"reward_funcs: {file} has no function {attribute!r}.{suggest(attribute, dir(module))}")
+    return function
+
+
+def _run_file(path: Path) -> ModuleType:
     spec: Any = importlib.util.spec_from_file_location(f"jaxprefix_rewards_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(path.parent.resolve()) not in sys.path:
@@ -170,7 +180,5 @@ def _find(name: str) -> RewardFunction:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        raise InputError(f"reward_funcs: running {file} raised {_describe(error)}") from error
-    if not callable(function := getattr(module, attribute, None)):
-        raise InputError(f"reward_funcs: {file} has no function {attribute!r}.{suggest(attribute, dir(module))}")
-    return function
+        raise InputError(f"reward_funcs: running {path} raised {_describe(error)}") from error
+    return module

@@ -28,6 +28,10 @@ def scores(*functions, weights=None, examples=EXAMPLES):
         ("72", "7", 0),
         ("no idea", "7", 0),
         ("7", "unknown", None),
+        ("1200.5", "1.2005E+03", 1),
+        ("0.00001", 1e-5, 1),
+        ("12.5", "\uff11\uff12\uff0e\uff15", 1),
+        ("7", float("inf"), None),
     ],
 )
 def test_numeric_answer_reads_the_final_number(completion, answer, reward):
@@ -44,6 +48,16 @@ def test_every_gsm8k_solution_earns_its_own_answer(shared_data):
 def test_exact_match_reads_text_and_chats():
     completions = [" a b\n", [{"role": "assistant", "content": "7"}], "a bc", "a", "NYC"]
     assert exact_match(completions, ["a b", 7, "a b", None, ["New York", "NYC"]]) == [1, 1, 0, None, 1]
+
+
+def test_exact_match_takes_an_answer_as_a_table_stores_it():
+    assert exact_match(["7", "true", "\u00e9", "", "7"], [7.0, True, "e\u0301", " ", "7.0"]) == [1, 1, 1, None, 0]
+
+
+@pytest.mark.parametrize("answer", ["3,5", "1.200,5", "1\u00a0005", "1/5"])
+def test_an_ambiguous_number_is_reported_and_never_read_as_its_last_digits(answer, caplog):
+    assert numeric_answer(["5", "5"], [answer] * 2) == [None, None]
+    assert caplog.text.count(f"{answer!r} is not one number") == 1
 
 
 def test_a_function_gets_what_trl_passes():
