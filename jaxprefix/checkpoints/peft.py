@@ -13,6 +13,7 @@ from jaxprefix.checkpoints.huggingface import blame, read_json, read_tensors, wr
 from jaxprefix.errors import InputError
 from jaxprefix.models import Lora, init_adapter, to_hf_tensors, with_lora
 from jaxprefix.models.architecture import refuse_unless
+from jaxprefix.text import user_path
 
 __all__ = ["CONFIG", "adapter_config", "base_source", "read_adapter", "read_lora", "write_adapter"]
 
@@ -22,9 +23,9 @@ CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _OFF = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "modules_to_save", "exclude_modules"),
     *("layers_to_transform", "layer_replication", "rank_pattern", "alpha_pattern", "target_parameters"),
-    *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "kasa_config"),
+    *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
 )
-# The other initialisations also change the base's weights.
+# The other initialisations change the base's weights, or select another kind of layer.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -39,6 +40,7 @@ def read_lora(config_file: Path) -> Lora:
     config = {"r": 8, "lora_alpha": 8, "use_rslora": False} | read_json(config_file)
     with blame(config_file):
         refuse_unless(config, peft_type=("LORA",), bias=("none",), init_lora_weights=_PLAIN_STARTS)
+        refuse_unless(config, revision=("main",))  # The base's, of which only the latest is fetched.
         refuse_unless(config, **dict.fromkeys(_OFF, (False, [], {})))
         return pydantic.TypeAdapter(Lora).validate_python(config)
 
@@ -51,7 +53,7 @@ def read_adapter(folder: Path, base: Model) -> Model:
 
 
 def adapter_config(model: Model, base: str | Path) -> dict[str, Any]:
-    folder = Path(base).expanduser()
+    folder = user_path(base)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
