@@ -5,8 +5,9 @@ from typing import Any
 
 from rich import progress
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from rich.table import Column, Table
+
+from jaxprefix.text import printable
 
 __all__ = ["Display"]
 
@@ -44,15 +45,10 @@ class Display:
             self._console.print(f"step {step}/{task.total}  {summary}{left}", soft_wrap=True)
 
     def samples(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        table = Table("completion", "reward", "advantage")
+        table = Table(Column("completion", overflow="fold"), "reward", "advantage")
         for row in rows:
-            table.add_row(_inert(row["completion"]), f"{row['reward']:.3g}", f"{row['advantage']:.3g}")
-        self._console.print(_inert(rows[0]["prompt"][-_PROMPT_TAIL:]), table, sep="\n")
+            table.add_row(printable(row["completion"]), f"{row['reward']:.3g}", f"{row['advantage']:.3g}")
+        self._console.print(printable(rows[0]["prompt"][-_PROMPT_TAIL:]), table, sep="\n")
 
     def close(self) -> None:
         self._bar.stop()
-
-
-def _inert(text: str) -> Text:
-    """Show `text` as it is, so that neither rich nor the terminal acts on anything in it."""
-    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text))

@@ -14,24 +14,29 @@ from jaxprefix.errors import InputError
 from jaxprefix.tasks.speech import formats
 from jaxprefix.tasks.speech.config import Decoding
 from jaxprefix.tasks.speech.recognizer import Recognizer
+from jaxprefix.text import user_path
 
 __all__ = ["align_file", "transcribe_file"]
 
 logger = logging.getLogger(__name__)
+
+# How a lexicon's entries for noise, silence and disambiguation begin: <unk>, [noise], !SIL, ++UM++, #0.
+_MARKERS = ("<", "[", "!", "+", "#")
 
 
 def transcribe_file(
     source: str, manifest: Path, lexicon: Path | None, best_path: bool, **grammar: Any
 ) -> Iterator[dict]:
     """Decode through the grammar that the keys of `Decoding` name, or else as the model's run evaluated."""
-    decode, recordings, recognizer = Decoding.parse(grammar, {}), read_manifest(manifest), _recognizer(source, lexicon)
+    decode, recordings = Decoding.parse(grammar, {}), read_manifest(manifest)
+    recognizer = _recognizer(source, lexicon)
     named = decode.words or decode.arpa
     if best_path and (named or not recognizer.units.spells):
         raise InputError("--best-path takes no grammar or lexicon, and needs a model that spells with CTC.")
     if best_path:
         recognizer = dataclasses.replace(recognizer, grammar=None)
     elif lexicon and not named:
-        words = [word for word in recognizer.units.lexicon or () if not word.startswith(("<", "[", "!", "+", "#"))]
+        words = [word for word in recognizer.units.lexicon or () if not word.startswith(_MARKERS)]
         loop = Grammar.of_words(recognizer.units, words, str(lexicon), decode.lm_weight)
         recognizer = dataclasses.replace(recognizer, grammar=loop)
     elif decode.lm_weight != 1 and (decode.graph or not named):
@@ -53,7 +58,7 @@ def align_file(source: str, manifest: Path, lexicon: Path | None, form: str, plo
         inputs = recognizer.inputs(recording)
         recognizer.check_fits(recording, recognizer.module.frames(len(inputs)))
         words = recognizer.align(recording, scores := recognizer.scores(model, inputs))
-        stem = folder.expanduser() / f"{number}_{Path(recording.name).stem}"
+        stem = user_path(folder) / f"{number}_{Path(recording.name).stem}"
         if plot or form == "textgrid":
             stem.parent.mkdir(parents=True, exist_ok=True)
         if plot:

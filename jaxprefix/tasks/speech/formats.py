@@ -6,6 +6,7 @@ from jaxtyping import Float
 from jaxprefix.data.speech.audio import Recording
 from jaxprefix.extras import speech_library
 from jaxprefix.tasks.speech.recognizer import Recognizer, Word
+from jaxprefix.text import printable
 
 __all__ = ["ctm", "plot", "write_textgrid"]
 
@@ -15,7 +16,7 @@ _PLOTTED_SECONDS = 30
 def ctm(name: str, words: list[Word]) -> str:
     """Lines of recording, channel, start, duration, word and confidence."""
     name = "_".join(name.split())
-    return "".join(f"{name} 1 {w.start:.3f} {w.duration:.3f} {w.word} {w.confidence:.3f}\n" for w in words)
+    return printable("".join(f"{name} 1 {w.start:.3f} {w.duration:.3f} {w.word} {w.confidence:.3f}\n" for w in words))
 
 
 def write_textgrid(words: list[Word], end: float, path: str) -> None:
@@ -43,11 +44,11 @@ def plot(
     for word in (word for word in words if word.start < start + seconds):
         wave.axvspan(word.start, word.start + word.duration, alpha=0.25, linewidth=0)
         place = {"transform": wave.get_xaxis_transform(), "rotation": 40, "parse_math": False}
-        wave.text(word.start, 1.02, word.word, **place)
+        wave.text(word.start, 1.02, printable(word.word), **place)
 
     by_token = np.exp(scores).reshape(len(scores), -1, units.states_per_token).sum(axis=2)
     extent = start, start + seconds, by_token.shape[1] - 0.5, -0.5
     heat.imshow(by_token.T, aspect="auto", interpolation="nearest", extent=extent, cmap="Blues", vmin=0, vmax=1)
-    heat.set_yticks(list(units.tokens.values()), list(units.tokens), fontsize=7, parse_math=False)
+    heat.set_yticks(list(units.tokens.values()), list(map(printable, units.tokens)), fontsize=7, parse_math=False)
     heat.set_xlabel("seconds")
     figure.savefig(path)
