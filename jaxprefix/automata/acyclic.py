@@ -14,6 +14,8 @@ from jaxprefix.automata.sharding import batch_sharded
 from jaxprefix.automata.wide import Wide
 from jaxprefix.errors import InputError
 
+__all__ = ["log_total"]
+
 
 def log_total(graph: Automaton) -> Float[Array, "*batch"]:
     """The logarithm of the summed weight of all paths of an acyclic graph, or of each graph of a stack.
@@ -32,9 +34,8 @@ def log_total(graph: Automaton) -> Float[Array, "*batch"]:
 
 
 def _check_acyclic(graph: Automaton) -> None:
-    for b, (sources, targets, labels) in enumerate(
-        zip(*np.atleast_2d(graph.sources, graph.targets, graph.labels), strict=True)
-    ):
+    stacked = np.atleast_2d(graph.sources, graph.targets, graph.labels)
+    for b, (sources, targets, labels) in enumerate(zip(*stacked, strict=True)):
         arcs = np.stack([sources, targets], 1)[np.asarray(labels) != PADDING]
         if (arcs[:, 0] < arcs[:, 1]).all():
             continue

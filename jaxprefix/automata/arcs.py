@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxprefix.errors import InputError, UnsupportedError
 
+__all__ = ["EPSILON", "MAX_LABEL", "MAX_STATE", "MAX_WEIGHT", "Arc", "by_source", "check_size", "tabulate"]
+
 EPSILON = -1
 MAX_ARCS = 10_000_000
 MAX_LABEL = 2**31 - 2

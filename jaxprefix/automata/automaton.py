@@ -1,6 +1,7 @@
 """The weighted automaton, alone or stacked into a batch."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxprefix.automata.arcs import EPSILON, MAX_STATE, MAX_WEIGHT, Arc, tabulate
+from jaxprefix.automata.buckets import bucket
 from jaxprefix.automata.epsilons import remove_epsilons
 from jaxprefix.automata.layouts import Layout, plan_shared, plan_stacked
 from jaxprefix.errors import InputError
+
+__all__ = ["PADDING", "Automaton", "stack"]
 
 # The label of an arc that only fills an array up to its size.
 PADDING = -1
@@ -108,8 +112,8 @@ def stack(graphs: Sequence[Automaton], *, min_states: int = 0, min_arcs: int = 0
     """
     if not graphs or any(graph.is_stack for graph in graphs):
         raise InputError("stack needs one or more single graphs")
-    states = _bucket(max(min_states, *(graph.num_states for graph in graphs)))
-    arcs = _bucket(max(min_arcs, *(len(graph.sources) for graph in graphs)))
+    sizes = max(min_states, *(g.num_states for g in graphs)), max(min_arcs, *(len(g.sources) for g in graphs))
+    states, arcs = (8 * bucket(math.ceil(size / 8), per_doubling=4, smallest=1) for size in sizes)
     rows = [
         _padded_arcs([getattr(graph, name) for name in _ARC_PADDING], arcs)
         | {name: _padded(getattr(graph, name), states, -np.inf) for name in ("initial", "final")}
@@ -136,11 +140,6 @@ def _spread(weights: Mapping[int, float], numbers: np.ndarray) -> Float[np.ndarr
 
 def _float32(weights: np.ndarray) -> np.ndarray:
     return np.where(weights < -MAX_WEIGHT, -np.inf, weights).astype(np.float32)
-
-
-def _bucket(size: int) -> int:
-    step = max(8, 2 ** (size.bit_length() - 3))
-    return -(-size // step) * step
 
 
 def _padded(values: AnyArray, size: int, fill: float) -> np.ndarray:

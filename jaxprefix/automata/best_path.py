@@ -15,6 +15,8 @@ from jaxprefix.automata.layouts import Banded
 from jaxprefix.automata.sharding import batch_sharded
 from jaxprefix.automata.sweep import Frame, sweep
 
+__all__ = ["BestPath", "Segment", "viterbi"]
+
 StateScores = Float[Array, " states"]
 # The best score of each state a frame later, and the arc that it came by.
 Step = tuple[StateScores, Int[Array, " states"]]

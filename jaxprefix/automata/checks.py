@@ -12,6 +12,8 @@ from jaxprefix.automata.automaton import PADDING, Automaton
 from jaxprefix.automata.layouts import Banded, Dense, Sparse
 from jaxprefix.errors import InputError, UnsupportedError
 
+__all__ = ["check_batch", "check_scores", "check_weights", "readable", "sanitized_batch", "sanitized_weights"]
+
 
 def readable(*arrays: Any) -> bool:
     """Whether the host can look at these arrays' values."""

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 
 from jaxprefix.automata.automaton import Automaton
 from jaxprefix.errors import UnsupportedError
+from jaxprefix.text import printable
+
+__all__ = ["Drawing", "draw"]
 
 MAX_DRAWN_ARCS = 2000
 # Graphviz reads backslash escapes and HTML entities inside a quoted label.
-_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n", "\0": "\\\\0"})
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n"})
 
 
 class Drawing(str):
@@ -44,7 +47,7 @@ def draw(
     for arc in arcs:
         output = f":{outputs.get(arc.output, arc.output)}" if arc.output else ""
         label = f"{inputs.get(arc.label, arc.label)}{output}{_weight(arc.weight)}"
-        lines.append(f'  {arc.source} -> {arc.target} [label="{label.translate(_ESCAPES)}"]')
+        lines.append(f'  {arc.source} -> {arc.target} [label="{printable(label).translate(_ESCAPES)}"]')
     return Drawing("\n".join([*lines, "}"]))
 
 

@@ -8,6 +8,8 @@ import numpy as np
 from jaxprefix.automata.arcs import EPSILON, Arc, by_source, check_size
 from jaxprefix.errors import InputError, UnsupportedError
 
+__all__ = ["remove_epsilons"]
+
 MAX_EPSILON_PAIRS = 1_000_000
 
 # For each state that epsilons lead to, and the output label met on the way, the log of the summed weight.

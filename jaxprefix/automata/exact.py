@@ -16,6 +16,8 @@ from jaxprefix.automata.layouts import Banded
 from jaxprefix.automata.sweep import Frame, sweep
 from jaxprefix.automata.wide import Wide
 
+__all__ = ["Expectations", "Options", "expectations"]
+
 Occupancy = Float[Array, " states"]
 
 

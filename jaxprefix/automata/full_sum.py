@@ -17,6 +17,8 @@ from jaxprefix.automata.layouts import Dense, Sparse
 from jaxprefix.automata.sharding import batch_sharded
 from jaxprefix.errors import InputError
 
+__all__ = ["FullSum", "forward_backward"]
+
 
 class FullSum(NamedTuple):
     """The result of `forward_backward`."""

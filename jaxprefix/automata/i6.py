@@ -9,6 +9,8 @@ from jaxprefix.automata.automaton import Automaton, stack
 from jaxprefix.automata.lines import naming
 from jaxprefix.errors import InputError
 
+__all__ = ["from_i6"]
+
 
 def from_i6(
     num_states: ArrayLike,
@@ -45,8 +47,8 @@ def from_i6(
         sources, targets, labels = edges[:3, own]
         states = np.concatenate([starts[b : b + 1], ends[b], sources, targets])
         with naming(f"sequence {b}"):
-            for state in states[(states < low) | (states >= high)]:
-                raise InputError(f"state {state} is outside its states, {low} to {high - 1}, given by num_states")
+            if len(outside := states[(states < low) | (states >= high)]):
+                raise InputError(f"state {outside[0]} is outside its states, {low} to {high - 1}, given by num_states")
             first = states.min()
             arcs = zip(sources - first, targets - first, labels, weights[own], strict=True)
             graphs.append(Automaton.from_arcs(arcs, {starts[b] - first: 0.0}, dict.fromkeys(ends[b] - first, 0.0)))
@@ -57,7 +59,8 @@ def _integers(name: str, values: ArrayLike, ndim: int) -> np.ndarray:
     values = np.asarray(values)
     if values.ndim != ndim or (values.size and values.dtype.kind not in "iu"):
         raise InputError(f"{name} must be integers with {ndim} axes, got {values.dtype} of shape {values.shape}")
-    for index in np.argwhere(values < 0).tolist():
+    if (values < 0).any():
+        index = np.argwhere(values < 0)[0].tolist()
         raise InputError(f"{name}{index} is negative: {values[*index]}")
     return values.astype(np.int64)
 
@@ -76,7 +79,8 @@ def _sequences(edges: np.ndarray, num_edges: ArrayLike | None, batch: int) -> np
     if num_edges is None:
         if len(edges) == 3:
             raise InputError("edges with three rows need num_edges")
-        for edge in np.flatnonzero(edges[3] >= batch):
+        if (edges[3] >= batch).any():
+            edge = (edges[3] >= batch).argmax()
             raise InputError(f"edge {edge} belongs to sequence {edges[3, edge]}, but there are {batch} start states")
         return edges[3]
     counts = _integers("num_edges", num_edges, 1)

@@ -7,6 +7,8 @@ from jaxprefix.automata.automaton import Automaton
 from jaxprefix.automata.lines import Line, PathLike, naming, read_lines
 from jaxprefix.errors import InputError
 
+__all__ = ["read_k2"]
+
 
 def read_k2(path: PathLike, acceptor: bool = True) -> Automaton:
     """Read what `k2.to_str` writes: arcs `source target label [output] [score]`, then the final state alone.
@@ -28,12 +30,11 @@ def read_k2(path: PathLike, acceptor: bool = True) -> Automaton:
     else:
         raise InputError(f"{path}: the last line must hold the final state alone")
     last = line.integer(0, "final state", MAX_STATE)
-    for extra in lines:
+    if extra := next(lines, None):
         raise extra.error(f"nothing may follow the final state, which line {line.number} gave")
-    for arc in (arc for arc in arcs if max(arc.source, arc.target) >= last):
-        raise line.error(
-            f"the final state must be the highest, entered by label -1 alone, but there is an arc {arc[:3]}"
-        )
+    if beyond := [arc[:3] for arc in arcs if max(arc.source, arc.target) >= last]:
+        rule = "the final state must be the highest, entered by label -1 alone"
+        raise line.error(f"{rule}, but there is an arc {beyond[0]}")
     final: dict[int, float] = {}
     for line, arc in closing:
         if not arc.source < arc.target == last:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+__all__ = ["Banded", "Dense", "Layout", "Rows", "Sparse", "plan_shared", "plan_stacked"]
+
 # Bands come in few widths, so that batches of similar graphs compile to the same program.
 _BAND_WIDTHS = (3, 8)
 _ROW_WIDTH = 8

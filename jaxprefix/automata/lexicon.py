@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 
 from jaxprefix.automata.arcs import EPSILON, Arc
 from jaxprefix.automata.automaton import Automaton
-from jaxprefix.automata.lines import PathLike, read_lines
+from jaxprefix.automata.lines import Line, PathLike, read_lines
 from jaxprefix.errors import InputError
+
+__all__ = ["pronounce", "read_lexicon"]
 
 Lexicon = Mapping[str, Sequence[Sequence[str]]]
 
@@ -17,24 +19,43 @@ Lexicon = Mapping[str, Sequence[Sequence[str]]]
 def read_lexicon(path: PathLike) -> dict[str, list[tuple[str, ...]]]:
     """Read lines `word phone phone ...`, as Kaldi and CMUdict write them.
 
-    A word's other pronunciations repeat it, plainly or as `word(2)`. Comments are lines that start with `;;;`, and
-    whatever follows a `#` that stands alone after the phones. Any white space separates fields, and words are
-    put into Unicode's composed form (NFC).
+    A word's other pronunciations repeat it, plainly or as `word(2)`. Comments are lines that start with `;;;`, lines
+    that start with `#` and hold more than the lexicon's phones, and whatever follows a `#` that stands alone after
+    the phones. Any white space separates fields, and words are put into Unicode's composed form (NFC).
     """
+    entries = [(line, *_entry(line)) for line in read_lines(path) if not line.text.lstrip().startswith(";;;")]
+    phone_set = {phone for _, word, phones in entries if not word.startswith("#") for phone in phones}
+    entries = [
+        (line, word, phones)
+        for line, word, phones in entries
+        if not word.startswith("#") or (phones and phone_set.issuperset(phones))
+    ]
+    if not entries:
+        raise InputError(f"{path}: the file has only comments")
+    if all(re.search(".[,;|]", word) for _, word, _ in entries):
+        raise entries[0][0].error("spaces or tabs must part a word from its phones, not commas, semicolons or bars")
     lexicon: dict[str, list[tuple[str, ...]]] = {}
-    for line in read_lines(path):
-        word, *rest = " ".join(line.fields).split()
-        word, phones = unicodedata.normalize("NFC", word), tuple(itertools.takewhile(lambda field: field != "#", rest))
-        if word.startswith(";;;"):
-            continue
-        if not phones:
-            raise line.error(f"{word[:40]!r} has no phones; separate the fields with spaces or tabs")
-        if re.fullmatch(r"[01]?\.[0-9]+", phones[0]):
-            raise line.error(f"pronunciation probabilities, such as {phones[0]}, are not supported; remove the column")
+    for line, word, phones in entries:
+        _check_entry(line, word, phones)
         known = lexicon.setdefault(re.sub(r"(?<=.)\([0-9]+\)$", "", word), [])
         if phones not in known:
             known.append(phones)
     return lexicon
+
+
+def _entry(line: Line) -> tuple[str, tuple[str, ...]]:
+    word, *rest = line.text.split()
+    return unicodedata.normalize("NFC", word), tuple(itertools.takewhile(lambda field: field != "#", rest))
+
+
+def _check_entry(line: Line, word: str, phones: tuple[str, ...]) -> None:
+    if not phones:
+        raise line.error(f"{word[:40]!r} has no phones; separate the fields with spaces or tabs")
+    if re.fullmatch(r"[01]?\.[0-9]+|[0-9.]+e-[0-9]+", phones[0]):
+        raise line.error(f"pronunciation probabilities, such as {phones[0]}, are not supported; remove the column")
+    columns = line.text.strip().split("\t")
+    if len(columns) == 2 and 1 < len(columns[0].split()) <= len(phones):
+        raise line.error(f"{columns[0][:40]!r}, before the tab, is more than one word; join them with _ or -")
 
 
 def pronounce(

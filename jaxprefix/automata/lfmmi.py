@@ -7,6 +7,8 @@ from jaxtyping import Array, Float, Int
 from jaxprefix.automata.automaton import Automaton
 from jaxprefix.automata.full_sum import forward_backward
 
+__all__ = ["lfmmi_loss"]
+
 # The relative error that two float32 totals of the same paths can differ by.
 _ROUNDING = 1e-5
 

@@ -10,6 +10,8 @@ from jaxprefix.automata.arcs import MAX_WEIGHT
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.text import read_text
 
+__all__ = ["Line", "PathLike", "naming", "read_lines"]
+
 MAX_LINES = 10_000_000
 MAX_BYTES = 500_000_000
 
@@ -22,11 +24,16 @@ class Line(NamedTuple):
     path: PathLike
     number: int
     fields: list[str]
+    text: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}:{self.number}"
 
     def error(self, cause: str) -> InputError:
         if space := re.search(r"\s", "".join(self.fields)):
             cause += f" (the line holds U+{ord(space[0]):04X}, and only plain spaces and tabs separate fields)"
-        return InputError(f"{self.path}:{self.number}: {cause}")
+        return InputError(f"{self.place}: {cause}")
 
     def integer(self, index: int, what: str, high: int, low: int = 0) -> int:
         text = self.fields[index]
@@ -53,7 +60,7 @@ def read_lines(path: PathLike) -> Iterator[Line]:
         raise UnsupportedError(f"{path}: the limit is {MAX_LINES:,} lines")
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
-            yield Line(path, number, re.findall(r"[^ \t]+", line))
+            yield Line(path, number, re.findall(r"[^ \t]+", line), line)
 
 
 @contextlib.contextmanager

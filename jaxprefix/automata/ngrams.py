@@ -10,6 +10,8 @@ from jaxprefix.automata.reachable import explore
 from jaxprefix.automata.topologies import Tokens, token_arcs, token_ids
 from jaxprefix.errors import InputError
 
+__all__ = ["estimate_ngram"]
+
 _START, _END = -1, -2
 
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 
 from jaxprefix.automata.arcs import EPSILON, MAX_LABEL, MAX_STATE, Arc
 from jaxprefix.automata.automaton import Automaton
 from jaxprefix.automata.lines import Line, PathLike, naming, read_lines
 from jaxprefix.errors import InputError, UnsupportedError
+from jaxprefix.text import user_path
+
+__all__ = ["read_openfst", "read_symbols", "write_openfst", "write_symbols"]
 
 Symbols = Mapping[str, int]
 
@@ -26,7 +28,7 @@ def read_symbols(path: PathLike) -> dict[str, int]:
 
 def write_symbols(symbols: Symbols, path: PathLike) -> None:
     """Write a symbol table that `read_symbols` and OpenFst read."""
-    Path(path).write_text("".join(f"{_writable(name)}\t{number}\n" for name, number in symbols.items()), "utf-8")
+    user_path(path).write_text("".join(f"{_writable(name)}\t{number}\n" for name, number in symbols.items()), "utf-8")
 
 
 def read_openfst(
@@ -86,18 +88,17 @@ def write_openfst(
         raise UnsupportedError("acceptor=True cannot hold output_symbols, or output labels that differ from the inputs")
     start = next(iter(initial)) if list(initial.values()) == [0] else graph.num_states
     arcs += [Arc(start, state, EPSILON, weight) for state, weight in initial.items() if state != start]
-    inputs, outputs = (
-        _names(input_symbols, {arc.label + 1 for arc in arcs}),
-        _names(output_symbols, {arc.output for arc in arcs}),
-    )
+    inputs = _names(input_symbols, {arc.label + 1 for arc in arcs})
+    outputs = _names(output_symbols, {arc.output for arc in arcs})
     rows: list[list] = [
         [arc.source, arc.target, inputs[arc.label + 1], *([] if acceptor else [outputs[arc.output]]), _cost(arc.weight)]
         for arc in arcs
     ]
     rows += [[state, _cost(weight)] for state, weight in final.items()]
+    # The start is whichever state the first line names.
     first = next((i for i, row in enumerate(rows) if row[0] == start), None)
     rows.insert(0, [start, _cost(-math.inf)] if first is None else rows.pop(first))
-    Path(path).write_text("".join("\t".join(map(str, row)) + "\n" for row in rows), "utf-8")
+    user_path(path).write_text("".join("\t".join(map(str, row)) + "\n" for row in rows), "utf-8")
 
 
 def _label(line: Line, index: int, side: str, symbols: Symbols | None) -> int:

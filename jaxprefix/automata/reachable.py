@@ -10,6 +10,8 @@ from jaxprefix.automata.arcs import Arc, by_source
 from jaxprefix.automata.automaton import Automaton
 from jaxprefix.automata.topologies import Tokens, token_arcs
 
+__all__ = ["explore", "restrict"]
+
 State = TypeVar("State", bound=Hashable)
 
 

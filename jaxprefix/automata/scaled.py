@@ -20,6 +20,8 @@ from jaxprefix.automata.layouts import Dense, Rows, Sparse
 from jaxprefix.automata.sweep import Frame, sweep
 from jaxprefix.automata.wide import Wide, finite_peak
 
+__all__ = ["expectations"]
+
 _FLOOR = 1e-30
 _TOLERATED_SHARE = 1e-6
 

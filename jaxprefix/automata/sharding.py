@@ -8,6 +8,8 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
+__all__ = ["batch_sharded", "varying"]
+
 
 def batch_sharded(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Let the compiler place a kernel's work. The first argument and every result lead with the batch axis.

@@ -10,6 +10,8 @@ from jaxtyping import Array, Int, PyTree
 
 from jaxprefix.automata.sharding import varying
 
+__all__ = ["Frame", "sweep"]
+
 Frame = Int[Array, ""]
 
 

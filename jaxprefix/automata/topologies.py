@@ -9,6 +9,8 @@ from jaxprefix.automata.arcs import Arc, check_size
 from jaxprefix.automata.automaton import Automaton
 from jaxprefix.errors import InputError
 
+__all__ = ["Tokens", "ctc_graph", "hmm_graph", "token_arcs", "token_ids"]
+
 Tokens = Automaton | Iterable[int]
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from jaxprefix.automata.automaton import Automaton
 from jaxprefix.automata.topologies import token_ids
 
+__all__ = ["trie"]
+
 
 def trie(strings: Iterable[Iterable[int]]) -> tuple[Automaton, list[int]]:
     """The tree with one path for each distinct token sequence, and the final state of each string as given.

@@ -14,6 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxprefix.automata.indexing import IN_BOUNDS, segment_sum, shift, take
 
+__all__ = ["Wide", "add", "exp", "finite_peak", "where"]
+
 # The exponent of zero. It is finite, so that a difference of two exponents is never NaN.
 ZERO_EXPONENT = -1e30
 # ln 2 in three parts, the first two so short that their products with an exponent below 2**16 are exact.

@@ -133,9 +133,13 @@ def test_a_damaged_file_is_read_or_refused_by_name(saved, read, text):
         (automata.read_symbols, "a 1\na 2\n", ":2: symbol 'a' already has the id 1"),
         (automata.read_lexicon, "yes Y\nno\n", ":2: 'no' has no phones"),
         (automata.read_lexicon, "yes 1.0 Y\n", ":1: pronunciation probabilities"),
+        (automata.read_lexicon, "yes 1e-05 Y\n", ":1: pronunciation probabilities"),
+        (automata.read_lexicon, "yes;Y EH S\nno;N OW\n", ":1: spaces or tabs must part a word"),
+        (automata.read_lexicon, "no\tN OW\nnew york\tN UW Y\n", ":2: 'new york', before the tab, is more than one"),
         (read_arpa, ARPA.replace("\\end\\", ""), "cut short"),
         (read_arpa, ARPA.replace("2=2", "2=3"), ":12: the header declares 3 2-grams, but the file has 2"),
-        (read_arpa, ARPA.replace("-2 b", "-2 c"), ":8: 'c' has no column in tokens"),
+        (read_arpa, ARPA.replace(" b", " c"), ":8: 'c' has no column in tokens"),
+        (read_arpa, ARPA.replace("-2 b", "-2 c"), ":11: 'b' is not among the unigrams"),
         pytest.param(automata.read_openfst, "0\n" * 10_000_001, "the limit is 10,000,000 lines", id="too long"),
     ],
 )
@@ -149,6 +153,30 @@ def test_a_lexicon_may_have_no_break_spaces_and_decomposed_accents(saved):
     assert lexicon == {"caf\u00e9": [("K", "EY")]}
     for word in ("caf\u00e9", "cafe\u0301"):
         assert automata.pronounce([word], lexicon, {"K": 0, "EY": 1}).labels.tolist() == [0, 1]
+
+
+def test_a_hash_begins_a_comment_unless_phones_follow_it(saved):
+    lexicon = automata.read_lexicon(saved("# My words\n#\nash AE SH\n# AE SH\n#tag SH\n"))
+    assert lexicon == {"ash": [("AE", "SH")], "#": [("AE", "SH")], "#tag": [("SH",)]}
+
+
+def test_arpa_headings_may_be_in_capitals(saved):
+    capitals = ARPA.replace("data", "DATA").replace("gram", "GRAM").replace("end", "END")
+    assert contents(read_arpa(saved(capitals))) == contents(read_arpa(saved(ARPA)))
+
+
+def test_a_large_arpa_model_is_refused_before_its_bigrams_are_parsed(saved):
+    unigrams = "".join(f"-4 w{n} -1\n" for n in range(3200))
+    with pytest.raises(UnsupportedError, match=r"file.txt: a model of 3,201 histories and 3,200 words"):
+        read_arpa(saved(f"\\data\\\nngram 1=3200\nngram 2=1\n\\1-grams:\n{unigrams}\\2-grams:\nnot parsed\n"))
+
+
+def test_files_are_written_under_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    automata.write_symbols({"a": 1}, "~/my symbols")
+    automata.write_openfst(DRAWN, "~/my graph")
+    assert automata.read_symbols(tmp_path / "my symbols") == {"a": 1}
+    assert automata.read_openfst(tmp_path / "my graph").to_arcs() == DRAWN.to_arcs()
 
 
 def test_huge_state_numbers_take_no_room(saved):
@@ -287,6 +315,7 @@ def test_a_drawing_escapes_names():
     lines = automata.draw(DRAWN, {NAME: 0}, {"word": 2}).splitlines()
     assert r'  0 -> 1 [label="a\"\\N&amp;lt;<b>\\:word/-0.5"]' in lines
     assert '  1 [label="1/1.5", shape=doublecircle]' in lines
+    assert r'label="\\x1b[1m\\x00{a}:2' in automata.draw(DRAWN, {"\x1b[1m\0{a}": 0})
 
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")

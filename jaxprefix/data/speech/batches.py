@@ -6,13 +6,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxprefix.automata.buckets import bucket
+
 __all__ = ["bucket", "epoch_batches", "padded", "spec_augment"]
-
-
-def bucket(count: int, per_doubling: int, smallest: int) -> int:
-    """Round `count` up to one of `per_doubling` sizes between two powers of two."""
-    step = max((1 << (max(count, 2) - 1).bit_length() - 1) // per_doubling, 1)
-    return max(-(-count // step) * step, smallest)
 
 
 def epoch_batches(buckets: Int[np.ndarray, " rows"], size: int, seed: int, epoch: int) -> list[np.ndarray]:

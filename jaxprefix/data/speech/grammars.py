@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxprefix import automata
 from jaxprefix.automata import Automaton
-from jaxprefix.automata.arpa import read_vocabulary
+from jaxprefix.automata.arpa import BackoffModel
 from jaxprefix.data.speech.units import Units
 from jaxprefix.errors import InputError
 
@@ -46,17 +46,19 @@ class Grammar(NamedTuple):
     @classmethod
     def of_arpa(cls, units: Units, path: str | Path, lm_weight: float) -> Self:
         """A model's sentences, less those with a word that `units` cannot say, such as a marker for noise."""
-        words, faults = read_vocabulary(path), {}
-        model = automata.read_arpa(path, {word: n for n, word in enumerate(words)})
+        arpa = BackoffModel.read(path)
+        words, faults = arpa.words, dict[int, InputError]()
+        model = arpa.graph({word: n for n, word in enumerate(words)})
         for number, word in enumerate(words):
             try:
-                _parts(units, word, str(path))
+                _parts(units, word, arpa.unigrams[word].place)
             except InputError as error:
                 faults[number] = error
+        first = next(iter(faults.values()), None)
         if len(faults) * 2 > len(words):
-            raise InputError(f"{next(iter(faults.values()))} So it is for {len(faults)} of the {len(words)} words.")
+            raise InputError(f"{first} So it is for {len(faults)} of the {len(words)} words.")
         if faults:
-            logger.warning("Leaving out %d of %d words, as in %s", len(faults), len(words), next(iter(faults.values())))
+            logger.warning("Leaving out %d of %d words, as in %s", len(faults), len(words), first)
         sayable = model.replace(weights=np.where(np.isin(model.labels, list(faults)), -np.inf, model.weights))
         return cls._spell(units, sayable, words, str(path), lm_weight)
 
@@ -65,8 +67,8 @@ class Grammar(NamedTuple):
         """Read OpenFst text with numbers for labels, and the symbol table of its outputs."""
         words = {number: word for word, number in automata.read_symbols(words_file).items()}
         graph = units.read_graph(graph_file)
-        for output in sorted(set(graph.outputs.tolist()) - {0, *words}):
-            raise InputError(f"{graph_file}: the output label {output} is not in {words_file}.")
+        if unnamed := set(graph.outputs.tolist()) - {0, *words}:
+            raise InputError(f"{graph_file}: the output label {min(unnamed)} is not in {words_file}.")
         return cls(graph, words)
 
     @classmethod

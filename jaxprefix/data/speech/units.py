@@ -85,8 +85,8 @@ class Units:
             token["content"] if isinstance(token, dict) else token
             for token in (config.get("pad_token", "<pad>"), config.get("word_delimiter_token", "|"))
         )
-        for token in {blank, delimiter} - {None, *tokens}:
-            raise InputError(f"{folder / _VOCABULARY} lacks the token {token!r}, which {_TOKENIZER} needs.")
+        if missing := {blank, delimiter} - {None, *tokens}:
+            raise InputError(f"{folder / _VOCABULARY} lacks the token {min(missing)!r}, which {_TOKENIZER} needs.")
         lexicon = {word: list(map(tuple, spellings)) for word, spellings in (own.get("lexicon") or {}).items()}
         return cls(tokens, delimiter, blank, own.get("states_per_token", 1), lexicon or None)
 
