@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxprefix.data.columns import Row, checked_names, known_names
 from jaxprefix.errors import InputError, UnsupportedError
@@ -79,7 +79,7 @@ def _records(
     path: str, lines: list[str], delimiter: str, first_line: int = 1, *, quoted: bool = True, strict: bool = True
 ) -> Iterator[_Record]:
     """Split `lines` into records. Only quotes keep the spaces around a field."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
     start = 0
     try:
