@@ -74,7 +74,7 @@ def _update(
     applied = valid & (sum((0 * g).sum(dtype=jnp.float32) for g in jax.tree.leaves(grads)) == 0)
     # Zeroing a bad gradient would not do: momentum and weight decay would still move the weights.
     params, opt_state, versions = lax.cond(applied, step, lambda *state: state, params, opt_state, versions)
-    return *as_weights((params, opt_state)), versions, applied
+    return as_weights(params), as_weights(opt_state), versions, applied
 
 
 _update_into_copy = jax.jit(_update, static_argnums=0)

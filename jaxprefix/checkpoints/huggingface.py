@@ -17,6 +17,7 @@ from jaxtyping import Array, PyTree
 from jaxprefix.binding import Model
 from jaxprefix.errors import InputError
 from jaxprefix.models import Decoder, Module, build_module, from_hf_tensors, to_hf_tensors
+from jaxprefix.sharding import to_host
 
 __all__ = [
     "blame",
@@ -32,22 +33,15 @@ __all__ = [
 ]
 
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_WANTED = ["*.json", "*.jinja", "*.py", "merges.txt", "tokenizer.model", "model*.safetensors", "adapter*.safetensors"]
+_NESTED = ["*/*.json", "*/*.py", "*/*.safetensors"]  # Of subfolders, only additional_chat_templates/ is read.
 
 
 @functools.cache
 def download(hub_id: str) -> Path:
     """Fetch a model's config, tokenizer and weights into the hub's cache."""
-    wanted = [
-        "*.json",
-        "*.jinja",
-        "*.py",
-        "merges.txt",
-        "tokenizer.model",
-        "model*.safetensors",
-        "adapter*.safetensors",
-    ]
     try:
-        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=wanted, ignore_patterns="*/*"))
+        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=_WANTED, ignore_patterns=_NESTED))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{hub_id!r} is not a folder, and could not be fetched as a hub id: {cause}") from None
@@ -114,8 +108,10 @@ def write_model(model: Model, folder: Path, dtype: str = "float32") -> None:
 
 
 def write_tensors(tensors: Mapping[str, Array], path: Path, dtype: str) -> None:
-    contiguous = {name: np.ascontiguousarray(tensor, dtype) for name, tensor in tensors.items()}
-    safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
+    """Where a mesh spans processes, all must call this, and the first writes."""
+    contiguous = {name: np.ascontiguousarray(to_host(tensor), dtype) for name, tensor in tensors.items()}
+    if jax.process_index() == 0:
+        safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
 
 
 @contextlib.contextmanager

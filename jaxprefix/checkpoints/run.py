@@ -15,6 +15,7 @@ from jaxprefix.binding import Model, fingerprints, leaf_names
 from jaxprefix.checkpoints import huggingface, peft
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models import base_model, init_adapter
+from jaxprefix.sharding import weight_sharding
 
 __all__ = [
     "FORMAT",
@@ -144,14 +145,17 @@ class RunFolder:
         return [self.model_files / name for name in saved if file_checksum(self.model_files / name) != saved[name]]
 
     def check(self, step: int) -> None:
-        """Raise `DamageError` unless the step is whole."""
+        """Raise `DamageError` unless the step's files are whole, and hold the arrays that it recorded."""
+        self.check_files(step)
+        for item in ("params", "optimizer"):
+            self.read(step, item)
+
+    def check_files(self, step: int) -> None:
         self.record(step)
         folder = self.checkpoints / str(step)
         for name, digest in _read_json(folder / _CHECKSUMS).items():
             if file_checksum(folder / name) != digest:
                 raise DamageError(f"{folder / name} is changed or missing.")
-        for item in ("params", "optimizer"):
-            self.read(step, item)
 
     def read_model(self, step: int | None = None) -> Model:
         """Load a step's parameters and versions, by default the latest's, as a new lineage."""
@@ -180,8 +184,10 @@ class RunFolder:
     def read(self, step: int, item: str) -> dict[str, Array]:
         """Read "params" or "optimizer" by name, and check every fingerprint."""
         folder, saved = self.checkpoints / str(step) / item, self.record(step)["leaves"][item]
-        device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        target = {name: jax.ShapeDtypeStruct(x["shape"], x["dtype"], sharding=device) for name, x in saved.items()}
+        target = {
+            name: jax.ShapeDtypeStruct(x["shape"], x["dtype"], sharding=weight_sharding(name, x["shape"]))
+            for name, x in saved.items()
+        }
         try:
             with ocp.StandardCheckpointer() as checkpointer:
                 arrays = checkpointer.restore(folder.resolve(), target)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
+import jax
 import optax
 import orbax.checkpoint as ocp
 
@@ -36,12 +37,17 @@ class Saver:
 
     def __init__(self, run: RunFolder, keep: int | None, model: Model, opt_state: optax.OptState) -> None:
         self._run, self._keep, self._pending = run, keep, 0
-        for unfinished in run.checkpoints.glob("*-tmp*"):
+        self._is_first = jax.process_index() == 0  # Every process writes its own shards, and this one all else.
+        for unfinished in run.checkpoints.glob("*-tmp*") if self._is_first else ():
             logger.warning("Discarding %s, whose save or removal did not finish.", unfinished)
             shutil.rmtree(unfinished)
         # Hashing the first state compiles now what every save needs.
         *_, self._frozen = map(describe, (model.params, opt_state, model.frozen))
-        self._files = {file.name: file_checksum(file) for file in sorted(run.model_files.iterdir())}
+        self._files = {
+            file.relative_to(run.model_files).as_posix(): file_checksum(file)
+            for file in sorted(run.model_files.rglob("*"))
+            if self._is_first and file.is_file()
+        }
         # Orbax calls this in the background, when the files are written and before it gives the step its bare number.
         sealing = ocp.AsyncOptions(
             post_finalization_callback=lambda: write_checksums(*run.checkpoints.glob(f"{self._pending}.*-tmp*"))
@@ -81,7 +87,7 @@ class Saver:
     def _finish(self) -> None:
         with self._reporting():
             self._manager.wait_until_finished()
-        if self._keep and (old := self._run.steps()[: -self._keep]):
+        if self._is_first and self._keep and (old := self._run.steps()[: -self._keep]):
             for step in set(old) - {self._best()}:
                 folder = self._run.checkpoints / str(step)
                 shutil.rmtree(folder.rename(folder.with_suffix(".pruned-tmp")))

@@ -8,7 +8,8 @@ from jaxprefix.binding import Model
 from jaxprefix.checkpoints import huggingface, peft
 from jaxprefix.checkpoints.run import RunFolder
 from jaxprefix.errors import InputError
-from jaxprefix.models import merge_lora
+from jaxprefix.models import Decoder, merge_lora
+from jaxprefix.text import user_path
 
 __all__ = [
     "copy_companions",
@@ -26,19 +27,27 @@ _TOKENIZER = (
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
     "generation_config.json",
 )
 _SPEECH = ("*processor_config.json", "units.json", "grammar.*.txt")
 
 
-def load_pretrained(source: str | Path, *, step: int | None = None) -> Model:
+def load_pretrained(source: str | Path, *, step: int | None = None, bf16: bool = False) -> Model:
     """Load a hub id, a Hugging Face folder or a run folder, in float32, as an actor with a new lineage.
 
-    A LoRA adapter in PEFT's layout is loaded on top of the base that its config names.
+    A LoRA adapter in PEFT's layout is loaded on top of the base that its config names. Under a mesh, each
+    weight goes straight to its shards.
 
     Args:
         step: Which of a run folder's checkpoints; by default the latest.
+        bf16: Have a language model multiply matrices in bfloat16, forward and backward. Weights, sums, softmax and
+            gradients stay in float32.
     """
+    if bf16:
+        huggingface.read_module(model_files(source), Decoder)
+        model = load_pretrained(source, step=step)
+        return model.replace(module=model.module.with_arch(bf16=True))
     found = _find(source)
     if isinstance(found, RunFolder):
         return found.read_model(step)
@@ -97,12 +106,13 @@ def copy_model_code(source: Path, folder: Path) -> None:
 
 def _copy(patterns: Iterable[str], source: Path, folder: Path) -> None:
     for file in (file for pattern in patterns for file in source.glob(pattern)):
-        shutil.copyfile(file, folder / file.name)
+        (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
 
 
 def unused_folder(folder: str | Path) -> Path:
     """Refuse a folder to write into, unless it is new or empty."""
-    folder = Path(folder).expanduser()
+    folder = user_path(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another, or delete it first.")
     return folder
@@ -117,7 +127,7 @@ def _base_of(folder: Path) -> str | None:
 
 
 def _find(source: str | Path) -> Path | RunFolder:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.is_dir():
         run = RunFolder(path)
         return run if run.checkpoints.is_dir() and run.model_files.is_dir() else path

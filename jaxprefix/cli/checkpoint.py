@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from jaxprefix.errors import InputError
+from jaxprefix.text import user_path
 
 if TYPE_CHECKING:
     from jaxprefix.checkpoints import RunFolder
@@ -77,7 +78,7 @@ def restore(
 
     if to and delete_later:
         raise InputError("--to leaves the run as it is, so it cannot go with --delete-later.")
-    restored = recovery.restore(_folder(run), step, to and to.expanduser(), delete_later=delete_later)
+    restored = recovery.restore(_folder(run), step, to and user_path(to), delete_later=delete_later)
     typer.echo(f"To continue from step {step}, train with output_dir={restored.path}.", err=True)
 
 
@@ -102,7 +103,7 @@ def export(
 def _folder(path: Path) -> "RunFolder":
     from jaxprefix.checkpoints import RunFolder
 
-    return RunFolder(path.expanduser())
+    return RunFolder(user_path(path))
 
 
 def _show(rows: list[dict[str, Any]], as_json: bool) -> None:

@@ -2,16 +2,19 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import platformdirs
 import typer
 from typer import Argument, Option
 
 from jaxprefix.cli import checkpoint
 from jaxprefix.errors import InputError, JaxprefixError
+from jaxprefix.text import printable
 
 __all__ = ["main"]
 
@@ -125,16 +128,33 @@ def align(
     _print_lines(align_file(model, manifest, lexicon, form, plot, output_dir))
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run a command, turning a user's mistake into one message and a non-zero exit."""
     logger, handler = logging.getLogger("jaxprefix"), logging.StreamHandler()
+    handler.setFormatter(_Formatter())
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
+    _keep_compiled_programs()
     try:
         app(arguments, prog_name="jaxprefix")
     except (JaxprefixError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
+        if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+            os._exit(1)  # An orderly exit would wait for the other processes.
         sys.exit(1)
+
+
+def _keep_compiled_programs() -> None:
+    """Turn on JAX's persistent cache, unless the user has set it up. JAX reads these when it is imported."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(platformdirs.user_cache_path("jaxprefix") / "compiled")
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 def _print_lines(results: Iterable[dict[str, Any] | str]) -> None:

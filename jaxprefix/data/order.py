@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-__all__ = ["batch_indices", "prefix_groups", "shared_length"]
+__all__ = ["WORTH_SHARING", "batch_indices", "prefix_groups", "shared_length"]
 
-_WORTH_SHARING = 32  # Tokens.
+WORTH_SHARING = 32  # Tokens.
 
 
 def shared_length(a: Sequence[int] | np.ndarray, b: Sequence[int] | np.ndarray) -> int:
@@ -27,7 +27,7 @@ def prefix_groups(rows: Sequence[np.ndarray]) -> Int[np.ndarray, " rows"]:
     pairs = [(rows[a], rows[b]) for a, b in itertools.pairwise(order)]
     shared, shorter = np.array([(shared_length(a, b), min(len(a), len(b))) for a, b in pairs]).reshape(-1, 2).T
     common = shared.min(initial=2**31)
-    apart = shared - common < np.maximum(_WORTH_SHARING, (shorter - common) / 2)
+    apart = shared - common < np.maximum(WORTH_SHARING, (shorter - common) / 2)
     return np.cumsum([0, *apart])[np.argsort(order)]
 
 

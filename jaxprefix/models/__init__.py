@@ -3,7 +3,7 @@
 from jaxprefix.models.architecture import Architecture, Lora
 from jaxprefix.models.decoder import Decoder, as_tokens
 from jaxprefix.models.depths import DepthOptions, Depths
-from jaxprefix.models.families import Module, build_module, resized
+from jaxprefix.models.families import Module, build_module, draw_params, resized
 from jaxprefix.models.latent import Latent, as_latent, is_key, latent_at
 from jaxprefix.models.layout import DenseLayout
 from jaxprefix.models.lora import add_lora, base_model, init_adapter, merge_lora
@@ -23,6 +23,7 @@ __all__ = [
     "as_tokens",
     "base_model",
     "build_module",
+    "draw_params",
     "from_hf_tensors",
     "init_adapter",
     "is_key",

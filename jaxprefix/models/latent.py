@@ -39,7 +39,9 @@ def as_latent(arch: Architecture, given: ArrayLike | None, shape: tuple[int, ...
     )
 
 
-def latent_at(latent: Latent, rows: Int[np.ndarray, " n"], positions: Int[np.ndarray, " n"] | int = 0) -> Latent:
+def latent_at(
+    latent: Latent, rows: Int[np.ndarray | Array, " n"], positions: Int[np.ndarray, " n"] | int = 0
+) -> Latent:
     """The latent of each of some tokens or rows; one that serves all rows stays as it is."""
     if latent is None or not latent.ndim:
         return latent

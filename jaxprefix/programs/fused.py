@@ -24,7 +24,7 @@ def kernel_for(platform: str, q: Float[Array, "T H d"], sources: list[KeysValues
     lengths = len(q), *(k.shape[1] for k, _ in sources)
     if platform == "cpu" or not bf16 or any(length % _TILE for length in lengths) or q.shape[-1] not in (64, 128):
         return None
-    return {"gpu": cudnn, "tpu": splash}.get(platform)
+    return cudnn if platform == "gpu" else splash
 
 
 def attend(kernel: Kernel, q: Float[Array, "T H d"], sources: list[KeysValues], reaches: list[Reach]) -> Array:

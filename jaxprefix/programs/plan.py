@@ -103,9 +103,10 @@ def plan_tree(
         parts = [lane.microbatch(tokens, index, sources[-1]) for lane in lanes]
         microbatches.append(Microbatch(*(_int32(np.hstack(field)) for field in zip(*parts, strict=True))))
         origins.append(np.hstack([lane.origins(index) for lane in lanes]))
-    for number, lane in enumerate(lanes if scored is not None else ()):
-        places = lane.targets(stride=len(lanes) * capacity)
-        results = np.where(scored & (places >= 0), number * capacity + places, results)
+    if scored is not None:
+        for number, lane in enumerate(lanes):
+            places = lane.targets(stride=len(lanes) * capacity)
+            results = np.where(scored & (places >= 0), number * capacity + places, results)
     tips = [[lane.tips(index, lengths) for lane in lanes] for index in range(count)]
     return Plan(microbatches, sources, _int32(results), origins, _int32(tips).reshape(count, *homes.shape), homes)
 
@@ -153,10 +154,9 @@ class _Trie:
                 np.isin(nodes, paths[scored]),
                 paths[:, :-1][scored[:, 1:]],
             )
-        totals = (np.concatenate([[0], np.cumsum(mask)]) for mask in (is_run, is_read))
-        return cls(
-            np.where(paths < 0, size, paths), rows[:size], depths[:size], ends[:size], *totals, np.isin(nodes, outputs)
-        )
+        runs_before, reads_before = (np.concatenate([[0], np.cumsum(mask)]) for mask in (is_run, is_read))
+        paths = np.where(paths < 0, size, paths)
+        return cls(paths, rows[:size], depths[:size], ends[:size], runs_before, reads_before, np.isin(nodes, outputs))
 
     def deepest(self, rows: Int[np.ndarray, " n"], depths: Int[np.ndarray, " n"], span: range) -> Int[np.ndarray, " n"]:
         """Find the deepest node in `span` on each of `rows`, down to `depths`; -1 where there is none."""

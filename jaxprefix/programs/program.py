@@ -40,7 +40,7 @@ class Replay(struct.PyTreeNode):
     accuracy: Float[Array, "*depth B S"]
     exit_distribution: Float[Array, "depth B S"] | None
     _program: "Program"
-    _results: Int[Array, "B S"]
+    _results: Int[np.ndarray | Array, "B S"]
     _first_own: int = struct.field(pytree_node=False)
 
     @property

@@ -35,7 +35,11 @@ def pad_rows(
 
 def as_rows(prompts: Any, count: int) -> tuple[Int[np.ndarray | Array, "Q P"], Bool[np.ndarray, "Q P"]]:
     """Pad a list of prompts, or repeat a single one `count` times; and mask them by their lengths."""
-    several = prompts.ndim == 2 if hasattr(prompts, "ndim") else np.iterable(prompts) and any(map(np.ndim, prompts[:1]))
+    several = (
+        prompts.ndim == 2
+        if hasattr(prompts, "ndim")
+        else isinstance(prompts, Sequence) and any(map(np.ndim, prompts[:1]))
+    )
     rows = [as_tokens(row, ndim=1) for row in (prompts if several else [prompts] * count)]
     xp, lengths = jnp if is_traced(rows) else np, np.array([len(row) for row in rows])
     tokens = xp.stack([xp.pad(row, (0, lengths.max() - len(row))).astype(int) for row in rows])

@@ -62,7 +62,7 @@ def generate(
         program = prefix_program(model, rows, token_budget=token_budget, latent=latent, **options)
 
     _check_room(model, program._trunk.lengths, max_new_tokens)
-    sampler = Sampler.of(program._tree.temperature if temperature is None else temperature, top_k, top_p, min_p)
+    sampler = Sampler.of(float(program._tree.temperature) if temperature is None else temperature, top_k, top_p, min_p)
     starts, places = _starts(model, program, each)
     nodes, weights = program._tree.nodes, merge_weights(model.params, model.frozen)
     arguments: tuple[Any, ...] = [node.boundary for node in nodes], [node.batch.ends for node in nodes], starts

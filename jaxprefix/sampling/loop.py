@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
@@ -50,7 +51,7 @@ class Starts(NamedTuple):
 
     tips: list[Int[Array, " R"]]
     lengths: Int[Array, " R"]
-    numbers: Int[Array, " R"]
+    numbers: Int[np.ndarray | Array, " R"]
     keys: Latent
 
 
@@ -93,7 +94,7 @@ def decode(
         def lane(head: Array, stops: Array, step: Array, own: tuple[_Rows, Array, Array, Array]) -> _Rows:
             ((tokens, lengths, entropy), live, leaders), states, places, uniform = own
             packing = Packing.of(live)
-            picked = map_packed(pick, head, (states[places[packing.rows]], uniform[packing.rows]), packing.count)
+            picked = map_packed(pick, head, (states[places[packing.rows]], uniform[packing.rows]), packing.size)
             token, spread = (jnp.where(live, x[packing.places], 0) for x in picked)
             same = (leaders[:, None] == leaders[None]) & (token[:, None] == token[None])
             grown = tokens.at[:, step].set(token), jnp.where(live, step + 1, lengths), entropy.at[:, step].set(spread)

@@ -27,11 +27,11 @@ Cache = tuple[Float[Array, "visits R G N d"], Float[Array, "visits R G N d"]]
 
 
 class Packing(NamedTuple):
-    """An order of each lane's rows that puts `count` chosen ones first: `rows[i]` is at `i`, row `r` at `places[r]`."""
+    """An order of each lane's rows that puts `size` chosen ones first: `rows[i]` is at `i`, row `r` at `places[r]`."""
 
     rows: Int[Array, " R"]
     places: Int[Array, " R"]
-    count: Int[Array, " lanes"]
+    size: Int[Array, " lanes"]
 
     @classmethod
     def of(cls, chosen: Bool[Array, " R"]) -> Self:
@@ -80,7 +80,7 @@ class StepLayout:
 
     def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: Array) -> PyTree:
         lane = per_lane(lambda *arrays: map_packed(function, *arrays), (P(), P(LANES), P(LANES)), P(LANES))
-        return lane(params, inputs, self.packing.count)
+        return lane(params, inputs, self.packing.size)
 
     def attend(
         self, q: Array, k: Array, v: Array, memory: tuple[Array, list[KeysValues]], bf16: bool

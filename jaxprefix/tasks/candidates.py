@@ -12,10 +12,11 @@ from jaxprefix import automata
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, Tokenizer, delimited, read_choices
 from jaxprefix.errors import InputError
-from jaxprefix.models import Architecture
+from jaxprefix.models import Architecture, Latent, latent_at
 from jaxprefix.settings import Several
 from jaxprefix.tasks.completer import StopConfig, check_ids
 from jaxprefix.tasks.continuations import Scored
+from jaxprefix.tasks.scorer import Scorer
 
 __all__ = [
     "CandidateCompiler",
@@ -134,14 +135,21 @@ class CandidateCompiler:
 class ScoredCandidates:
     """Every candidate of every question, from one tree. Lists are padded to `count` candidates."""
 
-    def __init__(self, model: Model, questions: Sequence[Question], count: int | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        scorer: Scorer,
+        questions: Sequence[Question],
+        count: int | None = None,
+        latent: Latent = None,
+        **sizes: int,
+    ) -> None:
         lists = [question.candidates.ids for question in questions]
         count = count or max(map(len, lists))
         answers = [ids for answers in lists for ids in answers + [[]] * (count - len(answers))]
-        if options.get("latent") is not None and options["latent"].ndim:
-            options["latent"] = options["latent"][np.arange(len(answers)) // count]
-        self._scored = Scored(model, [question.ids for question in questions for _ in range(count)], answers, **options)
-        self.logprobs: Float[np.ndarray, "B C R"] = self._scored.read().reshape(len(questions), count, -1)
+        owners = np.arange(len(answers)) // count
+        prompts = [questions[owner].ids for owner in owners.tolist()]
+        self._scored = Scored(scorer, prompts, answers, latent=latent_at(latent, owners), **sizes)
+        self.logprobs: Float[np.ndarray, "B C R"] = self._scored.logprobs.reshape(len(questions), count, -1)
         self.tokens_saved = self._scored.tokens_saved
         exists = np.arange(count) < np.array([[len(answers)] for answers in lists])
         self.totals: Float[np.ndarray, "B C"] = np.where(exists, self.logprobs.sum(axis=-1), np.float32(-np.inf))

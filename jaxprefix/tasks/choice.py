@@ -12,6 +12,7 @@ from jaxprefix import automata
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, load_examples
 from jaxprefix.errors import InputError
+from jaxprefix.models import Latent
 from jaxprefix.objectives import choice_loss
 from jaxprefix.settings import suggest
 from jaxprefix.tasks.candidates import (
@@ -24,6 +25,7 @@ from jaxprefix.tasks.candidates import (
 )
 from jaxprefix.tasks.language import LanguageTask, differentiate, eval_means
 from jaxprefix.tasks.language_config import LanguageConfig
+from jaxprefix.tasks.scorer import Scorer
 from jaxprefix.tasks.task import Progress, Report, RunConfig
 
 __all__ = ["Choice"]
@@ -65,27 +67,29 @@ class Choice(LanguageTask):
         self._train, self._eval = rows[: len(train)], rows[len(train) :]
         self._arcs = max(len(row.question.candidates.arcs) for row in rows)
         self._sizes = largest_sizes([row.question for row in rows])
-        self._schedule([row.question.ids for row in self._train], config.rows_per_step)
+        self._schedule(
+            [row.question.ids for row in self._train], [row.question.ids for row in rows], config.rows_per_step
+        )
 
     def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
         rows = [self._train[index] for index in self._batch(step)]
-        scored, metrics, cotangent = self._run(model, rows, latent=self._latent(step))
+        scored, metrics, cotangent = self._run(self._scorer(model), rows, self._latent(step))
         self._num_tokens += sum(len(row.question.ids) + len(ids) for row in rows for ids in row.question.candidates.ids)
         metrics |= {"tokens_saved": scored.tokens_saved, **self._totals(step)}
         return scored.backward(model, cotangent), Report(metrics, [])
 
     def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
         batches, predictions = [], []
-        for rows in self._eval_batches(self._eval, progress):
-            scored, metrics, _ = self._run(model, rows)
+        for scorer, rows in self._eval_batches(model, self._eval, progress):
+            scored, metrics, _ = self._run(scorer, rows, None)
             batches.append((len(rows), metrics))
             predictions += [
                 self._prediction(row, shares) for row, shares in zip(rows, scored.probabilities, strict=True)
             ]
         return Report(eval_means(batches), predictions if self._normalized else [])
 
-    def _run(self, model: Model, rows: list[_Row], **options: Any) -> tuple[ScoredCandidates, dict[str, float], Any]:
-        scored = ScoredCandidates(model, [row.question for row in rows], **self._sizes, **self._options(**options))
+    def _run(self, scorer: Scorer, rows: list[_Row], latent: Latent) -> tuple[ScoredCandidates, dict[str, float], Any]:
+        scored = ScoredCandidates(scorer, [row.question for row in rows], latent=latent, **self._sizes)
         lists = [row.question.candidates for row in rows]
         graphs = automata.stack([c.graph for c in lists], min_states=self._arcs + 1, min_arcs=self._arcs)
         places, accepted = np.zeros(graphs.weights.shape, np.int32), np.zeros(graphs.final.shape, bool)

@@ -13,6 +13,7 @@ from jaxprefix.binding import Model
 from jaxprefix.data import Prompt, Tokenizer
 from jaxprefix.errors import InputError
 from jaxprefix.models import Architecture
+from jaxprefix.programs import Program
 from jaxprefix.sampling import generate
 from jaxprefix.settings import Section, Several
 
@@ -46,21 +47,21 @@ class Completer:
     def __init__(
         self, arch: Architecture, tokenizer: Tokenizer, max_new_tokens: int, stop_strings: Sequence[str] = ()
     ) -> None:
-        self._arch, self._tokenizer, self._max_new_tokens = arch, tokenizer, max_new_tokens
+        self._arch, self._tokenizer, self.max_new_tokens = arch, tokenizer, max_new_tokens
         self._stop_strings, self._stop_tokens = stop_strings, tokenizer.stop_tokens(stop_strings)
 
     def encode(self, prompt: Prompt, place: str, **template_options: Any) -> list[int]:
         """Tokenize a prompt, refusing one that leaves no room for the longest completion."""
         ids = self._tokenizer.encode_prompt(prompt, place, **template_options)
-        check_ids(self._arch, ids, place, f"the prompt, with {self._max_new_tokens} new tokens,", self._max_new_tokens)
+        check_ids(self._arch, ids, place, f"the prompt, with {self.max_new_tokens} new tokens,", self.max_new_tokens)
         return ids
 
     def __call__(
-        self, key: PRNGKeyArray, model: Model, prompts: Sequence[np.ndarray | list[int]], **options: Any
+        self, key: PRNGKeyArray, model: Model, prompts: Program | Sequence[np.ndarray | list[int]], **options: Any
     ) -> list[Completion]:
         """Complete `prompts`, with the `options` of `generate`."""
         drawn = generate(
-            key, model, prompts, max_new_tokens=self._max_new_tokens, stop_tokens=self._stop_tokens, **options
+            key, model, prompts, max_new_tokens=self.max_new_tokens, stop_tokens=self._stop_tokens, **options
         )
         completions = []
         for tokens, length, entropy in zip(*jax.device_get(drawn), strict=True):

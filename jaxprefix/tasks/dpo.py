@@ -12,12 +12,12 @@ from jaxprefix.data import Example, load_examples
 from jaxprefix.data.shapes import PREFERENCE_COLUMNS, as_preference
 from jaxprefix.data.turns import Marked, encode_answer
 from jaxprefix.objectives import PreferenceLoss
-from jaxprefix.programs import Replay, score
+from jaxprefix.programs import Replay
 from jaxprefix.settings import fields_from
-from jaxprefix.tasks.continuations import tokens_saved
 from jaxprefix.tasks.language import LanguageTask, differentiate, eval_means
 from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.tasks.limits import encode_within, pad_marked
+from jaxprefix.tasks.limits import encode_within, pad_marked, prompts_of
+from jaxprefix.tasks.scorer import Scorer, tokens_saved
 from jaxprefix.tasks.task import Progress, Report, RunConfig
 
 __all__ = ["DPO"]
@@ -62,34 +62,40 @@ class DPO(LanguageTask):
         self._counts = counts | more
         self._width = max(len(sequence.ids) for pair in self._train + self._eval for sequence in pair)
         self._loss = fields_from(PreferenceLoss, config)
-        self._schedule([chosen.ids for chosen, _ in self._train], config.rows_per_step)
+        self._schedule(
+            [chosen.ids for chosen, _ in self._train], prompts_of(self._train + self._eval), config.rows_per_step
+        )
 
     def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
         pairs = [self._train[index] for index in self._batch(step)]
-        replay, metrics, cotangent = self._run(model, pairs, self._latent(step))
+        replay, metrics, cotangent = self._run(self._scorer(model), pairs, self._latent(step))
         self._num_tokens += sum(len(sequence.ids) for pair in pairs for sequence in pair)
         return replay.backward(model, cotangent), Report(metrics | self._totals(step), [])
 
     def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
-        batches = [(len(pairs), self._run(model, pairs, None)[1]) for pairs in self._eval_batches(self._eval, progress)]
+        batches = [
+            (len(pairs), self._run(scorer, pairs, None)[1])
+            for scorer, pairs in self._eval_batches(model, self._eval, progress)
+        ]
         return Report(eval_means(batches) | ({} if step else self._counts), [])
 
-    def _run(self, model: Model, pairs: list[list[Marked]], latent: Any) -> tuple[Replay, dict[str, float], np.ndarray]:
+    def _run(
+        self, scorer: Scorer, pairs: list[list[Marked]], latent: Any
+    ) -> tuple[Replay, dict[str, float], np.ndarray]:
         tokens, scored = pad_marked(pairs, self._width)
-        options = self._options(latent=latent)
 
         def by_pair(values: Any) -> np.ndarray:
             return np.asarray(values).sum(axis=1).reshape(-1, 2)
 
-        reference = by_pair(score(self._reference(model), tokens, scored, **options).logprobs)
-        replay, lengths = score(model, tokens, scored, **options), by_pair(scored)
+        reference = by_pair(self._frozen_scorer(scorer.model).score(tokens, scored, latent).logprobs)
+        replay, lengths = scorer.score(tokens, scored, latent), by_pair(scored)
         metrics, cotangents = differentiate(
             self._loss, {"logprobs": by_pair(replay.logprobs)}, reference_logprobs=reference, lengths=lengths
         )
         metrics |= {
             "entropy": float(by_pair(replay.entropy).sum() / lengths.sum()),
             "mean_token_accuracy": float(by_pair(replay.accuracy)[:, 0].sum() / lengths[:, 0].sum()),
-            "tokens_saved": tokens_saved(replay.tokens_run, scored),
+            "tokens_saved": tokens_saved(replay, scored),
         }
         return replay, metrics, cotangents["logprobs"].reshape(-1, 1) * scored
 

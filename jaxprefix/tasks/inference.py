@@ -14,6 +14,8 @@ from jaxprefix.models import Decoder
 from jaxprefix.tasks.candidates import CandidateCompiler, ScoredCandidates, as_texts
 from jaxprefix.tasks.completer import Completer, check_ids
 from jaxprefix.tasks.continuations import Scored
+from jaxprefix.tasks.scorer import Scorer
+from jaxprefix.text import user_path
 
 __all__ = ["choose_file", "generate_file", "score_file"]
 
@@ -34,11 +36,10 @@ def score_file(source: str, path: Path, **options: Any) -> Iterator[dict[str, An
             check_ids(model.module.arch, prompt + ids, row.place, "the prompt with a completion")
         return [(prompt, ids) for ids in completions]
 
+    scorer = Scorer(model, **options)
     for batch in _batches([encode(row) for row in rows], _ROWS_PER_BATCH):
         pairs = [pair for row in batch for pair in row]
-        sums = iter(
-            Scored(model, *zip(*pairs, strict=True), **options).read().sum(axis=1, dtype=float) if pairs else ()
-        )
+        sums = iter(Scored(scorer, *zip(*pairs, strict=True)).logprobs.sum(axis=1, dtype=float) if pairs else ())
         for row in batch:
             yield {"logprobs": [float(next(sums)) for _ in row]}
 
@@ -69,10 +70,9 @@ def choose_file(
     model, tokenizer, trained = _load(source)
     delimiter = trained["data"]["target_delimiter"] if trained else " "
     compiler = CandidateCompiler(model.module.arch, tokenizer, stop or trained.get("stop_strings", ()), delimiter)
-    for batch in _batches(
-        [compiler(e, texts, **_options(e, trained)) for e in examples], max(_CANDIDATES_PER_BATCH // len(texts), 1)
-    ):
-        for shares in ScoredCandidates(model, batch, **options).probabilities:
+    questions, scorer = [compiler(e, texts, **_options(e, trained)) for e in examples], Scorer(model, **options)
+    for batch in _batches(questions, max(_CANDIDATES_PER_BATCH // len(texts), 1)):
+        for shares in ScoredCandidates(scorer, batch).probabilities:
             yield {
                 "completions": [texts[shares.argmax()]],
                 "probabilities": dict(zip(texts, shares.tolist(), strict=True)),
@@ -82,7 +82,7 @@ def choose_file(
 def _load(source: str) -> tuple[Model, Tokenizer, dict[str, Any]]:
     """The model, its tokenizer and, for a run, the config that it was trained under."""
     read_module(model_files(source), Decoder)
-    run = RunFolder(Path(source).expanduser())
+    run = RunFolder(user_path(source))
     trained = run.record(run.steps()[-1])["trainer"]["config"] if run.steps() else {}
     return load_pretrained(source), Tokenizer.load(source), trained
 

@@ -12,9 +12,11 @@ from jaxtyping import Array
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, checksum, digests
 from jaxprefix.data import Example, batch_indices, prefix_groups
+from jaxprefix.data.order import WORTH_SHARING, shared_length
 from jaxprefix.errors import BindingError
 from jaxprefix.models import base_model
 from jaxprefix.tasks.language_config import LanguageConfig
+from jaxprefix.tasks.scorer import Ids, Scorer
 from jaxprefix.tasks.start import StartingPoint
 from jaxprefix.tasks.task import Progress
 
@@ -39,6 +41,7 @@ class LanguageTask:
         self._start = StartingPoint.open(config, model_files, (text for part in (own, texts) for text in part))
         self._tokenizer, self._arch = self._start.tokenizer, self._start.module.arch
         self._frozen: tuple[Model, dict[str, str]] | None = None
+        self._reference_scorer: Scorer | None = None
         self._num_tokens = 0
 
     def initial_model(self) -> Model:
@@ -50,19 +53,30 @@ class LanguageTask:
     def state(self, step: int) -> dict[str, Any]:
         return {"num_tokens": self._num_tokens, "reference": self._frozen and self._frozen[1]}
 
-    def restore(self, state: dict[str, Any], model: Model) -> None:
+    def restore(self, state: dict[str, Any], model: Model) -> Model:
+        model = self._start.in_precision(model)
         if state["reference"] and digests(self._reference(model).params) != state["reference"]:
             raise BindingError("The weights of model.source have changed since this run took them as its reference.")
         self._num_tokens = state["num_tokens"]
+        return model
 
-    def _schedule(self, rows: Sequence[np.ndarray], rows_per_batch: int, steps_per_batch: int = 1) -> None:
-        """Set the order and the length of the run, given each training row's tokens."""
+    def _schedule(
+        self, rows: Sequence[np.ndarray], prompts: Sequence[np.ndarray], rows_per_batch: int, steps_per_batch: int = 1
+    ) -> None:
+        """Set the order and the length of the run.
+
+        Args:
+            rows: Each training row's tokens.
+            prompts: The tokens before the first scored one, of every sequence that is trained on or evaluated.
+        """
         config = self._start.config
         groups = prefix_groups(rows) if config.group_by_prefix else None
         seed = config.seed if config.shuffle_dataset else None
         self._batch = functools.partial(batch_indices, len(rows), rows_per_batch, seed=seed, groups=groups)
         self._steps_per_epoch = len(rows) / rows_per_batch * steps_per_batch
         self.max_steps = config.steps(self._steps_per_epoch)
+        common = min(config.token_budget, *(shared_length(prompts[0], prompt) for prompt in prompts))
+        self._opening = prompts[0][: common if common >= WORTH_SHARING else 0]
 
     def _totals(self, step: int) -> dict[str, float]:
         return {"num_tokens": self._num_tokens, "epoch": (step + 1) / self._steps_per_epoch}
@@ -82,18 +96,29 @@ class LanguageTask:
             return None
         return jax.random.fold_in(jax.random.key(self._start.config.seed), 2**31 + batch)
 
-    def _options(self, **more: Any) -> dict[str, Any]:
-        """The options of `score`."""
-        return self._start.config.model_dump(include={"token_budget", "backprop_depth"}) | more
+    def _scorer(self, model: Model, opening: Ids = (), **more: Any) -> Scorer:
+        keys = {"token_budget", "backprop_depth", "activation_checkpointing"}
+        return Scorer(model, opening, **self._start.config.model_dump(include=keys) | more)
+
+    def _frozen_scorer(self, actor: Model, **more: Any) -> Scorer:
+        """The reference, which runs the rows' common opening once in the whole run, unless each step has its latent."""
+        if self._reference_scorer is None:
+            opening = () if self._arch.has_latent else self._opening
+            self._reference_scorer = self._scorer(
+                self._reference(actor), opening, activation_checkpointing=True, **more
+            )
+        return self._reference_scorer
 
     def _template_options(self, example: Example) -> dict[str, Any]:
         return example.template_options(self._start.config.chat_template_kwargs)
 
-    def _eval_batches(self, rows: list, progress: Progress) -> Iterator[list]:
+    def _eval_batches(self, model: Model, rows: list, progress: Progress) -> Iterator[tuple[Scorer, list]]:
+        """Several batches run their common opening once between them."""
         size = self._start.config.per_device_eval_batch_size
+        scorer = self._scorer(model, self._opening if len(rows) > size else (), activation_checkpointing=True)
         for start in range(0, len(rows), size):
             progress(start, len(rows))
-            yield rows[start : start + size]
+            yield scorer, rows[start : start + size]
 
 
 def eval_means(batches: Sequence[tuple[int, dict[str, float]]]) -> dict[str, float]:

@@ -43,13 +43,17 @@ class LanguageConfig(RunConfig):
     model: ModelConfig
     data: DataConfig
     per_device_train_batch_size: PositiveInt = 8
-    """Rows in a step; in GRPO and RLTT, completions."""
+    """Rows in a step, whatever the mesh; in GRPO and RLTT, completions."""
     gradient_accumulation_steps: PositiveInt = 1
     """Multiplies that number. The whole step is one tree, and `token_budget` is what bounds its memory."""
     per_device_eval_batch_size: PositiveInt = 64
     """Rows evaluated together."""
     token_budget: PositiveInt = 2048
-    """The most distinct tokens in a microbatch. A step that fits in one is fastest."""
+    """The most distinct tokens in a microbatch, on each data shard. A step that fits in one is fastest."""
+    activation_checkpointing: bool = True
+    """Recompute each layer's products in the backward pass. Turn it off for speed where memory allows."""
+    bf16: bool = False
+    """Multiply matrices in bfloat16. Weights, sums, softmax and the optimizer stay in float32."""
     shuffle_dataset: bool = True
     """Shuffle the training rows anew for each epoch."""
     group_by_prefix: bool = True

@@ -13,7 +13,7 @@ from jaxprefix.models import Architecture
 from jaxprefix.programs import pad_rows
 from jaxprefix.tasks.completer import check_ids
 
-__all__ = ["encode_within", "pad_marked"]
+__all__ = ["encode_within", "pad_marked", "prompts_of"]
 
 logger = logging.getLogger(__name__)
 
@@ -62,3 +62,8 @@ def pad_marked(rows: Sequence[Sequence[Marked]], width: int) -> tuple[Int[np.nda
     """Every sequence of `rows`, in order, as the tokens and the mask that `score` takes."""
     ids, scored = zip(*(sequence for row in rows for sequence in row), strict=True)
     return pad_rows(ids, width)[0], pad_rows(scored, width)[0].astype(bool)
+
+
+def prompts_of(rows: Sequence[Sequence[Marked]]) -> list[Int[np.ndarray, " _"]]:
+    """The tokens before the first scored one, of every sequence of `rows`."""
+    return [ids[: scored.argmax()] for row in rows for ids, scored in row]

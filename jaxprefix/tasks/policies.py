@@ -1,5 +1,7 @@
-"""The two ways to sample answers and then score them alike: freely, or within a set of candidates."""
+"""The two ways to answer a batch, freely or within a set of candidates. Each samples and scores from the same work."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -9,18 +11,23 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxprefix.binding import Gradients, Model
+from jaxprefix.models import Latent
 from jaxprefix.objectives import constrained_logprobs
-from jaxprefix.programs import pad_rows
+from jaxprefix.programs import Program, pad_rows
+from jaxprefix.programs.lanes import depth_first
 from jaxprefix.sampling import sample
-from jaxprefix.tasks.candidates import Question, ScoredCandidates, largest_sizes
+from jaxprefix.tasks.candidates import Question, ScoredCandidates
 from jaxprefix.tasks.completer import Completer, Completion
-from jaxprefix.tasks.continuations import Scored
+from jaxprefix.tasks.scorer import Ids, Scorer, tokens_saved
 
 __all__ = ["ConstrainedPolicy", "FreePolicy", "Policy", "Scores"]
 
+# A prompt's backward pass costs about three forward ones, so running it anew costs a third more than reusing it.
+_WORTH_REUSING = 3 / 4
+
 
 class Scores(NamedTuple):
-    """Readouts of `[*depth, B, R]` by name, and the way from their cotangents to the gradient."""
+    """Readouts of `[*depth, B, R]` by name, and the way from their cotangents to the gradient, as in `Replay`."""
 
     read: Callable[[str], Any]
     backward: Callable[..., Gradients]
@@ -28,71 +35,82 @@ class Scores(NamedTuple):
 
 
 class Policy(Protocol):
-    """Each question has `group` consecutive completions, of at most `length` tokens."""
+    """One model's answers to some questions, each of which has a group of consecutive completions."""
 
-    length: int
+    def sample(self, key: PRNGKeyArray, **options: Any) -> list[Completion]:
+        """Draw completions, with the filters of `generate`, at the scorer's temperature or at `temperature=0`."""
 
-    def sample(
-        self, key: PRNGKeyArray, model: Model, questions: Sequence[Question], group: int, **options: Any
-    ) -> list[Completion]:
-        """Draw completions, with the options of `generate`."""
-
-    def score(
-        self, model: Model, questions: Sequence[Question], completions: Sequence[list[int]], **options: Any
-    ) -> Scores:
-        """Score completions, with the options of `score`, under the distribution that they were drawn from."""
+    def score(self, completions: Sequence[list[int]]) -> Scores:
+        """Score completions under the distribution that they were drawn from. An empty one is not run."""
 
 
+@dataclasses.dataclass
 class FreePolicy:
-    """Any tokens, up to an end token, a stop string or the length limit."""
+    """Any tokens, up to an end token, a stop string or the length limit. `latent` is one key, or each question's."""
 
-    def __init__(self, complete: Completer, length: int, questions: Sequence[Question]) -> None:
-        self._complete, self.length = complete, length
-        self._longest_prompt = max(len(question.ids) for question in questions)
+    complete: Completer
+    scorer: Scorer
+    questions: Sequence[Question]
+    group: int
+    latent: Latent
+    _program: Program | None = None
 
-    def sample(
-        self, key: PRNGKeyArray, model: Model, questions: Sequence[Question], group: int, **options: Any
-    ) -> list[Completion]:
-        return self._complete(key, model, [question.ids for question in questions], num_generations=group, **options)
+    def sample(self, key: PRNGKeyArray, **options: Any) -> list[Completion]:
+        self._program = self.scorer.prefill([question.ids for question in self.questions], self.latent)
+        return self.complete(key, self.scorer.model, self._program, num_generations=self.group, **options)
 
-    def score(
-        self, model: Model, questions: Sequence[Question], completions: Sequence[list[int]], **options: Any
-    ) -> Scores:
-        prompts = [question.ids for question in questions for _ in range(len(completions) // len(questions))]
-        scored = Scored(model, prompts, completions, length=self.length, longest_prompt=self._longest_prompt, **options)
-        return Scores(scored.read, scored.backward, scored.tokens_saved)
+    def score(self, completions: Sequence[list[int]]) -> Scores:
+        tokens, mask = pad_rows(completions, self.complete.max_new_tokens)
+        prompts = [question.ids for question in self.questions]
+        if mask.any():
+            is_continued = mask.reshape(len(prompts), -1).sum(axis=1)
+            needed = [ids if kept else ids[:1] for ids, kept in zip(prompts, is_continued, strict=True)]
+            if self._program is None or _distinct_tokens(needed) < _WORTH_REUSING * _distinct_tokens(prompts):
+                self._program = None  # Its memory goes first.
+                self._program = self.scorer.prefill(needed, self.latent)
+            replay = self._program(self.scorer.model, tokens, mask)
+        else:
+            opening = (0, 0), (self.scorer.skipped, 0)
+            replay = self.scorer.score(np.pad(tokens, opening), np.pad(mask, opening))
+        self._program, starts = None, np.array([[len(ids)] for ids in prompts]).repeat(self.group, axis=0)
+        return Scores(lambda name: jax.device_get(getattr(replay, name)), replay.backward, tokens_saved(replay, mask, starts))
 
 
+def _distinct_tokens(prompts: Sequence[Ids]) -> int:
+    tokens, mask = pad_rows(prompts)
+    return int(mask.sum() - depth_first(tokens, mask.sum(axis=1))[1].sum())
+
+
+@dataclasses.dataclass
 class ConstrainedPolicy:
     """The model's distribution given that the answer is a candidate, which is what `choice` trains too."""
 
-    def __init__(self, questions: Sequence[Question]) -> None:
-        self._sizes = largest_sizes(questions)
-        self.length = self._sizes["length"]
+    sizes: dict[str, int]
+    scorer: Scorer
+    questions: Sequence[Question]
+    group: int
+    latent: Latent
 
-    def sample(
-        self, key: PRNGKeyArray, model: Model, questions: Sequence[Question], group: int, **options: Any
-    ) -> list[Completion]:
-        greedy = not options["temperature"]
-        scored = self._scored(model, questions, group, options | {"temperature": options["temperature"] or 1.0})
-        picks = np.asarray(sample(key, scored.totals.repeat(group, axis=0), temperature=0 if greedy else 1))
-        shares = scored.probabilities
+    @functools.cached_property
+    def _scored(self) -> ScoredCandidates:
+        return ScoredCandidates(self.scorer, self.questions, latent=self.latent, **self.sizes)
+
+    def sample(self, key: PRNGKeyArray, **options: Any) -> list[Completion]:
+        picks = np.asarray(sample(key, self._scored.totals.repeat(self.group, axis=0), **options))
+        shares = self._scored.probabilities
         entropies = -(shares * np.log(np.where(shares > 0, shares, 1))).sum(axis=1)
         return [
             Completion(question.candidates.ids[pick], question.candidates.texts[pick], False, float(entropy))
-            for question, entropy, drawn in zip(questions, entropies, picks.reshape(-1, group), strict=True)
+            for question, entropy, drawn in zip(self.questions, entropies, picks.reshape(-1, self.group), strict=True)
             for pick in drawn
         ]
 
-    def score(
-        self, model: Model, questions: Sequence[Question], completions: Sequence[list[int]], **options: Any
-    ) -> Scores:
-        group = len(completions) // len(questions)
-        scored = self._scored(model, questions, group, options)
-        answers, mask = pad_rows(completions, self.length)
-        agrees = np.zeros((len(completions), self._sizes["count"], self.length), bool)
+    def score(self, completions: Sequence[list[int]]) -> Scores:
+        scored, length = self._scored, self.sizes["length"]
+        answers, mask = pad_rows(completions, length)
+        agrees = np.zeros((len(completions), self.sizes["count"], length), bool)
         for row, answer in enumerate(answers):
-            candidates, _ = pad_rows(questions[row // group].candidates.ids, self.length)
+            candidates, _ = pad_rows(self.questions[row // self.group].candidates.ids, length)
             agrees[row, : len(candidates)] = np.logical_and.accumulate((candidates == answer) | ~mask[row], axis=1)
         logprobs, pullback = jax.vjp(lambda totals: _constrained(totals, agrees), jnp.asarray(scored.totals))
 
@@ -101,11 +119,6 @@ class ConstrainedPolicy:
             return scored.backward(model, np.broadcast_to(np.asarray(d_totals)[..., None], scored.logprobs.shape))
 
         return Scores({"logprobs": np.asarray(logprobs)}.get, backward, scored.tokens_saved)
-
-    def _scored(self, model: Model, questions: Sequence[Question], group: int, options: dict) -> ScoredCandidates:
-        if options.get("latent") is not None and options["latent"].ndim:
-            options = options | {"latent": options["latent"][::group]}
-        return ScoredCandidates(model, questions, **self._sizes, **options)
 
 
 @jax.jit

@@ -21,18 +21,19 @@ from jaxprefix.data import Example
 from jaxprefix.errors import InputError
 from jaxprefix.objectives import mean_and_std
 from jaxprefix.settings import suggest
+from jaxprefix.sharding import agreed
 from jaxprefix.tasks import answers
 from jaxprefix.tasks.completer import Completion
 from jaxprefix.text import user_path
 
-__all__ = ["RewardFunction", "Rewards", "Scores", "function_name"]
+__all__ = ["RewardFunction", "Rewarded", "Rewards", "function_name"]
 
 RewardFunction = Callable[..., Any]
 
 _SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 
 
-class Scores(NamedTuple):
+class Rewarded(NamedTuple):
     """Rewards, with NaN for None, and what the functions logged.
 
     Attributes:
@@ -62,14 +63,13 @@ class Rewards:
             self._functions[f"{name}_{index}" if name in self._functions else name] = function
         self._weights = np.array(weights or [1.0] * len(functions))
 
-    @property
-    def columns(self) -> set[str]:
-        """The data columns that some function cannot do without."""
+    def columns(self, *, required: bool) -> set[str]:
+        """The data columns that some function cannot do without, or else those that one names with a default."""
         parameters = (p for f in self._functions.values() for p in inspect.signature(f).parameters.values())
         named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
-        return {p.name for p in named if p.default is p.empty} - _SUPPLIED
+        return {p.name for p in named if (p.default is p.empty) == required} - _SUPPLIED
 
-    def __call__(self, examples: list[Example], completions: list[Completion], trainer_state: object) -> Scores:
+    def __call__(self, examples: list[Example], completions: list[Completion], trainer_state: object) -> Rewarded:
         """Score each completion, given its example."""
         logged: dict[str, list[float]] = collections.defaultdict(list)
         extras: dict[str, list[Any]] = collections.defaultdict(list)
@@ -78,7 +78,8 @@ class Rewards:
             "log_metric": lambda name, value: logged[name].append(value),
             "log_extra": lambda column, values: extras[column].extend(values),
         }
-        each = np.array([self._score(name, examples, completions, hooks) for name in self._functions])
+        # A function need not be repeatable, and processes that disagreed would plan different trees.
+        each = agreed(np.array([self._score(name, examples, completions, hooks) for name in self._functions]))
         total = np.where(np.isnan(each).all(axis=0), np.nan, self._weights @ np.nan_to_num(each))
         metrics = {name: float(np.mean(values)) for name, values in logged.items()}
         for name, row in zip(self._functions, each, strict=True):
@@ -86,7 +87,7 @@ class Rewards:
                 metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = map(float, mean_and_std(row))
         if not np.isnan(total).all():
             metrics["reward"], metrics["reward_std"] = map(float, mean_and_std(total))
-        return Scores(total, each, metrics | {"num_unscored": int(np.isnan(total).sum())}, dict(extras))
+        return Rewarded(total, each, metrics | {"num_unscored": int(np.isnan(total).sum())}, dict(extras))
 
     def _score(self, name: str, examples: list[Example], completions: list[Completion], hooks: dict) -> list[float]:
         function, batch = self._functions[name], f"The batch that begins with {examples[0].place}"

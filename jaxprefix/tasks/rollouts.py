@@ -1,24 +1,26 @@
 """Reinforcement learning on groups: sample completions, reward them, and score them through their shared prefixes."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
 
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, load_examples
 from jaxprefix.objectives import group_advantages, mean_and_std
 from jaxprefix.programs import pad_rows
 from jaxprefix.tasks import rewards
-from jaxprefix.tasks.candidates import CandidateCompiler, CandidateConfig, Question
+from jaxprefix.tasks.candidates import CandidateCompiler, CandidateConfig, Question, largest_sizes
 from jaxprefix.tasks.completer import Completer, Completion
 from jaxprefix.tasks.language import LanguageTask
 from jaxprefix.tasks.policies import ConstrainedPolicy, FreePolicy, Policy, Scores
 from jaxprefix.tasks.rollout_config import RolloutConfig
+from jaxprefix.tasks.scorer import Scorer
 from jaxprefix.tasks.task import Progress, Report
 
 __all__ = ["Rollout", "RolloutTask"]
@@ -61,42 +63,57 @@ class RolloutTask(LanguageTask):
         all_depths: bool = False,
         regularized: bool,
     ) -> None:
-        self._config, self._iterations, self._all_depths, self._regularized = (
-            config,
-            iterations,
-            all_depths,
-            regularized,
-        )
+        self._config, self._iterations = config, iterations
+        self._all_depths, self._regularized = all_depths, regularized
         self._rewards = rewards.Rewards(config.reward_funcs, config.reward_weights)
-        train, held_out = load_examples(config.data, [*self._rewards.columns, *filter(None, [choices.choices_column])])
+        needed = [*self._rewards.columns(required=True), *filter(None, [choices.choices_column])]
+        train, held_out = load_examples(config.data, needed, self._rewards.columns(required=False))
         self._examples, lists = train + held_out, choices.candidates_of(train + held_out)
         texts = [config.data.target_delimiter, *config.stop_strings, *set().union(*lists)] if lists else []
         super().__init__(config, model_files, train, held_out, texts)
-        self._questions, self._policy = self._prepare(lists)
+        self._questions, self._length, self._policy_for = self._prepare(lists)
         self._eval = list(range(len(train), len(self._examples)))
         self._rollout: Rollout | None = None
-        prompts = [question.ids for question in self._questions[: len(train)]]
-        self._schedule(prompts, config.rows_per_step // config.num_generations, iterations)
+        prompts = [question.ids for question in self._questions]
+        self._schedule(prompts[: len(train)], prompts, config.rows_per_step // config.num_generations, iterations)
 
     def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
-        report = Report({}, [])
-        if self._rollout is None or step % self._iterations == 0:
-            self._rollout, report = self._roll_out(model, step)
-        grads, metrics = self._learn(model, self._rollout, self._latents(step))
-        return grads, report._replace(metrics=report.metrics | metrics | self._totals(step))
+        config, rollout = self._config, self._rollout if step % self._iterations else None
+        chosen = rollout.examples if rollout else self._batch(step // self._iterations)
+        scorer = self._scorer(model, temperature=config.temperature, all_depths=self._all_depths)
+        policy, scores, report = self._policy(scorer, chosen, step), None, Report({}, [])
+        if rollout is None:
+            completions = policy.sample(jax.random.fold_in(jax.random.key(config.seed), step), **config.filters)
+            kept = [[] if c.truncated and config.mask_truncated_completions else c.ids for c in completions]
+            # Where the rewards cannot spare it any work, the device scores while the host calls them.
+            scores = policy.score(kept) if self._regularized else None
+            advantages, report = self._judge(chosen, completions, step)
+            self._rollout = rollout = Rollout(chosen, kept, advantages)
+        # A completion that has no gradient counts in the averages, but is not run.
+        pairs = zip(rollout.completions, rollout.advantages, strict=True)
+        scores = scores or policy.score([ids if advantage or self._regularized else [] for ids, advantage in pairs])
+        if config.beta and rollout.reference_logprobs is None:
+            reference = self._policy(self._frozen_scorer(model, temperature=config.temperature), chosen, step)
+            rollout.reference_logprobs = reference.score(rollout.completions).read("logprobs").tolist()
+        metrics, cotangents = self._objective(
+            scores,
+            rollout,
+            reference_logprobs=np.array(rollout.reference_logprobs, np.float32) if config.beta else None,
+            advantages=np.array(rollout.advantages, np.float32),
+            mask=pad_rows(rollout.completions, self._length)[1],
+        )
+        metrics |= {"tokens_saved": scores.tokens_saved, **self._totals(step)}
+        return scores.backward(model, cotangents.pop("logprobs"), **cotangents), report._replace(metrics=report.metrics | metrics)
 
     def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
         if not self._eval:
             return Report({}, [])
-        config, completions = self._config, list[Completion]()
-        for indices in self._eval_batches(self._eval, progress):
+        size, completions = self._config.per_device_eval_batch_size, list[Completion]()
+        for scorer, indices in self._eval_batches(model, self._eval, progress):
             # Identical rows are run once, so filling the last batch costs nothing and saves a compilation.
-            filled = indices + indices[-1:] * (config.per_device_eval_batch_size - len(indices))
-            questions, options = (
-                [self._questions[i] for i in filled],
-                {"temperature": 0, "token_budget": config.token_budget},
-            )
-            completions += self._policy.sample(jax.random.key(0), model, questions, 1, **options)[: len(indices)]
+            questions = [self._questions[index] for index in indices + indices[-1:] * (size - len(indices))]
+            policy = self._policy_for(scorer, questions, 1, None)
+            completions += policy.sample(jax.random.key(0), temperature=0)[: len(indices)]
         examples = [self._examples[index] for index in self._eval]
         scores = self._rewards(examples, completions, self._trainer_state(step))
         metrics = {"accuracy": float(np.mean(scores.each[0] >= 1)), **scores.metrics, **_length_metrics(completions)}
@@ -106,49 +123,49 @@ class RolloutTask(LanguageTask):
         unfinished = self._rollout if step % self._iterations else None
         return super().state(step) | {"rollout": unfinished and dataclasses.asdict(unfinished)}
 
-    def restore(self, state: dict[str, Any], model: Model) -> None:
-        super().restore(state, model)
+    def restore(self, state: dict[str, Any], model: Model) -> Model:
         self._rollout = state["rollout"] and Rollout(**state["rollout"])
+        return super().restore(state, model)
 
     def _objective(self, scores: Scores, rollout: Rollout, **constants: Any) -> tuple[dict[str, float], dict]:
         """Call `differentiate` on the loss. `constants` are `reference_logprobs`, `advantages` and `mask`."""
         raise NotImplementedError
 
-    def _prepare(self, lists: list[list[str]] | None) -> tuple[list[Question], Policy]:
+    def _prepare(self, lists: list[list[str]] | None) -> tuple[list[Question], int, Callable[..., Policy]]:
+        """Every example's question, the most tokens in an answer, and the way to a batch's policy."""
         config, examples = self._config, self._examples
         if lists:
             compiler = CandidateCompiler(self._arch, self._tokenizer, config.stop_strings, config.data.target_delimiter)
             questions = [
                 compiler(e, texts, **self._template_options(e)) for e, texts in zip(examples, lists, strict=True)
             ]
-            return questions, ConstrainedPolicy(questions)
+            sizes = largest_sizes(questions)
+            return questions, sizes["length"], functools.partial(ConstrainedPolicy, sizes)
         complete = Completer(self._arch, self._tokenizer, config.max_completion_length, config.stop_strings)
         questions = [
             Question(np.array(complete.encode(e.prompt, e.place, **self._template_options(e)), np.int32))
             for e in examples
         ]
-        return questions, FreePolicy(complete, config.max_completion_length, questions)
+        return questions, config.max_completion_length, functools.partial(FreePolicy, complete)
 
-    def _latents(self, step: int) -> Array | None:
-        """The latent's key, or each completion's, the same for a rollout and for every step that learns from it."""
-        key, config = self._latent(step // self._iterations), self._config
-        if key is None or config.share_latent == "batch":
-            return key
-        sharers = config.num_generations if config.share_latent == "group" else 1
-        return jax.random.split(key, config.rows_per_step)[np.arange(config.rows_per_step) // sharers]
+    def _policy(self, scorer: Scorer, chosen: list[int], step: int) -> Policy:
+        """The latent is the same for a rollout and for every step that learns from it."""
+        config, group, key = self._config, self._config.num_generations, self._latent(step // self._iterations)
+        if key is not None and config.share_latent == "none":
+            chosen, group = [index for index in chosen for _ in range(group)], 1
+        latent = key if key is None or config.share_latent == "batch" else jax.random.split(key, len(chosen))
+        return self._policy_for(scorer, [self._questions[index] for index in chosen], group, latent)
 
-    def _roll_out(self, model: Model, step: int) -> tuple[Rollout, Report]:
-        config, group, chosen = self._config, self._config.num_generations, self._batch(step // self._iterations)
-        questions = [self._questions[index] for index in chosen]
-        key = jax.random.fold_in(jax.random.key(config.seed), step)
-        options = config.model_dump(include={"temperature", "token_budget"}) | config.filters
-        completions = self._policy.sample(key, model, questions, group, latent=self._latents(step), **options)
+    def _judge(self, chosen: list[int], completions: list[Completion], step: int) -> tuple[list[float], Report]:
+        """Each completion's advantage, and the rollout's metrics with its first group."""
+        group = self._config.num_generations
         examples = [self._examples[index] for index in chosen for _ in range(group)]
-        self._num_tokens += group * sum(len(q.ids) for q in questions) + sum(len(c.ids) for c in completions)
+        self._num_tokens += group * sum(len(self._questions[i].ids) for i in chosen) + sum(
+            len(c.ids) for c in completions
+        )
         scores = self._rewards(examples, completions, self._trainer_state(step))
         totals = scores.total.reshape(-1, group)
-        advantages = group_advantages(totals, config.scale_rewards).ravel().tolist()
-        kept = [[] if c.truncated and config.mask_truncated_completions else c.ids for c in completions]
+        advantages = group_advantages(totals, self._config.scale_rewards).ravel().tolist()
         metrics = {
             **scores.metrics,
             **_length_metrics(completions),
@@ -157,29 +174,7 @@ class RolloutTask(LanguageTask):
         }
         rows = self._rows(examples[:group], completions, scores)
         samples = [row | {"advantage": advantage} for row, advantage in zip(rows, advantages, strict=False)]
-        return Rollout(chosen, kept, advantages), Report(metrics, samples)
-
-    def _learn(self, model: Model, rollout: Rollout, latent: Array | None) -> tuple[Gradients, dict[str, float]]:
-        questions = [self._questions[index] for index in rollout.examples]
-        # A completion that has no gradient counts in the averages, but is not run.
-        needed = [
-            ids if a or self._regularized else []
-            for ids, a in zip(rollout.completions, rollout.advantages, strict=True)
-        ]
-        options = self._options(temperature=self._config.temperature, latent=latent)
-        if self._config.beta and rollout.reference_logprobs is None:
-            # Its replay is let go at once, so that its activations and the actor's are never held together.
-            reference = self._policy.score(self._reference(model), questions, needed, **options).read("logprobs")
-            rollout.reference_logprobs = reference.tolist()
-        scores = self._policy.score(model, questions, needed, all_depths=self._all_depths, **options)
-        metrics, cotangents = self._objective(
-            scores,
-            rollout,
-            reference_logprobs=np.array(rollout.reference_logprobs, np.float32) if self._config.beta else None,
-            advantages=np.array(rollout.advantages, np.float32),
-            mask=pad_rows(rollout.completions, self._policy.length)[1],
-        )
-        return scores.backward(model, **cotangents), metrics | {"tokens_saved": scores.tokens_saved}
+        return advantages, Report(metrics, samples)
 
     def _trainer_state(self, step: int) -> SimpleNamespace:
         """The fields of transformers' `TrainerState` that a reward function has use for."""
@@ -190,7 +185,7 @@ class RolloutTask(LanguageTask):
             num_input_tokens_seen=self._num_tokens,
         )
 
-    def _rows(self, examples: list[Example], completions: list[Completion], scores: rewards.Scores) -> list[dict]:
+    def _rows(self, examples: list[Example], completions: list[Completion], scores: rewards.Rewarded) -> list[dict]:
         return [
             {
                 **{column: values[row] for column, values in scores.extras.items() if row < len(values)},

@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat
@@ -12,11 +12,11 @@ from jaxprefix.data import Example, load_examples
 from jaxprefix.data.prompts import as_messages
 from jaxprefix.data.shapes import DEMONSTRATION_COLUMNS, as_demonstration
 from jaxprefix.data.turns import Marked, encode_answer, encode_conversation
-from jaxprefix.programs import Replay, score
-from jaxprefix.tasks.continuations import tokens_saved
+from jaxprefix.programs import Replay
 from jaxprefix.tasks.language import LanguageTask
 from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.tasks.limits import encode_within, pad_marked
+from jaxprefix.tasks.limits import encode_within, pad_marked, prompts_of
+from jaxprefix.tasks.scorer import tokens_saved
 from jaxprefix.tasks.task import Progress, Report, RunConfig
 
 __all__ = ["SFT"]
@@ -51,23 +51,23 @@ class SFT(LanguageTask):
         )
         self._counts = counts | more
         self._width = max(len(sequence.ids) for row in self._train + self._eval for sequence in row)
-        self._schedule([row[0].ids for row in self._train], config.rows_per_step)
+        self._schedule([row[0].ids for row in self._train], prompts_of(self._train + self._eval), config.rows_per_step)
 
     def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
         rows = [self._train[index] for index in self._batch(step)]
-        replay, scored = self._score(model, rows, latent=self._latent(step))
+        tokens, scored = pad_marked(rows, self._width)
+        replay = self._scorer(model).score(tokens, scored, self._latent(step))
         self._num_tokens += sum(len(sequence.ids) for row in rows for sequence in row)
-        metrics = _means([_sums(replay, scored)]) | {"tokens_saved": tokens_saved(replay.tokens_run, scored)}
+        metrics = _means([_sums(replay, scored)]) | {"tokens_saved": tokens_saved(replay, scored)}
         return replay.backward(model, -(scored / scored.sum())), Report(metrics | self._totals(step), [])
 
     def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
-        sums = [_sums(*self._score(model, rows)) for rows in self._eval_batches(self._eval, progress)]
+        sums = []
+        for scorer, rows in self._eval_batches(model, self._eval, progress):
+            tokens, scored = pad_marked(rows, self._width)
+            sums.append(_sums(scorer.score(tokens, scored), scored))
         metrics = {f"eval/{name}": value for name, value in _means(sums).items()} if sums else {}
         return Report(metrics | ({} if step else self._counts), [])
-
-    def _score(self, model: Model, rows: list[list[Marked]], **options: Any) -> tuple[Replay, np.ndarray]:
-        tokens, scored = pad_marked(rows, self._width)
-        return score(model, tokens, scored, **self._options(**options)), scored
 
     def _encode(self, example: Example) -> list[Marked]:
         (place, prompt, columns), options = example, self._template_options(example)

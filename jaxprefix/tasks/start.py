@@ -12,9 +12,9 @@ from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, copy_model_code, load_pretrained, model_files, read_module
 from jaxprefix.data import Tokenizer
 from jaxprefix.errors import InputError
-from jaxprefix.models import Decoder, add_lora, build_module, resized
+from jaxprefix.models import Decoder, add_lora, build_module, draw_params, resized
 from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.text import read_text
+from jaxprefix.text import read_text, user_path
 
 __all__ = ["StartingPoint"]
 
@@ -57,18 +57,22 @@ class StartingPoint:
             model = load_pretrained(config.model.source)
             model = model.replace(module=self.module.with_arch(lora=model.module.arch.lora))
         else:
-            model = Model.create(self.module, jax.jit(self.module.init_params)(key))
+            model = Model.create(self.module, draw_params(self.module, key))
+        model = self.in_precision(model)
         if not config.use_peft:
             return model
         targets = "all-linear" if config.lora_target_modules == ("all-linear",) else config.lora_target_modules
         options = config.model_dump(include={"lora_alpha", "use_rslora"})
         return add_lora(jax.random.fold_in(key, 2**32 - 1), model, r=config.lora_r, target_modules=targets, **options)
 
+    def in_precision(self, model: Model) -> Model:
+        return model.replace(module=model.module.with_arch(bf16=self.config.bf16))
+
     def save(self, run: RunFolder, model: Model) -> None:
         source = self.config.model.source
         # An exported adapter names its source as its base, if that is a plain model and the run uses it as it is.
         is_changed = self.config.model.depth or self.config.chat_template_path or not self.config.use_peft
-        is_base = source and not is_changed and not RunFolder(Path(source).expanduser()).steps()
+        is_base = source and not is_changed and not RunFolder(user_path(source)).steps()
         run.write_model_files(model, source if is_base else None)
         self.tokenizer.save(run.model_files)
         if source:
@@ -76,6 +80,6 @@ class StartingPoint:
 
 
 def _read_template(source: str) -> str:
-    if Path(source).expanduser().is_file() or Path(source).suffix in (".jinja", ".j2"):
+    if user_path(source).is_file() or Path(source).suffix in (".jinja", ".j2"):
         return read_text(source, max_bytes=2**20)
     return Tokenizer.load(source).template(f"chat_template_path={source}")

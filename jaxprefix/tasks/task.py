@@ -3,17 +3,42 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.checkpoints import RunFolder
 from jaxprefix.settings import Section
 
-__all__ = ["Progress", "Report", "RunConfig", "Task"]
+__all__ = ["MeshConfig", "Progress", "Report", "RunConfig", "Task"]
 
 Progress = Callable[[int, int], None]
+
+
+class MeshConfig(Section):
+    data: PositiveInt = 1
+    """Copies of the model, each of which takes its share of a step's rows."""
+    fsdp: PositiveInt | None = None
+    """Devices that share the rows too, and hold a part each of the weights and optimizer. By default, all the rest."""
+    tensor: PositiveInt = 1
+    """Devices that work on the same rows, each with a part of the heads and of the MLP."""
+    distributed: bool = Field(default=False, exclude=True)
+    """Join other processes through `jax.distributed`, which finds them under Slurm, Open MPI or on a TPU pod."""
+    coordinator_address: str | None = Field(default=None, exclude=True)
+    """Elsewhere, the first process's `host:port`."""
+    num_processes: PositiveInt | None = Field(default=None, exclude=True)
+    """Elsewhere, how many processes there are."""
+    process_id: NonNegativeInt | None = Field(default=None, exclude=True)
+    """Elsewhere, which of them this is, from 0."""
+    timeout: int = Field(default=100, ge=10)
+    """The seconds of silence after which another process counts as lost."""
+
+    @model_validator(mode="after")
+    def _processes_are_switched_on(self) -> Self:
+        if not self.distributed and (self.coordinator_address or self.num_processes or self.process_id):
+            raise ValueError("coordinator_address, num_processes and process_id need mesh.distributed=true.")
+        return self
 
 
 class RunConfig(Section):
@@ -53,6 +78,7 @@ class RunConfig(Section):
     """Added to Adam's denominator."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this L2 norm; 0 does not clip."""
+    mesh: MeshConfig = MeshConfig()
 
     def steps(self, steps_per_epoch: float) -> int:
         return math.ceil(self.num_train_epochs * steps_per_epoch) if self.max_steps is None else self.max_steps
@@ -65,7 +91,7 @@ class RunConfig(Section):
 class Report(NamedTuple):
     """Numbers to log, and the rows behind them: samples from a step, or an evaluation's predictions."""
 
-    metrics: dict[str, float]
+    metrics: dict[str, Any]
     rows: list[dict[str, Any]]
 
 
@@ -94,5 +120,5 @@ class Task(Protocol):
     def state(self, step: int) -> dict[str, Any]:
         """What a resume after `step` updates cannot work out again, as JSON."""
 
-    def restore(self, state: dict[str, Any], model: Model) -> None:
-        """Take up the `state` that was saved with `model`."""
+    def restore(self, state: dict[str, Any], model: Model) -> Model:
+        """Take up the `state` that was saved with `model`, and give that model as this run computes with it."""

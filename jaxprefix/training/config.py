@@ -7,13 +7,15 @@ from typing import Any
 from jaxprefix.errors import InputError
 from jaxprefix.settings import flatten, merge, parse_override, read_yaml, suggest
 from jaxprefix.tasks import TASKS, RunConfig
+from jaxprefix.text import user_path
 
 __all__ = ["bundled_configs", "check_resumable", "load_config"]
 
-# Keys that say how far a run goes and what is watched or kept, and not what a step computes.
+# Keys that say how far and where a run goes and what is watched or kept, and not what a step computes.
 # The training file may move, since its rows are compared.
 _FREE_ON_RESUME = {
     *("output_dir", "max_steps", "num_train_epochs", "save_steps", "save_total_limit", "token_budget"),
+    *("activation_checkpointing", "mesh.data", "mesh.fsdp", "mesh.tensor", "mesh.timeout"),
     *("eval_steps", "per_device_eval_batch_size", "logging_steps", "log_completions"),
     *("data.train", "data.eval", "data.max_eval_rows", "data.origin"),
 }
@@ -35,7 +37,8 @@ def load_config(config: str | Path | Mapping[str, Any], overrides: Sequence[str]
         values.setdefault("output_dir", f"runs/{Path(config).stem}")
     task = str(values.get("task", "grpo"))
     if task not in TASKS:
-        raise InputError(f"task: there is no task {task!r}; these are: {', '.join(TASKS)}.")
+        known = f"these are: {', '.join(TASKS)}.{suggest(task, [*TASKS])}"
+        raise InputError(f"{places.get('task', 'task')}: there is no task {task!r}; {known}")
     return TASKS[task].Config.parse(values, places)
 
 
@@ -55,7 +58,7 @@ def check_resumable(config: RunConfig, saved: Mapping[str, Any]) -> None:
 
 
 def _find(config: str | Path) -> Path:
-    path, bundled = Path(config).expanduser(), bundled_configs()
+    path, bundled = user_path(config), bundled_configs()
     if path.is_file():
         return path
     if (name := str(config).removesuffix(".yaml")) in bundled:

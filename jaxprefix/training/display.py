@@ -18,8 +18,11 @@ _PROMPT_TAIL = 200  # Characters.
 class Display:
     """Where there is no terminal to draw a bar on, a line is printed every `every` steps."""
 
-    def __init__(self, step: int, max_steps: int, every: int) -> None:
-        self._console, self._every = Console(stderr=True, highlight=False, markup=False, emoji=False), every
+    def __init__(self, step: int, max_steps: int, every: int, *, quiet: bool = False) -> None:
+        self._console, self._every = (
+            Console(stderr=True, quiet=quiet, highlight=False, markup=False, emoji=False),
+            every,
+        )
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=20),
             progress.MofNCompleteColumn(),

@@ -1,9 +1,11 @@
 """The one training loop."""
 
 import contextlib
+import functools
 import logging
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,14 @@ import jax
 from jaxprefix.binding import Model, apply_gradients
 from jaxprefix.checkpoints import RunFolder, Saver
 from jaxprefix.errors import InputError
-from jaxprefix.tasks import TASKS, RunConfig, Task
+from jaxprefix.tasks import TASKS, Report, RunConfig, Task
+from jaxprefix.text import user_path
 from jaxprefix.training import recovery
 from jaxprefix.training.config import check_resumable, load_config
-from jaxprefix.training.display import Display
-from jaxprefix.training.logs import Logs, counting_compilations
-from jaxprefix.training.optimizer import build_optimizer, build_schedule, global_norm
+from jaxprefix.training.devices import anywhere, on_mesh
+from jaxprefix.training.logs import Logs
+from jaxprefix.training.optimizer import build_optimizer, build_schedule, initial_state, step_metrics
+from jaxprefix.training.reporter import Reporter
 
 __all__ = ["train"]
 
@@ -33,95 +37,93 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str, **keys: Any) 
         keys: Further overrides as Python values, such as `reward_funcs=[my_function]`.
     """
     settings = load_config(config, overrides, **keys)
-    run = RunFolder(Path(settings.output_dir).expanduser())
-    with recovery.locked(run):
+    run = RunFolder(user_path(settings.output_dir))
+    with on_mesh(settings.mesh), _own_folder(run) as own:
         if (saved_step := recovery.latest_whole_step(run)) is None:
-            _check_unused(run)
+            _check_unused(own)
             task = TASKS[settings.task](settings, None)
             model = task.initial_model()
-            run.checkpoints.mkdir(exist_ok=True)
-            task.save_model_files(run, model)
+            own.checkpoints.mkdir(exist_ok=True)
+            task.save_model_files(own, model)
         else:
             task, model = _resume(settings, run, saved_step)
+            if aside := recovery.set_aside(own, saved_step):
+                logger.warning("The damaged steps are now in %s.", aside.path)
             if saved_step >= task.max_steps:
                 logger.info("%s has already reached step %d. Raise max_steps to go on.", run.path, saved_step)
                 return model
             logger.info("Resuming %s from step %d.", run.path, saved_step)
-        recovery.write_config(run, settings.model_dump(mode="json"))
+        recovery.write_config(own, settings.model_dump(mode="json"))
+        first_step = 0 if saved_step is None else saved_step + 1
         with recovery.deferring_signals() as interrupted:
-            model = _run(settings, task, run, model, saved_step, interrupted)
-            logger.info("Saved step %d in %s.", run.steps()[-1], run.path)
+            with Reporter(settings, own.path, first_step, task.max_steps) as reporter:
+                model, last_step = _run(settings, task, run, model, first_step, reporter, interrupted)
+            logger.info("Saved step %d in %s.", last_step, run.path)
     return model
+
+
+@contextlib.contextmanager
+def _own_folder(run: RunFolder) -> Iterator[RunFolder]:
+    """Where this process writes all but checkpoints. The others' files repeat the first's, and are thrown away."""
+    if jax.process_index() == 0:
+        with recovery.locked(run):
+            yield run
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield RunFolder(Path(folder))
 
 
 def _resume(config: RunConfig, run: RunFolder, step: int) -> tuple[Task, Model]:
     saved = run.record(step)["trainer"]
     check_resumable(config, saved["config"])
-    task, model = TASKS[config.task](config, run.model_files), run.read_model(step)
+    task = TASKS[config.task](config, run.model_files)
     if task.data_checksum != saved["data"]:
         raise InputError(
             f"The training rows have changed since {run.path} began. Set another output_dir, or undo that."
         )
-    task.restore(saved["task"], model)
-    if aside := recovery.set_aside(run, step):
-        logger.warning("The damaged steps are now in %s.", aside.path)
-    return task, model
+    return task, task.restore(saved["task"], run.read_model(step))
 
 
 def _run(
-    config: RunConfig, task: Task, run: RunFolder, model: Model, saved_step: int | None, interrupted: Callable[[], bool]
-) -> Model:
+    config: RunConfig,
+    task: Task,
+    run: RunFolder,
+    model: Model,
+    first_step: int,
+    reporter: Reporter,
+    interrupted: Callable[[], bool],
+) -> tuple[Model, int]:
+    """Go from `first_step` to the end or to a signal, and say which step that was. Step 0 only evaluates."""
     schedule = build_schedule(config, task.max_steps)
     optimizer = build_optimizer(config, schedule)
-    if saved_step is None:
-        first, opt_state = 0, optimizer.init(model.params)
+    if first_step:
+        opt_state = run.read_like(first_step - 1, "optimizer", jax.eval_shape(optimizer.init, model.params))
     else:
-        first, opt_state = (
-            saved_step + 1,
-            run.read_like(saved_step, "optimizer", jax.eval_shape(optimizer.init, model.params)),
-        )
+        opt_state = initial_state(optimizer, model.params)
+    measure = jax.jit(functools.partial(step_metrics, schedule))
 
-    with (
-        Saver(run, config.save_total_limit, model, opt_state) as saver,
-        contextlib.closing(Logs(run.path, first)) as logs,
-        contextlib.closing(Display(saved_step or 0, task.max_steps, config.logging_steps)) as display,
-        counting_compilations() as compilations,
-    ):
-        for step in range(first, task.max_steps + 1):
-            metrics: dict[str, float] = {}
-            is_last = step == task.max_steps
+    with Saver(run, config.save_total_limit, model, opt_state) as saver:
+        for step in range(first_step, task.max_steps + 1):
             if step:
                 started = time.perf_counter()
-                rate = float(schedule(opt_state[1][0].count))
                 grads, (metrics, samples) = task.gradients(model, step - 1)
-                norm = global_norm(grads.params)
-                model, opt_state, applied = apply_gradients(model, grads, optimizer, opt_state, donate=True)
+                metrics = metrics | measure(grads.params, opt_state)
+                model, opt_state, metrics["applied"] = apply_gradients(model, grads, optimizer, opt_state, donate=True)
                 del grads
-                if not applied:
-                    logger.warning("Step %d: the gradient is not finite, so the weights were left as they were.", step)
-                metrics |= {"grad_norm": float(norm), "learning_rate": rate, "skipped": int(not applied)}
-                metrics["step_time"] = time.perf_counter() - started
-                if samples and (step == 1 or step % config.logging_steps == 0):
-                    logs.samples(step, samples)
-                    if config.log_completions:
-                        display.samples(samples)
-            if not step or is_last or (config.eval_steps and step % config.eval_steps == 0):
-                evaluation = task.evaluate(model, step, display.evaluating)
-                metrics |= evaluation.metrics
-                if evaluation.rows:
-                    logs.predictions(evaluation.rows)
-            logs.metrics(step, metrics | {"compilations": compilations()})
-            display.step(step, metrics)
-            if (stopping := interrupted()) or is_last or (step and step % config.save_steps == 0):
+                reporter.update(step, started, Report(metrics, samples))
+            is_last = step == task.max_steps
+            evaluates = not step or is_last or (config.eval_steps and step % config.eval_steps == 0)
+            reporter.finish(step, task.evaluate(model, step, reporter.evaluating) if evaluates else Report({}, []))
+            if (stopping := anywhere(interrupted())) or is_last or (step and step % config.save_steps == 0):
                 resumable = {
                     "config": config.model_dump(mode="json"),
                     "data": task.data_checksum,
                     "task": task.state(step),
                 }
-                saver.save(step, model, opt_state, metrics=metrics, **resumable)
+                saver.save(step, model, opt_state, metrics=reporter.wait(), **resumable)
             if stopping:
                 break
-    return model
+    return model, step
 
 
 def _check_unused(run: RunFolder) -> None:

@@ -7,13 +7,13 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxprefix.binding import leaf_names
 from jaxprefix.numerics import reduce_sum_square
+from jaxprefix.sharding import as_weights
 from jaxprefix.tasks import RunConfig
 
-__all__ = ["build_optimizer", "build_schedule", "global_norm"]
+__all__ = ["build_optimizer", "build_schedule", "initial_state", "step_metrics"]
 
 
-@jax.jit
-def global_norm(tree: PyTree) -> Float[Array, ""]:
+def _global_norm(tree: PyTree) -> Float[Array, ""]:
     return jnp.sqrt(sum(reduce_sum_square(leaf) for leaf in jax.tree.leaves(tree)))
 
 
@@ -34,7 +34,7 @@ def build_optimizer(config: RunConfig, schedule: optax.Schedule) -> optax.Gradie
 
     def clipped(grads: PyTree, _: PyTree) -> PyTree:
         # optax.clip_by_global_norm divides each leaf, and XLA then keeps a second copy of the gradient.
-        scale = jnp.minimum(1, config.max_grad_norm / (global_norm(grads) + 1e-6))
+        scale = jnp.minimum(1, config.max_grad_norm / (_global_norm(grads) + 1e-6))
         return optax.tree.scale(scale, grads) if config.max_grad_norm else grads
 
     def decayed(params: PyTree) -> PyTree:
@@ -51,3 +51,14 @@ def build_optimizer(config: RunConfig, schedule: optax.Schedule) -> optax.Gradie
             mask=decayed,
         ),
     )
+
+
+@jax.jit(static_argnums=0)
+def initial_state(optimizer: optax.GradientTransformation, params: PyTree) -> optax.OptState:
+    return as_weights(optimizer.init(params))
+
+
+def step_metrics(schedule: optax.Schedule, grads: PyTree, opt_state: PyTree) -> dict[str, Array]:
+    """The gradient's norm, and the rate that the next update from `opt_state` takes."""
+    with jax.numpy_dtype_promotion("standard"):  # optax's schedules divide an integer by a float.
+        return {"grad_norm": _global_norm(grads), "learning_rate": jnp.asarray(schedule(opt_state[1][0].count))}

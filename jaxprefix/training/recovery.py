@@ -70,7 +70,7 @@ def latest_whole_step(run: RunFolder) -> int | None:
     """The step to resume from. Any later ones are damaged, and are reported."""
     for step in reversed(steps := run.steps()):
         try:
-            run.check(step)
+            run.check_files(step)
         except DamageError as error:
             logger.warning("Step %d is damaged: %s", step, error)
         else:

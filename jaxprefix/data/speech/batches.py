@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxprefix.automata.buckets import bucket
-
-__all__ = ["bucket", "epoch_batches", "padded", "spec_augment"]
+__all__ = ["epoch_batches", "padded", "spec_augment"]
 
 
 def epoch_batches(buckets: Int[np.ndarray, " rows"], size: int, seed: int, epoch: int) -> list[np.ndarray]:

@@ -7,12 +7,16 @@ keys for a depth and for sizes that are named as Llama names them.
 from types import ModuleType
 from typing import Any
 
+import jax
+from jaxtyping import PRNGKeyArray, PyTree
+
 from jaxprefix.errors import UnsupportedError
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.families import huginn, llama, mistral, nanbeige, ouro, qwen2, qwen3
 from jaxprefix.models.speech import AcousticModel, tdnn, wav2vec2
+from jaxprefix.sharding import as_weights
 
-__all__ = ["Module", "build_module", "resized"]
+__all__ = ["Module", "build_module", "draw_params", "resized"]
 
 Module = Decoder | AcousticModel
 
@@ -35,6 +39,12 @@ def build_module(config: dict[str, Any]) -> Any:
     family = _family(config)
     # The class that transformers runs for each family, named for tools that go by it.
     return family.build({"architectures": [f"{config['model_type'].capitalize()}ForCausalLM"], **config})
+
+
+@jax.jit(static_argnums=0)
+def draw_params(module: Module, key: PRNGKeyArray) -> PyTree:
+    """Draw random parameters, each device its own part. Their values do not depend on the mesh."""
+    return as_weights(module.init_params(key))
 
 
 def resized(config: dict[str, Any], depth: int | None, **sizes: Any) -> dict[str, Any]:

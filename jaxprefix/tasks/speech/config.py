@@ -77,7 +77,7 @@ class SpeechConfig(RunConfig):
     leak: NonNegativeFloat = 0.0
     """The denominator's leaky HMM coefficient."""
     per_device_train_batch_size: PositiveInt = 32
-    """Recordings in a step."""
+    """Recordings in a step, whatever the mesh."""
     learning_rate: NonNegativeFloat = 1e-3
     """AdamW's peak learning rate."""
     freeze_feature_encoder: bool = False

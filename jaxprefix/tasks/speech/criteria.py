@@ -13,11 +13,13 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxprefix import automata
 from jaxprefix.automata import Automaton
-from jaxprefix.data.speech.batches import bucket, padded
+from jaxprefix.automata.buckets import bucket
+from jaxprefix.data.speech.batches import padded
 from jaxprefix.data.speech.units import Units
 from jaxprefix.errors import InputError
 from jaxprefix.models.speech import AcousticModel
 from jaxprefix.models.speech.acoustic import frame_mask
+from jaxprefix.sharding import LANES, as_weights, constrain
 from jaxprefix.tasks.speech.config import SpeechConfig
 from jaxprefix.tasks.speech.recognizer import log_probabilities
 
@@ -64,8 +66,7 @@ class Criterion:
         blank = self._units.tokens.get(self._units.blank or "")
         prior = self._config.prior_scale if self._config.task == "hmm" else 0
         options = blank, self._config.leak, prior, self._config.freeze_feature_encoder
-        (loss, count), grads = _mean_loss(self._module, *options, params, inputs, lengths, targets, self._denominator)
-        return loss, count, grads
+        return _gradient(self._module, *options, params, inputs, lengths, targets, self._denominator)
 
     def _build_numerator(self, words: Words) -> Automaton:
         """Under LF-MMI, the denominator's own paths that say `words`, so that the loss is never negative."""
@@ -76,7 +77,11 @@ class Criterion:
 
 
 @jax.jit(static_argnums=(0, 1, 2, 3, 4))
-@functools.partial(jax.value_and_grad, argnums=5, has_aux=True)
+def _gradient(*arguments: Any) -> tuple[Array, Array, PyTree]:
+    (loss, count), grads = jax.value_and_grad(_mean_loss, argnums=5, has_aux=True)(*arguments)
+    return loss, count, as_weights(grads)
+
+
 def _mean_loss(
     module: AcousticModel,
     blank: int,
@@ -93,7 +98,8 @@ def _mean_loss(
         name: lax.stop_gradient(x) if freeze and name.startswith("feature_extractor") else x
         for name, x in params.items()
     }
-    scores, frames = log_probabilities(module, params, inputs, lengths), module.frames(lengths)
+    inputs, lengths = constrain((inputs, lengths), LANES)
+    scores, frames = constrain(log_probabilities(module, params, inputs, lengths), LANES), module.frames(lengths)
     if prior_scale:
         posteriors = jnp.exp(scores).mean(axis=(0, 1), keepdims=True, where=frame_mask(scores, frames))
         scores -= prior_scale * lax.stop_gradient(jnp.log(jnp.nan_to_num(posteriors) + 1e-6))

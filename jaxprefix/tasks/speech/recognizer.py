@@ -10,16 +10,18 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxprefix import automata
+from jaxprefix.automata.buckets import bucket
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import read_json, read_module, write_json
 from jaxprefix.data import read_choices
 from jaxprefix.data.speech.audio import Recording, model_inputs
-from jaxprefix.data.speech.batches import bucket, padded
+from jaxprefix.data.speech.batches import padded
 from jaxprefix.data.speech.grammars import Grammar
 from jaxprefix.data.speech.units import Units
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models.speech import AcousticModel
 from jaxprefix.numerics import reduce_log_sum_exp
+from jaxprefix.sharding import to_host
 from jaxprefix.tasks.speech.config import Decoding
 
 __all__ = ["Recognizer", "Word", "log_probabilities"]
@@ -94,7 +96,7 @@ class Recognizer:
 
         def run(part: np.ndarray) -> np.ndarray:
             batch = padded([part], 1, hop * bucket(-(-len(part) // hop), per_doubling=8, smallest=64))
-            return np.asarray(log_probabilities(self.module, model.params, *batch))[0, : self.module.frames(len(part))]
+            return to_host(log_probabilities(self.module, model.params, *batch))[0, : self.module.frames(len(part))]
 
         if frames <= _WHOLE:
             return run(inputs)

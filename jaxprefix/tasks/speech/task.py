@@ -11,16 +11,19 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from jaxprefix.automata.buckets import bucket
 from jaxprefix.binding import Gradients, Model, Stamp
 from jaxprefix.checkpoints import RunFolder, checksum, copy_companions, load_pretrained, model_files
 from jaxprefix.data.files import check_exists
 from jaxprefix.data.speech.audio import Recording, read_manifest
-from jaxprefix.data.speech.batches import bucket, epoch_batches, padded, spec_augment
+from jaxprefix.data.speech.batches import epoch_batches, padded, spec_augment
 from jaxprefix.data.speech.grammars import Grammar
 from jaxprefix.data.speech.units import Units, plain_words, read_lexicon
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.extras import speech_library
+from jaxprefix.models import draw_params
 from jaxprefix.models.speech import tdnn
+from jaxprefix.sharding import lane_count
 from jaxprefix.tasks.speech.config import SpeechConfig
 from jaxprefix.tasks.speech.criteria import Criterion
 from jaxprefix.tasks.speech.recognizer import Recognizer
@@ -73,6 +76,7 @@ class Speech:
         arch, size = self._recognizer.module.arch, config.per_device_train_batch_size
         buckets = np.array([bucket(u.frames + 1, per_doubling=2, smallest=16) for u in self._train])
         self._epoch = functools.lru_cache(1)(functools.partial(epoch_batches, buckets, size, config.seed))
+        self._rows = size + -size % lane_count()
         self._steps_per_epoch = -(-len(self._train) // size)
         self.max_steps = config.steps(self._steps_per_epoch)
         cached = int(_CACHE_BYTES / (4 * buckets.mean() * arch.hop * (arch.num_mel_bins or 1)))
@@ -83,7 +87,7 @@ class Speech:
         if self._config.model.source:
             return load_pretrained(self._config.model.source)
         module = self._recognizer.module
-        return Model.create(module, jax.jit(module.init_params)(jax.random.key(self._config.seed)))
+        return Model.create(module, draw_params(module, jax.random.key(self._config.seed)))
 
     def save_model_files(self, run: RunFolder, model: Model) -> None:
         run.write_model_files(model, None)
@@ -116,8 +120,9 @@ class Speech:
     def state(self, step: int) -> dict[str, Any]:
         return {}
 
-    def restore(self, state: dict[str, Any], model: Model) -> None:
-        """Nothing: the order and the masks follow from the seed and the step."""
+    def restore(self, state: dict[str, Any], model: Model) -> Model:
+        """The order and the masks follow from the seed and the step."""
+        return model
 
     def _new_recognizer(self, train: list[Recording]) -> Recognizer:
         config = self._config
@@ -157,8 +162,7 @@ class Speech:
         nothing = np.zeros((0, *filter(None, [arch.num_mel_bins])), np.float32), ()
         inputs, transcripts = zip(*rows or [nothing], strict=True)
         length = arch.hop * bucket(-(-max(map(len, inputs)) // arch.hop), per_doubling=2, smallest=16)
-        count = config.per_device_train_batch_size
-        return len(indices), (*padded(inputs, count, length), self._criterion.targets(transcripts, count))
+        return len(indices), (*padded(inputs, self._rows, length), self._criterion.targets(transcripts, self._rows))
 
     def _usable(self, items: Iterable[Any], use: Callable[[Any], T]) -> Iterator[T]:
         for item in items:

@@ -1,0 +1,44 @@
+"""How tasks call a model: under their options, and below the tokens that all their rows begin with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxprefix.binding import Model
+from jaxprefix.models import Latent
+from jaxprefix.programs import Program, Replay, prefix_program, score
+
+__all__ = ["Ids", "Scorer", "tokens_saved"]
+
+Ids = Sequence[int] | np.ndarray
+
+
+class Scorer:
+    """A model with the `options` of `score`.
+
+    Args:
+        opening: Tokens that every row begins with, and that none scores. They are run here, once for all calls.
+    """
+
+    def __init__(self, model: Model, opening: Ids = (), **options: Any) -> None:
+        self.model, self.skipped, self._options = model, len(opening), options
+        self._root = prefix_program(model, opening, **options) if self.skipped else None
+
+    def score(self, tokens: Int[np.ndarray, "B S"], scored: Bool[np.ndarray, "B S"], latent: Latent = None) -> Replay:
+        """Score whole rows. The replay leaves out their first `skipped` positions."""
+        if self._root is None:
+            return score(self.model, tokens, scored, latent=latent, **self._options)
+        return self._root.score(self.model, tokens[:, self.skipped :], scored[:, self.skipped :], latent=latent)
+
+    def prefill(self, prompts: Sequence[Ids], latent: Latent = None) -> Program:
+        if self._root is None:
+            return prefix_program(self.model, prompts, latent=latent, **self._options)
+        return self._root.extend(self.model, [prompt[self.skipped :] for prompt in prompts], latent=latent)
+
+
+def tokens_saved(replay: Replay, scored: Bool[np.ndarray, "B S"], starts: Int[np.ndarray, "B 1"] | int = 0) -> float:
+    """The share of the tokens that whole rows would run, and that their tree did not. `scored` begins at `starts`."""
+    dense = np.where(scored, starts + np.arange(scored.shape[1]), 0).max(axis=1).sum()
+    return float(1 - int(replay.tokens_run) / dense) if dense else 0.0

@@ -1,0 +1,64 @@
+"""Start a run's processes, and set its mesh."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils, multihost_utils
+
+from jaxprefix.errors import InputError, JaxprefixError
+from jaxprefix.sharding import AXES
+from jaxprefix.tasks import MeshConfig
+
+__all__ = ["anywhere", "on_mesh"]
+
+
+@contextlib.contextmanager
+def on_mesh(config: MeshConfig) -> Iterator[None]:
+    """Join the run's other processes, if it has any, and set the mesh. A single device needs none."""
+    if config.distributed and not jax.distributed.is_initialized():
+        _join(config)
+    mesh = _build(config)
+    try:
+        with jax.set_mesh(mesh if mesh.size > 1 else None):
+            yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if jax.process_count() == 1 or isinstance(error, JaxprefixError) or "Gloo" not in str(error) + repr(error):
+            raise
+        cause = f"{' '.join(str(error).split()):.200}"
+        raise JaxprefixError(f"Lost contact with another process. Start all again to resume. ({cause})") from error
+
+
+def anywhere(flag: bool) -> bool:
+    """Whether `flag` is true in any process. All of them must ask, and none returns before all have."""
+    if jax.process_count() == 1:
+        return flag
+    with jax.set_mesh(None):
+        return bool(multihost_utils.process_allgather(np.array(flag)).any())
+
+
+def _join(config: MeshConfig) -> None:
+    try:
+        jax.distributed.initialize(
+            config.coordinator_address,
+            config.num_processes,
+            config.process_id,
+            heartbeat_timeout_seconds=config.timeout,
+            shutdown_timeout_seconds=config.timeout,
+        )
+    except (RuntimeError, ValueError) as error:
+        remedy = "Outside Slurm, Open MPI or a TPU pod, set mesh.coordinator_address, num_processes and process_id."
+        raise InputError(f"mesh.distributed: {error} {remedy}") from None
+
+
+def _build(config: MeshConfig) -> jax.sharding.Mesh:
+    count, others = jax.device_count(), config.data * config.tensor
+    shape = config.data, config.fsdp or max(count // others, 1), config.tensor
+    needed, must_fill = others * shape[1], jax.process_count() > 1 or not config.fsdp
+    if needed > count or (must_fill and needed < count):
+        sizes = ", ".join(f"{axis}={size}" for axis, size in zip(AXES, shape, strict=True))
+        raise InputError(f"mesh: {sizes} takes {needed} devices, and there are {count}.")
+    # Over whole slices and hosts, this puts the last axes on the fastest links.
+    devices = mesh_utils.create_device_mesh(shape) if needed == count else np.reshape(jax.devices()[:needed], shape)
+    return jax.sharding.Mesh(devices, AXES)
