@@ -1,12 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# uv installs several times as fast as pip, but does not read pip's settings. Behind a mirror that only pip knows:
+# make test INSTALL='.venv/bin/pip install -q'
+INSTALL ?= $(BIN)/uv pip install -q --python $(BIN)/python
+# Nothing is byte-compiled at install, so Python must be able to keep what it compiles at the first import.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test lint peers
+.PHONY: quickstart test pytest lint bench peers
 
-quickstart: .venv/.base
+quickstart: .venv/.speech
 	$(BIN)/jaxprefix train quickstart
 
-test: lint
+test: lint pytest
+
+pytest: .venv/.test
 	$(BIN)/pytest -q -n 2
 
 lint: .venv/.test
@@ -15,14 +22,23 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# An environment that exists is measured as it is, with no network.
+bench: $(if $(wildcard $(BIN)/jaxprefix),,.venv/.speech)
+	$(BIN)/python scripts/benchmarks/run.py
+
 # The tools that the comparisons and benchmarks run beside. Tests that need one skip without it.
 peers: .venv/.peers
 
-.venv/.base: pyproject.toml
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q uv
+
+.venv/.speech .venv/.test: .venv/.%: pyproject.toml | $(BIN)/uv
+	$(INSTALL) -e '.[$*]'
 	touch $@
 
-.venv/.test .venv/.peers: .venv/.%: .venv/.base
-	$(BIN)/pip install -q -e '.[$*]'
+# pip installs torch, so that its settings choose the build, such as one for CPUs. uv then keeps that build.
+.venv/.peers: pyproject.toml .venv/.test
+	$(BIN)/pip install -q --no-compile --no-deps $$(grep -o 'torch==[0-9.]*' pyproject.toml)
+	$(INSTALL) -e '.[peers]'
 	touch $@
