@@ -4,15 +4,25 @@ from pathlib import Path
 import pytest
 
 import jaxprefix as jp
-from scripts.config_reference import reference
+from scripts import api_reference, config_reference
 from tests.tiny import tiny_looped, tiny_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The API reference's blocks are signatures.
+EXAMPLES = {
+    page.name: "\n".join(blocks)
+    for page in PAGES
+    if page.name != "api.md" and (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+}
 
 
-def test_the_config_reference_is_current():
-    assert (ROOT / "docs/config.md").read_text() == reference()
+@pytest.mark.parametrize(
+    ("page", "script"), [("api", api_reference), ("config", config_reference)], ids=["api", "config"]
+)
+def test_a_generated_reference_is_current(page, script):
+    remedy = f"Run: python scripts/{page}_reference.py > docs/{page}.md"
+    assert (ROOT / f"docs/{page}.md").read_text(encoding="utf-8") == script.reference(), remedy
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -20,9 +30,8 @@ def test_links_lead_to_files(page):
     assert not [link for link in re.findall(r"]\(([^)#:]+)[#)]", page.read_text()) if not (page.parent / link).exists()]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/programs.md", "docs/looped-models.md", "docs/automata.md"])
-def test_examples_run_on_a_tiny_model(page, monkeypatch):
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_run_on_a_tiny_model(page, chat_model, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jp, "load_pretrained", lambda source: tiny_looped("ouro") if "Ouro" in source else tiny_model())
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+    exec(EXAMPLES[page].replace("HuggingFaceTB/SmolLM2-135M-Instruct", chat_model), {})
