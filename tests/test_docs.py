@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxprefix as jp
@@ -34,4 +35,5 @@ def test_links_lead_to_files(page):
 def test_examples_run_on_a_tiny_model(page, chat_model, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jp, "load_pretrained", lambda source: tiny_looped("ouro") if "Ouro" in source else tiny_model())
-    exec(EXAMPLES[page].replace("HuggingFaceTB/SmolLM2-135M-Instruct", chat_model), {})
+    with jax.numpy_dtype_promotion("standard"):  # As for a user: optax's Adam does not run under "strict".
+        exec(EXAMPLES[page].replace("HuggingFaceTB/SmolLM2-135M-Instruct", chat_model), {})
