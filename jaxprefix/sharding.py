@@ -59,7 +59,7 @@ def per_lane(function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree, 
     Args:
         heads: Also cut the axes that the specs mark as `tensor`, if this many can be. By default the compiler does.
     """
-    if not (sizes := axis_sizes()):
+    if not (sizes := axis_sizes()) or (lane_count() == 1 and not heads):
         return function
     specs = in_specs, out_specs
     if heads % sizes["tensor"]:

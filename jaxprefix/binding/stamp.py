@@ -48,7 +48,7 @@ class Identity:
         if self.role != live.role:
             return f"it was made for the role {self.role!r}, and this model's role is {live.role!r}"
         if self.module != live.module:
-            return "it was made for another architecture or depth"
+            return "it was made for another architecture, depth or precision"
         was, now = sorted(set(self.leaves) - set(live.leaves)), sorted(set(live.leaves) - set(self.leaves))
         return f"it was made for the parameters {was[:_LEAVES_NAMED]}, and this model has {now[:_LEAVES_NAMED]}"
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxprefix.models.products import product
+
 __all__ = ["ATTENDED", "PROJECTED", "DenseLayout", "Layout"]
 
 # Beside its input, a layer keeps for its backward pass only what has one of these as its `checkpoint_name`.
@@ -67,5 +69,12 @@ class DenseLayout:
         return function(params, *inputs)
 
     def attend(self, q: Array, k: Array, v: Array, memory: None, bf16: bool) -> tuple[Array, None]:
-        operands = (x.astype(jnp.bfloat16 if bf16 else x.dtype) for x in (q, k, v))
-        return checkpoint_name(jax.nn.dot_product_attention(*operands, is_causal=True).astype(q.dtype), ATTENDED), None
+        attended = _rounded_attention(q, k, v) if bf16 else jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        return checkpoint_name(attended, ATTENDED), None
+
+
+def _rounded_attention(q: Float[Array, "B S H d"], k: Float[Array, "B S G d"], v: Float[Array, "B S G d"]) -> Array:
+    q, k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2).swapaxes(1, 2) for x in (q, k, v))
+    scores = product(q * q.shape[-1] ** -0.5, k, bf16=True, transpose_b=True)
+    causal = jnp.tri(q.shape[2], dtype=bool)[None, None]
+    return product(jax.nn.softmax(jnp.where(causal, scores, -jnp.inf)), v, bf16=True).swapaxes(1, 2)

@@ -28,7 +28,10 @@ _rounded_product.defvjp(lambda a, b, transpose_b: (_rounded_product(a, b, transp
 def product(
     a: Float[Array, "*batch M K"], b: Float[Array, "*batch K N"], bf16: bool, *, transpose_b: bool = False
 ) -> Float[Array, "*batch M N"]:
-    """`a @ b`, or `a @ b.mT`. Where `b` is one matrix, `a` may have any leading axes."""
+    """`a @ b`, or `a @ b.mT`. Where `b` is one matrix, `a` may have any leading axes.
+
+    Do not transpose the result: on a CPU, XLA then swaps the operands into a bfloat16 product that it cannot run.
+    """
     if not bf16:
         return a @ (b.mT if transpose_b else b)
     rows = a.reshape(-1, a.shape[-1]) if b.ndim == 2 else a

@@ -132,14 +132,13 @@ def _attend_backward(bf16: bool, saved: tuple, d_output: Float[Array, "T H d"]) 
             _by_group(x, groups) for x in get_block((q, output, d_output, normaliser), block, size)
         )
         queries, baseline = queries * scale, (out * d_out).sum(axis=-1, keepdims=True)
-        queries_t, d_out_t = transposed(queries, bf16), transposed(d_out, bf16)
 
         def pull_tile(source: KeysValues, reach: Reach, visit: Array, state: tuple) -> tuple:
             d_queries, d_source = state
             tile, k, v, scores = _tile(queries, source, reach, block, visit, bf16)
             weights = jnp.exp(scores - log_total)
             d_scores = weights * (product(d_out, v, bf16, transpose_b=True) - baseline)
-            d_tile = product(queries_t, d_scores, bf16).mT, product(d_out_t, weights, bf16).mT
+            d_tile = product(transposed(d_scores, bf16), queries, bf16), product(transposed(weights, bf16), d_out, bf16)
             return d_queries + product(d_scores, k, bf16), add_block(d_source, tile, d_tile, axis=1)
 
         d_queries, d_sources = jnp.zeros_like(queries), []

@@ -44,7 +44,8 @@ def splash(q: Array, k: Array, v: Array, mask: Array, interpret: bool = False) -
     """It skips the tiles that the mask leaves empty. Heads are mapped, so that all read one copy of the mask."""
     from jax.experimental.pallas.ops.tpu import splash_attention
 
-    kernel = splash_attention.make_splash_mha_single_device(mask[None], interpret=interpret)
+    with jax.ensure_compile_time_eval():  # It turns its own flags into arrays, and then branches on them.
+        kernel = splash_attention.make_splash_mha_single_device(mask[None], interpret=interpret)
     by_group = q.swapaxes(0, 1).reshape(len(k), -1, 1, len(q), q.shape[-1])
     heads = jax.vmap(jax.vmap(kernel, in_axes=(0, None, None)))(by_group, k[:, None], v[:, None])
     return heads.reshape(-1, len(q), q.shape[-1]).swapaxes(0, 1)

@@ -73,7 +73,9 @@ class FreePolicy:
             opening = (0, 0), (self.scorer.skipped, 0)
             replay = self.scorer.score(np.pad(tokens, opening), np.pad(mask, opening))
         self._program, starts = None, np.array([[len(ids)] for ids in prompts]).repeat(self.group, axis=0)
-        return Scores(lambda name: jax.device_get(getattr(replay, name)), replay.backward, tokens_saved(replay, mask, starts))
+        return Scores(
+            lambda name: jax.device_get(getattr(replay, name)), replay.backward, tokens_saved(replay, mask, starts)
+        )
 
 
 def _distinct_tokens(prompts: Sequence[Ids]) -> int:

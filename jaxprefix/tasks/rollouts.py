@@ -103,7 +103,9 @@ class RolloutTask(LanguageTask):
             mask=pad_rows(rollout.completions, self._length)[1],
         )
         metrics |= {"tokens_saved": scores.tokens_saved, **self._totals(step)}
-        return scores.backward(model, cotangents.pop("logprobs"), **cotangents), report._replace(metrics=report.metrics | metrics)
+        return scores.backward(model, cotangents.pop("logprobs"), **cotangents), report._replace(
+            metrics=report.metrics | metrics
+        )
 
     def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
         if not self._eval:

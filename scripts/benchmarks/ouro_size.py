@@ -7,35 +7,14 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from shapes import OURO_1_4B
 from timing import print_table
 
 import jaxprefix as jp
 from jaxprefix.models import build_module
 
-CONFIG = {
-    "model_type": "ouro",
-    "vocab_size": 49_152,
-    "hidden_size": 2048,
-    "intermediate_size": 5632,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-    "head_dim": 128,
-    "total_ut_steps": 4,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e6,
-    "rope_scaling": None,
-    "max_position_embeddings": 65_536,
-    "tie_word_embeddings": False,
-    "early_exit_threshold": 1.0,
-    "hidden_act": "silu",
-    "attention_dropout": 0.0,
-    "use_sliding_window": False,
-    "layer_types": ["full_attention"] * 24,
-}
-
 if __name__ == "__main__":
-    started, module = time.perf_counter(), build_module(CONFIG)
+    started, module = time.perf_counter(), build_module(OURO_1_4B)
     with tempfile.TemporaryDirectory() as folder:
         jp.save_pretrained(
             jp.Model.create(module, jax.jit(module.init_params)(jax.random.key(0))), folder, dtype="bfloat16"

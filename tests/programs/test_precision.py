@@ -1,0 +1,48 @@
+"""Products in bfloat16."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jaxprefix as jp
+from tests.runs import grpo_config
+from tests.tiny import dense_gradient, normal, random_tree, relative_error, tiny_looped, tiny_model
+
+
+def in_bf16(model):
+    return model.replace(module=model.module.with_arch(bf16=True))
+
+
+@pytest.mark.parametrize("model", [tiny_model(), tiny_looped("ouro", depth=2)], ids=["llama", "ouro"])
+def test_shared_gradients_are_as_close_to_float32_as_dense_ones(model):
+    errors = []
+    for seed in range(4):
+        tokens, scored = random_tree(random := np.random.default_rng(seed))
+        cotangent, rounded = normal(random, tokens.shape), in_bf16(model)
+        shared = jp.score(rounded, tokens, scored, token_budget=256).backward(rounded, cotangent).params
+        exact, dense = (dense_gradient(each, tokens, scored, cotangent) for each in (model, rounded))
+        errors.append([relative_error(shared, exact), relative_error(dense, exact)])
+    shared, dense = np.mean(errors, axis=0)
+    assert 1e-3 < shared <= 1.2 * dense < 0.1
+
+
+def test_every_product_takes_bfloat16_and_gives_float32_in_both_directions():
+    model, tokens = in_bf16(tiny_model()), np.arange(8).reshape(2, 4)
+    step = jax.jit(lambda model: jp.score(model, tokens, tokens % 4 > 0).backward(model, np.ones(tokens.shape)).params)
+    products = [
+        line for line in step.lower(model).as_text().splitlines() if re.search(r"contracting_dims = \[\d", line)
+    ]
+    assert len(products) > 30
+    assert all(re.search(r"xbf16>, tensor<\w+xbf16>\) -> tensor<\w+xf32>", line) for line in products)
+    assert {x.dtype.name for x in jax.tree.leaves(step.eval_shape(model))} == {"float32"}
+
+
+def test_the_precision_is_bound_and_survives_a_resume(tmp_path):
+    config = grpo_config(tmp_path, bf16=True)
+    jp.train(config, max_steps=1)
+    assert relative_error(jp.train(config).params, jp.train(config, output_dir=tmp_path / "straight").params) == 0
+    rounded = jp.load_pretrained(tmp_path / "run", bf16=True)
+    with pytest.raises(jp.BindingError, match="another architecture"):
+        jp.prefix_program(rounded, [1])(rounded.replace(module=rounded.module.with_arch(bf16=False)), [[1]], [[True]])

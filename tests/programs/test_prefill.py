@@ -1,0 +1,110 @@
+"""One program for several prompts, sampled from and then differentiated; and what a walk holds on the way."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxprefix as jp
+from jaxprefix.programs import pad_rows, passes
+from tests.runs import TINY, grpo_config, task_of
+from tests.tiny import dense_gradient, dense_readout, normal, relative_error, tiny_looped, tiny_model
+
+MODEL, KEY = tiny_model(), jax.random.key(0)
+PROMPTS = [[1, 2, 3, 4, 5, 6], [1, 2, 3], [7], [1, 2, 3]]
+
+
+@pytest.fixture
+def tokens_run(monkeypatch):
+    """The number of tokens in each forward pass."""
+    forward, runs = passes.forward, []
+    monkeypatch.setattr(passes, "forward", lambda *args: runs.append(int(args[6].size.sum())) or forward(*args))
+    return runs
+
+
+@pytest.mark.parametrize("options", [{}, {"token_budget": 4}, {"activation_checkpointing": False}], ids=str)
+def test_a_program_is_sampled_from_and_differentiated_with_no_second_prefill(options, tokens_run):
+    program = jp.prefix_program(MODEL, PROMPTS, temperature=0.7, **options)
+    drawn = jax.device_get(jp.generate(KEY, MODEL, program, max_new_tokens=3, num_generations=2))
+    assert sum(tokens_run) == 7
+    replay, cotangent = program(MODEL, drawn.tokens, drawn.tokens >= 0), normal(np.random.default_rng(0), (8, 3))
+    grads = replay.backward(MODEL, cotangent)
+    assert "token_budget" in options or sum(tokens_run) == replay.tokens_run
+
+    rows, filled = pad_rows([[*PROMPTS[n // 2], *tokens] for n, tokens in enumerate(drawn.tokens)])
+    scored = filled & (np.arange(rows.shape[1]) >= filled.sum(axis=1, keepdims=True) - 3)
+    logprobs, entropy = (np.asarray(x)[scored].reshape(8, 3) for x in dense_readout(MODEL, rows, scored, 0.7))
+    np.testing.assert_allclose(replay.logprobs, logprobs, atol=3e-5)
+    np.testing.assert_allclose(drawn.entropy, entropy, atol=3e-5)
+    whole = np.zeros(rows.shape, np.float32)
+    whole[scored] = cotangent.ravel()
+    assert relative_error(grads.params, dense_gradient(MODEL, rows, scored, whole, 0.0, 0.7)) < 2e-5
+
+
+def test_sampling_from_a_stale_program_and_uneven_groups_are_refused():
+    program = jp.prefix_program(MODEL, PROMPTS, temperature=0.7)
+    with pytest.raises(jp.BindingError, match="an update or a restore"):
+        jp.generate(KEY, MODEL.with_params(MODEL.params), program, max_new_tokens=3)
+    with pytest.raises(jp.InputError, match="has 4 prompts, so it needs a multiple of that many rows, not 6"):
+        program(MODEL, np.ones((6, 2), int), np.ones((6, 2), bool))
+
+
+def test_a_program_of_all_depths_is_sampled_at_its_last_with_each_prompts_key():
+    model, keys, prompts = tiny_looped("huginn", depth=2), jax.random.split(KEY, 2), np.array([[1, 2, 3]] * 2)
+    program = jp.prefix_program(model, prompts, all_depths=True, latent=keys)
+    drawn = jp.generate(KEY, model, program, max_new_tokens=3, num_generations=2)
+    rows = np.hstack([prompts.repeat(2, axis=0), drawn.tokens])
+    wanted = dense_readout(model, rows, rows >= 0, latent=keys[np.array([0, 0, 1, 1])], all_depths=True)
+    np.testing.assert_allclose(drawn.entropy, wanted[1][-1, :, 3:], atol=5e-5)
+    np.testing.assert_allclose(
+        program(model, drawn.tokens, np.ones((4, 3), bool)).logprobs, wanted[0][..., 3:], atol=5e-5
+    )
+
+
+@pytest.mark.parametrize(("judged", "prefills"), [(4, [4 * 6]), (1, [4 * 6, 6 + 3])])
+def test_a_step_runs_its_prompts_again_only_if_few_groups_have_an_advantage(judged, prefills, tmp_path, tokens_run):
+    def reward(prompts, **_):
+        return [row % 2 * (prompt[0] in "abcd"[:judged]) for row, prompt in enumerate(prompts)]
+
+    rows = [{"prompt": letter * 6} for letter in "abcd"]
+    task = task_of(grpo_config(tmp_path, reward_funcs=[reward], data={"train": rows}, per_device_train_batch_size=16))
+    task.gradients(task.initial_model(), 0)
+    assert tokens_run[:-1] == prefills
+
+
+def test_a_reference_and_an_evaluation_run_the_common_opening_once(tokens_run):
+    rows = [{"prompt": "x" * 40 + letter, "chosen": "a", "rejected": "b"} for letter in "cdef"]
+    config = {"task": "dpo", "model": TINY, "data": {"train": rows, "eval": rows}, "output_dir": "", "token_budget": 64}
+    task = task_of(config | {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 2})
+    model = task.initial_model()
+    losses = [task.gradients(model, step)[1].metrics["loss"] for step in range(2)]
+    assert tokens_run == [40, 3, 43, 3, 43]
+    tokens_run.clear()
+    losses.append(task.evaluate(model, 0, lambda *_: None).metrics["eval/loss"])
+    assert tokens_run == [40, 6, 6, 6, 6]
+    assert losses == pytest.approx([np.log(2)] * 3, abs=1e-5)
+
+
+def test_ten_times_the_leaves_hold_no_more_arrays(monkeypatch):
+    backward, held = passes.backward, []
+
+    def measured(*arguments):
+        held.append(sum(x.nbytes for x in jax.live_arrays() if x.ndim > 2))
+        return backward(*arguments)
+
+    def peak(leaves):
+        tokens = np.hstack(
+            [np.ones((leaves, 40), int), np.c_[np.divmod(np.arange(leaves), 7)], np.ones((leaves, 9), int)]
+        )
+        scored, before = tokens * 0 + np.arange(51) >= 40, sum(x.nbytes for x in jax.live_arrays() if x.ndim > 2)
+        held.clear()
+        jp.score(MODEL, tokens, scored, token_budget=32).backward(MODEL, np.ones(tokens.shape))
+        return max(held) - before
+
+    monkeypatch.setattr(passes, "backward", measured)
+    assert 0 < peak(140) <= 1.2 * peak(14)
+
+
+def test_the_last_layer_is_finished_only_where_it_is_read():
+    prompt = np.arange(600) % 23
+    (node,) = jp.prefix_program(MODEL, prompt)._tree.nodes
+    assert (np.abs(node.boundary.states[0, :600]).sum(axis=1) > 0).tolist() == [False] * 512 + [True] * 88

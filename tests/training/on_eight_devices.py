@@ -1,0 +1,109 @@
+"""Meshes against one device. `test_devices.py` runs this file in a process that has eight."""
+
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxprefix as jp
+from jaxprefix.checkpoints import RunFolder, digests
+from jaxprefix.tasks import MeshConfig
+from jaxprefix.training.devices import on_mesh
+from jaxprefix.training.optimizer import initial_state
+from tests.runs import TINY, grpo_config, read_lines, task_of
+from tests.speech.tones import speech_config
+from tests.tiny import dense_gradient, dense_readout, normal, random_tree, relative_error, tiny_model
+
+MIXED = {"data": 2, "fsdp": 2, "tensor": 2}
+
+
+def mesh(**sizes):
+    return on_mesh(MeshConfig(**sizes))
+
+
+def share_on_a_device(tree):
+    leaves = jax.tree.leaves(tree)
+    return sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "budget"), [({"data": 8}, 64), ({"fsdp": 8}, 64), ({"tensor": 8}, 256), (MIXED, 20)], ids=str
+)
+def test_a_trees_gradient_is_the_dense_one(sizes, budget):
+    random, model = np.random.default_rng(1), tiny_model()
+    tokens, scored = random_tree(random, rows=12)
+    cotangent = normal(random, tokens.shape)
+    with mesh(**sizes):
+        sharded = model.with_params(model.params)
+        replay = jp.score(sharded, tokens, scored, token_budget=budget)
+        grads = replay.backward(sharded, cotangent).params
+    assert share_on_a_device(grads) == share_on_a_device(sharded.params)
+    assert digests(sharded.params) == digests(model.params)
+    np.testing.assert_allclose(replay.logprobs, dense_readout(model, tokens, scored)[0], atol=3e-5)
+    assert relative_error(jax.device_get(grads), dense_gradient(model, tokens, scored, cotangent)) < 2e-5
+
+
+def test_a_program_is_refused_under_another_mesh():
+    program = jp.prefix_program(model := tiny_model(), [1, 2])
+    with mesh(data=8), pytest.raises(jp.InputError, match="another mesh"):
+        program(model, [[1]], [[True]])
+
+
+PAIRS = [{"prompt": f"{n % 2}+{n}=", "chosen": str(n), "rejected": "x", "answer": "ab"[n % 2]} for n in range(6)]
+LANGUAGE = {"data": {"train": PAIRS}, "output_dir": "unused", "token_budget": 64, "per_device_train_batch_size": 6}
+ROLLOUTS = {"reward_funcs": [lambda completion_ids, **_: map(sum, completion_ids)], "num_generations": 3}
+ROLLOUTS |= LANGUAGE | {"max_completion_length": 4}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        ROLLOUTS | {"task": "rltt", "model": TINY | {"family": "huginn", "depth": 2}, "share_latent": "group"},
+        LANGUAGE | {"task": "dpo", "model": TINY | {"family": "qwen3"}, "use_peft": True},
+        LANGUAGE | {"task": "choice", "model": TINY | {"family": "ouro", "depth": 2}, "choices": ["a", "b", "ab"]},
+        {"task": "ctc"},
+        {"task": "lfmmi"},
+    ],
+    ids=lambda config: config["task"],
+)
+def test_a_tasks_step_is_that_of_one_device(config, tmp_path):
+    config = config if "model" in config else speech_config(tmp_path, config["task"], per_device_train_batch_size=6)
+
+    def step():
+        task = task_of(config)
+        grads, report = task.gradients(task.initial_model(), 0)
+        return jax.device_get(grads.params), report.metrics["loss"]
+
+    alone, loss = step()
+    with mesh(**MIXED):
+        sharded, sharded_loss = step()
+    assert relative_error(sharded, alone) < 2e-5
+    assert sharded_loss == pytest.approx(loss, rel=1e-4, abs=1e-6)
+
+
+def test_a_run_goes_on_from_one_mesh_on_another(tmp_path):
+    config = grpo_config(tmp_path, max_steps=4, max_completion_length=8, adam_epsilon=1e-4)
+    straight = jp.train(config, "mesh.fsdp=1", output_dir=tmp_path / "straight")
+    sharded = jp.train(config, max_steps=2)
+    assert share_on_a_device(sharded.params) < 1 / 6
+    chex.assert_trees_all_equal(jp.load_pretrained(tmp_path / "run").params, jax.device_get(sharded.params))
+    RunFolder(tmp_path / "run").check(2)
+    assert relative_error(jp.train(config, "mesh.fsdp=1").params, straight.params) < 2e-5
+    rewards = (
+        [line.get("reward") for line in read_lines(tmp_path / run / "metrics.jsonl")] for run in ("run", "straight")
+    )
+    assert next(rewards) == next(rewards)
+
+
+def test_weights_load_into_their_shards_and_the_optimizer_follows(tmp_path):
+    jp.save_pretrained(model := tiny_model(), tmp_path)
+    with mesh():
+        loaded = jp.load_pretrained(tmp_path)
+        assert share_on_a_device((loaded.params, initial_state(optax.adamw(1), loaded.params))) < 1 / 6
+    chex.assert_trees_all_equal(jax.device_get(loaded.params), jax.device_get(model.params))
+
+
+def test_a_mesh_that_does_not_fit_is_named():
+    with pytest.raises(jp.InputError, match="data=3, fsdp=2, tensor=1 takes 6 devices, and there are 8"), mesh(data=3):
+        pass
