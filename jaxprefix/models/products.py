@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 __all__ = ["product", "transposed"]
@@ -39,10 +40,12 @@ def product(
 
 
 def transposed(a: Float[Array, "*batch K M"], bf16: bool) -> Float[Array, "*batch M K"]:
-    """`a.mT`, as the left operand of a `product`.
+    """`a.mT`, as the left operand of a `product` that is not differentiated.
 
     On CPUs, XLA folds a transpose into its product, and has no bfloat16 kernel for the result. It leaves halves alone.
     """
     if not bf16 or jax.default_backend() != "cpu":
         return a.mT
-    return jnp.concatenate([half.mT for half in jnp.array_split(a, 2, axis=-1)], axis=-2)
+    # The barrier keeps whatever computes `a` from running in the transposed order.
+    bits = lax.optimization_barrier(a.astype(jnp.bfloat16).view(jnp.uint16))
+    return jnp.concatenate([half.mT for half in jnp.array_split(bits, 2, axis=-1)], axis=-2).view(jnp.bfloat16)
