@@ -14,7 +14,7 @@ quickstart: .venv/.speech
 test: lint pytest
 
 pytest: .venv/.test
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/.test
 	$(BIN)/ruff check .

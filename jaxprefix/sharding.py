@@ -22,6 +22,7 @@ __all__ = [
     "AXES",
     "LANES",
     "agreed",
+    "anywhere",
     "as_weights",
     "axis_sizes",
     "constrain",
@@ -45,7 +46,9 @@ def axis_sizes() -> dict[str, int]:
     if set(mesh.axis_names) != set(AXES) or mesh.manual_axes:
         return {}
     if mesh.explicit_axes:
-        raise UnsupportedError("The mesh's axes must be of the type Auto, as `jax.sharding.Mesh` makes them.")
+        raise UnsupportedError(
+            "The mesh's axes must be Auto. Give jax.make_mesh axis_types=(jax.sharding.AxisType.Auto,) * 3."
+        )
     return dict(mesh.shape)
 
 
@@ -83,7 +86,8 @@ def constrain(tree: PyTree, *spec: Any) -> PyTree:
 def _weight_spec(name: str, shape: tuple[int, ...]) -> P:
     """Cut a matrix's features along `tensor`, and its longest other axis along `fsdp`; never a stack's layers."""
     sizes, spec = axis_sizes(), list[str | None]([None] * len(shape))
-    own = 1 if name.endswith(("bias", "scale")) else 3 if "weight" in name[-8:] else 2
+    # The last axes are the weight's own: one of a vector, three of a convolution, and two of a matrix.
+    own = 1 if name.endswith(("bias", "scale")) else 3 if name.endswith(("weight", "weight_g", "weight_v")) else 2
     axes = range(len(shape))[-own:]
     if len(axes) == 2 and shape[features := -2 if _CUT_BY_INPUT.search(name) else -1] % sizes["tensor"] == 0:
         spec[features] = "tensor" if sizes["tensor"] > 1 else None
@@ -119,7 +123,9 @@ def as_weights(tree: PyTree) -> PyTree:
 
 def to_host(x: Array) -> np.ndarray:
     """The whole of an array. If other processes hold parts of it, they must ask too."""
-    return np.asarray(x) if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:
+        return multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x)
 
 
 def agreed(x: np.ndarray) -> np.ndarray:
@@ -128,3 +134,11 @@ def agreed(x: np.ndarray) -> np.ndarray:
         return x
     with jax.set_mesh(None):
         return np.asarray(multihost_utils.broadcast_one_to_all(x.view(np.uint32))).view(x.dtype)
+
+
+def anywhere(flag: bool) -> bool:
+    """Whether `flag` is true in any process. All of them must ask, and none returns before all have."""
+    if jax.process_count() == 1:
+        return flag
+    with jax.set_mesh(None):
+        return bool(multihost_utils.process_allgather(np.array(flag)).any())

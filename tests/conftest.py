@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -15,6 +16,20 @@ jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
+
+
+def pytest_configure(config):
+    """Let the workers, and every process that a test starts, share what they compile."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        config.add_cleanup((folder := tempfile.TemporaryDirectory(ignore_cleanup_errors=True)).cleanup)
+        os.environ.update(JAX_COMPILATION_CACHE_DIR=folder.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+        jax.config.update("jax_compilation_cache_dir", folder.name)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test starts first, so that no worker is left to run it alone."""
+    items.sort(key=lambda item: item.name != "test_meshes_of_eight_devices")
 
 
 @pytest.fixture(scope="session")

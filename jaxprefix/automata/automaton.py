@@ -71,10 +71,12 @@ class Automaton:
 
     @property
     def is_stack(self) -> bool:
+        """Whether this holds a graph for each sequence, as `stack` gives."""
         return self.sources.ndim > 1
 
     @property
     def num_states(self) -> int:
+        """The number of states; in a stack, padding included."""
         return self.initial.shape[-1]
 
     def replace(

@@ -20,11 +20,11 @@ class Gradients(struct.PyTreeNode):
     """A gradient, bound to the model state it was taken at. Accumulate with `+`, which checks both sides."""
 
     params: PyTree[Float[Array, "..."]]
-    stamp: Stamp
+    _stamp: Stamp
 
     def __add__(self, other: Self) -> Self:
-        stamp = self.stamp.check(other.stamp, "gradient")
-        return self.replace(params=stamp.poison(jax.tree.map(jnp.add, self.params, other.params)), stamp=stamp)
+        stamp = self._stamp.check(other._stamp, "gradient")
+        return self.replace(params=stamp.poison(jax.tree.map(jnp.add, self.params, other.params)), _stamp=stamp)
 
 
 def apply_gradients(
@@ -49,7 +49,7 @@ def apply_gradients(
     Raises:
         BindingError: If `grads` were taken at another state of the model. Nothing is donated then.
     """
-    stamp = grads.stamp.check(Stamp.of(model), "gradient")
+    stamp = grads._stamp.check(Stamp.of(model), "gradient")
     update = _update_in_place if donate else _update_into_copy
     params, opt_state, versions, applied = update(
         optimizer, model.params, opt_state, model.versions, grads.params, stamp.valid

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from jaxprefix.binding import Model
 from jaxprefix.errors import InputError
@@ -20,19 +20,20 @@ from jaxprefix.models import Decoder, Module, build_module, from_hf_tensors, to_
 from jaxprefix.sharding import to_host
 
 __all__ = [
+    "WEIGHTS",
     "blame",
     "download",
+    "model_tensors",
     "read_json",
     "read_model",
     "read_module",
     "read_tensors",
     "write_config",
     "write_json",
-    "write_model",
     "write_tensors",
 ]
 
-_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_CONFIG, WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _WANTED = ["*.json", "*.jinja", "*.py", "merges.txt", "tokenizer.model", "model*.safetensors", "adapter*.safetensors"]
 _NESTED = ["*/*.json", "*/*.py", "*/*.safetensors"]  # Of subfolders, only additional_chat_templates/ is read.
 
@@ -69,8 +70,8 @@ def read_module(folder: Path, kind: Any = Module) -> Any:
 def read_model(folder: Path) -> Model:
     """Load a folder of safetensors, sharded or not, as float32."""
     module = read_module(folder)
-    sharded = (folder / _INDEX).exists() and not (folder / _WEIGHTS).exists()
-    shards = set(read_json(folder / _INDEX).get("weight_map", {}).values()) if sharded else {_WEIGHTS}
+    sharded = (folder / _INDEX).exists() and not (folder / WEIGHTS).exists()
+    shards = set(read_json(folder / _INDEX).get("weight_map", {}).values()) if sharded else {WEIGHTS}
     return Model.create(
         module, read_tensors(module, jax.eval_shape(module.init_params, jax.random.key(0)), folder, shards)
     )
@@ -102,16 +103,15 @@ def write_config(module: Module, folder: Path, dtype: str = "float32") -> None:
     write_json(config | {key: dtype for key in ("dtype", "torch_dtype") if key in config}, folder / _CONFIG)
 
 
-def write_model(model: Model, folder: Path, dtype: str = "float32") -> None:
-    write_config(model.module, folder, dtype)
-    write_tensors(to_hf_tensors(model) | model.module.buffers(model.params), folder / _WEIGHTS, dtype)
+def model_tensors(model: Model, dtype: str = "float32") -> dict[str, np.ndarray]:
+    """What a file holds of the model's `params`. Where a mesh spans processes, all of them must ask."""
+    tensors = to_hf_tensors(model) | (model.module.buffers(model.params) if model.frozen is None else {})
+    return {name: np.ascontiguousarray(to_host(tensor), dtype) for name, tensor in tensors.items()}
 
 
-def write_tensors(tensors: Mapping[str, Array], path: Path, dtype: str) -> None:
-    """Where a mesh spans processes, all must call this, and the first writes."""
-    contiguous = {name: np.ascontiguousarray(to_host(tensor), dtype) for name, tensor in tensors.items()}
+def write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
     if jax.process_index() == 0:
-        safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
+        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
 
 
 @contextlib.contextmanager

@@ -9,15 +9,15 @@ import jax
 import pydantic
 
 from jaxprefix.binding import Model
-from jaxprefix.checkpoints.huggingface import blame, read_json, read_tensors, write_json, write_tensors
+from jaxprefix.checkpoints.huggingface import blame, read_json, read_tensors
 from jaxprefix.errors import InputError
-from jaxprefix.models import Lora, init_adapter, to_hf_tensors
+from jaxprefix.models import Lora, init_adapter
 from jaxprefix.models.architecture import refuse_unless
 from jaxprefix.text import user_path
 
-__all__ = ["CONFIG", "adapter_config", "base_source", "read_adapter", "read_lora", "write_adapter"]
+__all__ = ["CONFIG", "WEIGHTS", "adapter_config", "base_source", "read_adapter", "read_lora"]
 
-CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 # Options that change the adapted model. Dropout acts only in training, and is not applied here.
 _OFF = (
@@ -49,7 +49,7 @@ def read_adapter(folder: Path, base: Model) -> Model:
     module = base.module.with_arch(lora=read_lora(folder / CONFIG))
     with blame(folder / CONFIG):
         shapes = jax.eval_shape(functools.partial(init_adapter, module), jax.random.key(0))
-    return Model.create(module, read_tensors(module, shapes, folder, [_WEIGHTS]), frozen=base.params)
+    return Model.create(module, read_tensors(module, shapes, folder, [WEIGHTS]), frozen=base.params)
 
 
 def adapter_config(model: Model, base: str | Path) -> dict[str, Any]:
@@ -60,8 +60,3 @@ def adapter_config(model: Model, base: str | Path) -> dict[str, Any]:
         "base_model_name_or_path": str(folder.resolve() if folder.is_dir() else base),
         **dataclasses.asdict(model.module.arch.lora),
     }
-
-
-def write_adapter(model: Model, folder: Path, base: str | Path, dtype: str) -> None:
-    write_json(adapter_config(model, base), folder / CONFIG)
-    write_tensors(to_hf_tensors(model), folder / _WEIGHTS, dtype)

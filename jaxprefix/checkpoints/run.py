@@ -112,7 +112,9 @@ class RunFolder:
         if model.frozen is None:
             huggingface.write_config(model.module, self.model_files)
         else:
-            huggingface.write_model(base_model(model), self.model_files)
+            base = base_model(model)
+            huggingface.write_config(base.module, self.model_files)
+            huggingface.write_tensors(huggingface.model_tensors(base), self.model_files / huggingface.WEIGHTS)
             huggingface.write_json(peft.adapter_config(model, source or self.model_files), self.lora_file)
 
     def steps(self) -> list[int]:
@@ -145,17 +147,14 @@ class RunFolder:
         return [self.model_files / name for name in saved if file_checksum(self.model_files / name) != saved[name]]
 
     def check(self, step: int) -> None:
-        """Raise `DamageError` unless the step's files are whole, and hold the arrays that it recorded."""
-        self.check_files(step)
-        for item in ("params", "optimizer"):
-            self.read(step, item)
-
-    def check_files(self, step: int) -> None:
+        """Raise `DamageError` unless the step is whole."""
         self.record(step)
         folder = self.checkpoints / str(step)
         for name, digest in _read_json(folder / _CHECKSUMS).items():
             if file_checksum(folder / name) != digest:
                 raise DamageError(f"{folder / name} is changed or missing.")
+        for item in ("params", "optimizer"):
+            self.read(step, item)
 
     def read_model(self, step: int | None = None) -> Model:
         """Load a step's parameters and versions, by default the latest's, as a new lineage."""

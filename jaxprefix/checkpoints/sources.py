@@ -4,6 +4,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+import jax
+
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import huggingface, peft
 from jaxprefix.checkpoints.run import RunFolder
@@ -63,13 +65,18 @@ def save_pretrained(
 ) -> None:
     """Write `model`, with any adapter merged in, to a new or empty folder that transformers loads.
 
+    Among several processes, all must call this, and the first writes.
+
     Args:
         tokenizer_from: A source, as in `load_pretrained`, whose tokenizer and generation config go with it.
     """
-    folder = unused_folder(folder)
     if tokenizer_from is not None:
         model_files(tokenizer_from)  # A wrong one is refused before anything is written.
-    huggingface.write_model(merge_lora(model), folder, dtype)
+    tensors = huggingface.model_tensors(merged := merge_lora(model), dtype)
+    if jax.process_index():
+        return
+    huggingface.write_config(merged.module, folder := unused_folder(folder), dtype)
+    huggingface.write_tensors(tensors, folder / huggingface.WEIGHTS)
     if tokenizer_from is not None:
         copy_companions(tokenizer_from, folder)
 
@@ -78,7 +85,10 @@ def save_adapter(model: Model, folder: str | Path, base: str | Path, *, dtype: s
     """Write `model`'s LoRA adapter alone to a new or empty folder that PEFT loads on top of `base`."""
     if model.frozen is None:
         raise InputError("The model has no LoRA adapter to export.")
-    peft.write_adapter(model, unused_folder(folder), base, dtype)
+    tensors = huggingface.model_tensors(model, dtype)
+    if jax.process_index() == 0:
+        huggingface.write_json(peft.adapter_config(model, base), (folder := unused_folder(folder)) / peft.CONFIG)
+        huggingface.write_tensors(tensors, folder / peft.WEIGHTS)
 
 
 def model_files(source: str | Path, *, tokenizer: bool = False) -> Path:

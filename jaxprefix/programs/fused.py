@@ -22,9 +22,15 @@ _TILE = 128
 def kernel_for(platform: str, q: Float[Array, "T H d"], sources: list[KeysValues], bf16: bool) -> Kernel | None:
     """The platform's kernel, if it takes these shapes and this precision."""
     lengths = len(q), *(k.shape[1] for k, _ in sources)
-    if platform == "cpu" or not bf16 or any(length % _TILE for length in lengths) or q.shape[-1] not in (64, 128):
+    if not bf16 or any(length % _TILE for length in lengths) or q.shape[-1] not in (64, 128):
         return None
-    return cudnn if platform == "gpu" else splash
+    return cudnn if platform == "gpu" and has_cudnn() else splash if platform == "tpu" else None
+
+
+def has_cudnn() -> bool:
+    """Its fused attention needs an NVIDIA GPU of compute capability 8 or more."""
+    major = getattr(jax.local_devices()[0], "compute_capability", "").partition(".")[0]
+    return major.isdecimal() and int(major) >= 8
 
 
 def attend(kernel: Kernel, q: Float[Array, "T H d"], sources: list[KeysValues], reaches: list[Reach]) -> Array:

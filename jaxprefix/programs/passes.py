@@ -22,7 +22,7 @@ from jaxprefix.sharding import LANES, as_weights, constrain, per_lane
 
 __all__ = ["Boundary", "Method", "backward", "forward", "zero_boundary", "zero_weights"]
 
-_ROWS, _STATES = P(LANES), P(None, LANES)
+_BY_LANE, _STATES = P(LANES), P(None, LANES)
 _QUERIES, _KEYS = P(LANES, "tensor"), P("tensor", LANES)
 
 
@@ -94,7 +94,7 @@ class _TreeLayout:
             size = block_size(len(rows[0]), BLOCK) if self.method.in_blocks else len(rows[0])
             return map_rows(function, size, params, rows, span)
 
-        return per_lane(lane, (P(), _ROWS, _ROWS), _ROWS)(as_weights(params), inputs, self.span)
+        return per_lane(lane, (P(), _BY_LANE, _BY_LANE), _BY_LANE)(as_weights(params), inputs, self.span)
 
     def attend(self, q: Array, k: Array, v: Array, memory: list[KeysValues], bf16: bool) -> tuple[Array, KeysValues]:
         def lane(q: Array, sources: list[KeysValues], reaches: list[Reach], span: Array) -> Array:
@@ -103,7 +103,7 @@ class _TreeLayout:
             return attend(q, sources, reaches, span, bf16)
 
         own = k.swapaxes(0, 1), v.swapaxes(0, 1)
-        by_head = per_lane(lane, (_QUERIES, _KEYS, _ROWS, _ROWS), _QUERIES, heads=k.shape[1])
+        by_head = per_lane(lane, (_QUERIES, _KEYS, _BY_LANE, _BY_LANE), _QUERIES, heads=k.shape[1])
         return by_head(q, [*memory, own], self.reaches, self.span), own
 
 
@@ -133,7 +133,7 @@ def forward(
         readout = read_out(rows, head, targets.repeat(depths), reads[0] * depths, module.arch.bf16)
         return jax.tree.map(lambda x: x.reshape(-1, depths).T, readout), parents
 
-    reaches, span = per_lane(reach, _ROWS, _ROWS)(list(batch.anchors), [*ends, batch.ends], batch.size)
+    reaches, span = per_lane(reach, _BY_LANE, _BY_LANE)(list(batch.anchors), [*ends, batch.ends], batch.size)
 
     def run(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout | None]:
         weights, layout = merge_weights(params, frozen), _TreeLayout(method, batch, boundaries, reaches, span)
@@ -141,7 +141,7 @@ def forward(
         boundary = _placed(Boundary(keys_values, states))
         if not method.reads:
             return boundary, None
-        readout, parents = per_lane(read, (P(), _STATES, _ROWS, _ROWS, _ROWS), _STATES)(
+        readout, parents = per_lane(read, (P(), _STATES, _BY_LANE, _BY_LANE, _BY_LANE), _STATES)(
             module.head(weights),
             [each.states for each in (*boundaries, boundary)],
             batch.read_from,

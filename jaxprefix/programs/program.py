@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Self, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxprefix.binding import Gradients, Model, Stamp, is_traced, refusal
-from jaxprefix.errors import InputError
+from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models import Architecture, DepthOptions, Depths, Latent, as_latent, as_tokens, is_key, latent_at
 from jaxprefix.programs.passes import Method
 from jaxprefix.programs.plan import Plan
@@ -21,7 +21,7 @@ from jaxprefix.programs.tree import Tree
 from jaxprefix.programs.trunk import Trunk
 from jaxprefix.sharding import constrain, lane_count
 
-__all__ = ["Program", "Replay", "prefix_program", "score"]
+__all__ = ["Prefill", "Program", "Replay", "prefill_of", "prefix_program", "score"]
 
 
 class Replay(struct.PyTreeNode):
@@ -148,7 +148,7 @@ class Program(struct.PyTreeNode):
     ) -> tuple[Self, list[Readout], Plan]:
         arch, rows = model.module.arch, as_tokens(tokens, ndim=2)
         trunk, own = self._trunk.for_rows(len(rows)), self._latent(arch, latent, rows.shape)
-        sizes = {"token_budget": self._token_budget, "snug": not self._tree.method.in_blocks}
+        sizes = {"token_budget": self._token_budget, "snug": not self._tree.method.checkpointing}
         plan, sound = plan_rows(arch, rows, mask, own, trunk=trunk, read=read, gaps=gaps, **sizes)
         tree, readouts = self._tree.grow(model, plan, trunk, own, read=read)
         stamp = self._stamp if sound is True else self._stamp.replace(valid=self._stamp.valid & sound)
@@ -219,6 +219,31 @@ def score(
     """
     empty = _empty_program(model, temperature, token_budget, activation_checkpointing, options)
     return empty._replay(model, tokens, scored, latent, gaps=True)
+
+
+class Prefill(NamedTuple):
+    """What decoding reads of a program, with `trunk` and `keys` repeated for each row that is to be decoded."""
+
+    stamp: Stamp
+    depths: Depths
+    temperature: Float[Array, ""]
+    boundaries: list[Any]
+    ends: list[Int[Array, " _"]]
+    trunk: Trunk
+    keys: Latent
+
+
+def prefill_of(program: Program, model: Model, each: int, **options: Any) -> Prefill:
+    """Check `model`, and open the program for `each` rows after every prompt."""
+    if is_traced(program._trunk):
+        raise UnsupportedError("Sampling is planned on the host, so its program cannot be an argument of jax.jit.")
+    tree, trunk = program._tree, program._trunk.for_rows(count := each * len(program._trunk.lengths))
+    stamp, keys = (
+        program._checked(model, "program", **options)._stamp,
+        program._latent(model.module.arch, None, (count, 1)),
+    )
+    boundaries, ends = [node.boundary for node in tree.nodes], [node.batch.ends for node in tree.nodes]
+    return Prefill(stamp, tree.method.depths, tree.temperature, boundaries, ends, trunk, keys)
 
 
 def _empty_program(

@@ -41,6 +41,8 @@ def as_rows(prompts: Any, count: int) -> tuple[Int[np.ndarray | Array, "Q P"], B
         else isinstance(prompts, Sequence) and any(map(np.ndim, prompts[:1]))
     )
     rows = [as_tokens(row, ndim=1) for row in (prompts if several else [prompts] * count)]
+    if not rows:
+        raise InputError("There are no prompts.")
     xp, lengths = jnp if is_traced(rows) else np, np.array([len(row) for row in rows])
     tokens = xp.stack([xp.pad(row, (0, lengths.max() - len(row))).astype(int) for row in rows])
     return tokens, np.arange(lengths.max()) < lengths[:, None]
@@ -91,7 +93,7 @@ def plan_rows(
 
     outside = used & ((tokens < 0) | (tokens >= arch.vocab_size))
     sound = ~(rootless | holed | outside.any(axis=1) | (start + lengths > arch.max_length)).any()
-    return _plan_unseen(jnp.where(used, tokens, 0), jnp.asarray(mask), read, options), sound
+    return _plan_unseen(jnp.where(used, tokens, 0), mask, read, options), sound
 
 
 def _latent_kinds(latent: Latent) -> Int[np.ndarray, "B #S"] | int:
@@ -107,10 +109,10 @@ def _numbered(vectors: ArrayLike) -> Int[np.ndarray, "..."]:
     return np.unique(whole, return_inverse=True)[1].reshape(values.shape[:-1])
 
 
-def _plan_unseen(tokens: Int[Array, "B S"], mask: Bool[Array, "B S"], read: bool, options: dict[str, Any]) -> Plan:
-    """Plan for tokens whose values are not known: as whole rows that share nothing with each other."""
+def _plan_unseen(tokens: Int[Array, "B S"], mask: Any, read: bool, options: dict[str, Any]) -> Plan:
+    """Plan for tokens whose values are not known: as rows that share nothing. Only prompts' lengths are known."""
     places = np.arange(tokens.size).reshape(tokens.shape)
-    lengths = np.full(len(tokens), tokens.shape[1])
+    lengths = np.full(len(tokens), tokens.shape[1]) if read else np.sum(mask, axis=1)
     plan = plan_tree(places, lengths, np.ones(tokens.shape, bool) if read else None, **options)
     flat = tokens.ravel().astype(jnp.int32)
     return plan._replace(

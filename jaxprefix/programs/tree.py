@@ -19,7 +19,7 @@ from jaxprefix.programs.trunk import Trunk
 
 __all__ = ["Node", "Tree"]
 
-_SHORT = 64  # Tokens. It is judged by shapes alone, which stay the same from step to step.
+_SHORT = 64  # Tokens. It is judged by the width of the rows, and not by the tree, which changes more often.
 
 
 class Node(struct.PyTreeNode):
@@ -62,14 +62,14 @@ class Tree(struct.PyTreeNode):
             own_sources = (*range(first), *(first + source for source in sources))
             node = Node(trunk.graft(batch, rows, capacities), latent_at(latent, rows, positions), own_sources, method)
             node, readout = self._run(model, nodes, node)
-            nodes.append(
-                node if len(sources) == index and (not index or nodes[-1].pullback) else node.replace(pullback=None)
-            )
+            on_first_path = len(sources) == index and (not index or nodes[-1].pullback is not None)
+            nodes.append(node if on_first_path else node.replace(pullback=None))
             readouts.append(readout)
-            for done in (first + i for i in (*sources, index) if read and last_reader.get(i, i) == index):
-                if not (nodes[done].pullback and done - first in last_reader):
-                    nodes[done] = nodes[done].replace(boundary=None)
             del node
+            for done in (i for i in (*sources, index) if read and last_reader.get(i, i) == index):
+                # A node that keeps its pullback is not run again, so its readers will need this boundary.
+                if nodes[first + done].pullback is None or done not in last_reader:
+                    nodes[first + done] = nodes[first + done].replace(boundary=None)
         return self.replace(nodes=tuple(nodes)), readouts
 
     def pull_back(self, model: Model, cotangents: list[Readout]) -> PyTree:

@@ -1,12 +1,12 @@
 """Sample completions for a batch of prompts, or from a program that has run them."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
 from jaxprefix.binding import Model, merge_weights
 from jaxprefix.errors import InputError
@@ -14,6 +14,7 @@ from jaxprefix.models import DepthOptions, as_latent, as_tokens
 from jaxprefix.programs import Program, prefix_program
 from jaxprefix.programs.blocks import capacity_for
 from jaxprefix.programs.lanes import deal_evenly
+from jaxprefix.programs.program import Prefill, prefill_of
 from jaxprefix.sampling.loop import Completions, Starts, decode
 from jaxprefix.sampling.step import ROWS
 from jaxprefix.sampling.tokens import Sampler
@@ -44,14 +45,17 @@ def generate(
     those of `score`, where `latent` is a key, or one for each completion.
 
     Raises:
-        BindingError: If `model` is not, in its present state, the one that made the program.
+        BindingError: If `model` is not, in its present state, the one that made the program. Under `jax.jit`
+            the completions are then empty, with an entropy of NaN.
     """
     if min(max_new_tokens, num_generations) < 1 or not (isinstance(prompts, Program) or len(prompts)):
         raise InputError("The number of prompts, max_new_tokens and num_generations must each be at least 1.")
     if isinstance(prompts, Program):
         if token_budget or latent is not None:
             raise InputError("A program has its own token_budget and latent.")
-        program, each = prompts._checked(model, "program", **options), num_generations
+        prefill = prefill_of(prompts, model, num_generations, **options)
+        _check_room(model, prefill.trunk.lengths[::num_generations], max_new_tokens)
+        temperature = float(np.asarray(prefill.temperature)) if temperature is None else temperature
     else:
         rows = [np.asarray(as_tokens(prompt, ndim=1)) for prompt in prompts]
         _check_room(model, np.array([len(row) for row in rows]), max_new_tokens)
@@ -59,39 +63,43 @@ def generate(
         # Completions with keys of their own each need their own run of the prompt.
         each = 1 if keys is not None and keys.ndim else num_generations
         rows = [row for row in rows for _ in range(num_generations // each)]
-        program = prefix_program(model, rows, token_budget=token_budget, latent=latent, **options)
+        prefill = prefill_of(
+            prefix_program(model, rows, token_budget=token_budget, latent=latent, **options), model, each
+        )
 
-    _check_room(model, program._trunk.lengths, max_new_tokens)
-    sampler = Sampler.of(float(program._tree.temperature) if temperature is None else temperature, top_k, top_p, min_p)
-    starts, places = _starts(model, program, each)
-    nodes, weights = program._tree.nodes, merge_weights(model.params, model.frozen)
-    arguments: tuple[Any, ...] = [node.boundary for node in nodes], [node.batch.ends for node in nodes], starts
-    depths, stops = program._tree.method.depths, np.isin(np.arange(model.module.arch.vocab_size), list(stop_tokens))
-    del program, nodes  # A program that was made here lets go of its activations.
+    starts, places = _starts(prefill)
     drawn = decode(
-        model.module, depths, weights, *arguments, stops, key, sampler=sampler, max_new_tokens=max_new_tokens
+        model.module,
+        prefill.depths,
+        merge_weights(model.params, model.frozen),
+        prefill.boundaries,
+        prefill.ends,
+        starts,
+        np.isin(np.arange(model.module.arch.vocab_size), list(stop_tokens)),
+        key,
+        sampler=Sampler.of(1.0 if temperature is None else temperature, top_k, top_p, min_p),
+        max_new_tokens=max_new_tokens,
     )
-    return _in_order(drawn, places)
+    return _in_order(drawn, places, prefill.stamp.valid)
 
 
 def _check_room(model: Model, lengths: Int[ArrayLike, " Q"], new: int) -> None:
     model.module.arch.check_length(np.max(lengths) + new, f"Prompt {np.argmax(lengths)}, with {new} new tokens,")
 
 
-def _starts(model: Model, program: Program, each: int) -> tuple[Starts, Int[np.ndarray, " rows"]]:
-    """Lay out `each` rows for every prompt in the lanes that hold it, and give each row's place."""
-    trunk = program._trunk.for_rows(count := each * len(program._trunk.lengths))
+def _starts(prefill: Prefill) -> tuple[Starts, Int[np.ndarray, " rows"]]:
+    """Lay out the rows in the lanes that hold their prompts, and give each row's place."""
+    trunk, count = prefill.trunk, len(prefill.trunk.lengths)
     lanes = deal_evenly(trunk.homes)
     capacity = capacity_for(int(lanes.sum(axis=1).max()), ROWS)
     places = (capacity * np.arange(len(lanes))[:, None] + lanes.cumsum(axis=1) - 1).T[lanes.T]
     numbers, used = np.zeros((2, capacity * len(lanes)), np.int32)
     numbers[places], used[places] = np.arange(count), 1
     tips = np.where(used, np.asarray(trunk.tips)[:, np.arange(len(used)) // capacity, numbers], -1)
-    keys = program._latent(model.module.arch, None, (count, 1))
-    keys = None if keys is None else jnp.broadcast_to(keys, (count, 1))[numbers, 0]
+    keys = None if prefill.keys is None else jnp.broadcast_to(prefill.keys, (count, 1))[numbers, 0]
     return Starts(list(tips), used * np.asarray(trunk.lengths)[numbers], numbers, keys), places
 
 
 @jax.jit
-def _in_order(drawn: Completions, places: Int[np.ndarray, " rows"]) -> Completions:
-    return jax.tree.map(lambda x: x[places], drawn)
+def _in_order(drawn: Completions, places: Int[np.ndarray, " rows"], valid: Bool[Array, ""]) -> Completions:
+    return jax.tree.map(lambda x, void: jnp.where(valid, x[places], void), drawn, Completions(0, 0, jnp.nan))  # type: ignore[arg-type]

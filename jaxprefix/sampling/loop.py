@@ -23,7 +23,7 @@ from jaxprefix.sharding import LANES, constrain, per_lane
 
 __all__ = ["Completions", "Starts", "decode"]
 
-_ROWS = P(LANES)
+_BY_LANE = P(LANES)
 
 
 class Completions(NamedTuple):
@@ -101,12 +101,12 @@ def decode(
             return _Rows(Completions(*grown), live & ~stops[token], same.argmax(axis=1))
 
         uniform = jax.random.uniform(jax.random.fold_in(key, step), (count,))[starts.numbers]
-        return per_lane(lane, (P(), P(), P(), _ROWS), _ROWS)(head, stops, step, (rows, states, places, uniform))
+        return per_lane(lane, (P(), P(), P(), _BY_LANE), _BY_LANE)(head, stops, step, (rows, states, places, uniform))
 
     def advance(carry: tuple[Array, _Rows, Cache]) -> tuple[Array, _Rows, Cache]:
         step, rows, cache = carry
         last_tokens = rows.completions.tokens[:, step - 1]
-        packing, reaches, tokens, lengths, keys = per_lane(_pack, _ROWS, _ROWS)(rows, last_tokens, starts, ends)
+        packing, reaches, tokens, lengths, keys = per_lane(_pack, _BY_LANE, _BY_LANE)(rows, last_tokens, starts, ends)
         layout = StepLayout(lengths + step - 1, packing, prompts, reaches, cache, step - 1)
         (states,), kept = module.states(params, tokens, layout, last_depth, keys)
         stages = [jax.tree.map(lambda x: x.reshape(-1, *x.shape[-4:]), kept[stage]) for stage in slots]
@@ -114,7 +114,9 @@ def decode(
         cache = jax.tree.map(lambda old, x: lax.dynamic_update_slice_in_dim(old, x, step - 1, axis=3), cache, new)
         return step + 1, draw(step, rows, states, packing.places), cache
 
-    leaders, states = per_lane(_begin, _ROWS, _ROWS)(starts.tips, [boundary.states[-1] for boundary in boundaries])
+    leaders, states = per_lane(_begin, _BY_LANE, _BY_LANE)(
+        starts.tips, [boundary.states[-1] for boundary in boundaries]
+    )
     tokens = jnp.zeros((count, max_new_tokens), jnp.int32)
     rows = _Rows(Completions(tokens, tokens[:, 0], tokens.astype(jnp.float32)), starts.lengths > 0, leaders)
     visits, steps = sum(stage.size for stage in slots.values()), capacity_for(max_new_tokens, STEPS)

@@ -149,7 +149,7 @@ class ScoredCandidates:
         owners = np.arange(len(answers)) // count
         prompts = [questions[owner].ids for owner in owners.tolist()]
         self._scored = Scored(scorer, prompts, answers, latent=latent_at(latent, owners), **sizes)
-        self.logprobs: Float[np.ndarray, "B C R"] = self._scored.logprobs.reshape(len(questions), count, -1)
+        self.logprobs: Float[np.ndarray, "B C R"] = self._scored.read().reshape(len(questions), count, -1)
         self.tokens_saved = self._scored.tokens_saved
         exists = np.arange(count) < np.array([[len(answers)] for answers in lists])
         self.totals: Float[np.ndarray, "B C"] = np.where(exists, self.logprobs.sum(axis=-1), np.float32(-np.inf))

@@ -1,6 +1,7 @@
 """Completions after prompts, as the whole rows that `score` takes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -38,11 +39,19 @@ class Scored:
         tokens = np.pad(tokens, ((0, 0), (0, answers.shape[1])))
         scored = np.zeros(tokens.shape, bool)
         tokens[rows, places], scored[rows, places] = answers, mask
-        self._replay, self._places = scorer.score(tokens, scored, latent), (rows, places - scorer.skipped)
-        self.logprobs: Float[np.ndarray, "B R"] = np.asarray(self._replay.logprobs)[self._places]
+        self._replay, self._places = scorer.score(tokens, scored, latent), (..., rows, places - scorer.skipped)
         self.tokens_saved = tokens_saved(self._replay, scored)
 
-    def backward(self, model: Model, cotangent: Float[np.ndarray, "B R"]) -> Gradients:
+    def read(self, readout: str = "logprobs") -> Any:
+        """One of the replay's readouts, `[*depth, B, R]`, or None if it has no such one."""
+        whole = getattr(self._replay, readout)
+        return None if whole is None else np.asarray(whole)[self._places]
+
+    def backward(self, model: Model, cotangent: Float[np.ndarray, "*depth B R"], **others: Any) -> Gradients:
+        spread = {name: self._spread(values) for name, values in others.items() if values is not None}
+        return self._replay.backward(model, self._spread(cotangent), **spread)
+
+    def _spread(self, values: np.ndarray) -> np.ndarray:
         whole = np.zeros(self._replay.logprobs.shape, np.float32)
-        whole[self._places] = cotangent
-        return self._replay.backward(model, whole)
+        whole[self._places] = values
+        return whole

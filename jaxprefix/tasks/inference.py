@@ -39,7 +39,7 @@ def score_file(source: str, path: Path, **options: Any) -> Iterator[dict[str, An
     scorer = Scorer(model, **options)
     for batch in _batches([encode(row) for row in rows], _ROWS_PER_BATCH):
         pairs = [pair for row in batch for pair in row]
-        sums = iter(Scored(scorer, *zip(*pairs, strict=True)).logprobs.sum(axis=1, dtype=float) if pairs else ())
+        sums = iter(Scored(scorer, *zip(*pairs, strict=True)).read().sum(axis=1, dtype=float) if pairs else ())
         for row in batch:
             yield {"logprobs": [float(next(sums)) for _ in row]}
 

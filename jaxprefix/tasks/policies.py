@@ -11,13 +11,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxprefix.binding import Gradients, Model
-from jaxprefix.models import Latent
+from jaxprefix.models import Latent, latent_at
 from jaxprefix.objectives import constrained_logprobs
 from jaxprefix.programs import Program, pad_rows
 from jaxprefix.programs.lanes import depth_first
 from jaxprefix.sampling import sample
 from jaxprefix.tasks.candidates import Question, ScoredCandidates
 from jaxprefix.tasks.completer import Completer, Completion
+from jaxprefix.tasks.continuations import Scored
 from jaxprefix.tasks.scorer import Ids, Scorer, tokens_saved
 
 __all__ = ["ConstrainedPolicy", "FreePolicy", "Policy", "Scores"]
@@ -49,6 +50,7 @@ class FreePolicy:
     """Any tokens, up to an end token, a stop string or the length limit. `latent` is one key, or each question's."""
 
     complete: Completer
+    longest_prompt: int
     scorer: Scorer
     questions: Sequence[Question]
     group: int
@@ -60,22 +62,25 @@ class FreePolicy:
         return self.complete(key, self.scorer.model, self._program, num_generations=self.group, **options)
 
     def score(self, completions: Sequence[list[int]]) -> Scores:
-        tokens, mask = pad_rows(completions, self.complete.max_new_tokens)
-        prompts = [question.ids for question in self.questions]
-        if mask.any():
-            is_continued = mask.reshape(len(prompts), -1).sum(axis=1)
-            needed = [ids if kept else ids[:1] for ids, kept in zip(prompts, is_continued, strict=True)]
-            if self._program is None or _distinct_tokens(needed) < _WORTH_REUSING * _distinct_tokens(prompts):
-                self._program = None  # Its memory goes first.
-                self._program = self.scorer.prefill(needed, self.latent)
-            replay = self._program(self.scorer.model, tokens, mask)
-        else:
-            opening = (0, 0), (self.scorer.skipped, 0)
-            replay = self.scorer.score(np.pad(tokens, opening), np.pad(mask, opening))
-        self._program, starts = None, np.array([[len(ids)] for ids in prompts]).repeat(self.group, axis=0)
-        return Scores(
-            lambda name: jax.device_get(getattr(replay, name)), replay.backward, tokens_saved(replay, mask, starts)
-        )
+        prompts, length = [question.ids for question in self.questions], self.complete.max_new_tokens
+        tokens, mask = pad_rows(completions, length)
+        is_continued = mask.reshape(len(prompts), -1).sum(axis=1)
+        needed = [ids if kept else ids[:1] for ids, kept in zip(prompts, is_continued, strict=True)]
+        count = _distinct_tokens(needed)
+        # A program holds all its prompts through the backward pass, where a tree of whole rows holds one path.
+        is_held = mask.any() and count <= self.scorer.capacity + max(map(len, needed))
+        program = self._program if is_held and count >= _WORTH_REUSING * _distinct_tokens(prompts) else None
+        self._program, owners = None, np.arange(len(prompts)).repeat(self.group)
+        if not is_held:
+            sizes = {"length": length, "longest_prompt": self.longest_prompt}
+            rows = Scored(
+                self.scorer, [prompts[n] for n in owners], completions, latent=latent_at(self.latent, owners), **sizes
+            )
+            return Scores(rows.read, rows.backward, rows.tokens_saved)
+        replay = (program or self.scorer.prefill(needed, self.latent))(self.scorer.model, tokens, mask)
+        starts = np.array([[len(ids)] for ids in prompts])[owners]
+        saved = tokens_saved(replay, mask, starts)
+        return Scores(lambda name: jax.device_get(getattr(replay, name)), replay.backward, saved)
 
 
 def _distinct_tokens(prompts: Sequence[Ids]) -> int:

@@ -148,7 +148,8 @@ class RolloutTask(LanguageTask):
             Question(np.array(complete.encode(e.prompt, e.place, **self._template_options(e)), np.int32))
             for e in examples
         ]
-        return questions, config.max_completion_length, functools.partial(FreePolicy, complete)
+        longest = max(len(question.ids) for question in questions)
+        return questions, config.max_completion_length, functools.partial(FreePolicy, complete, longest)
 
     def _policy(self, scorer: Scorer, chosen: list[int], step: int) -> Policy:
         """The latent is the same for a rollout and for every step that learns from it."""

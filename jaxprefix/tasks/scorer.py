@@ -9,6 +9,7 @@ from jaxtyping import Bool, Int
 from jaxprefix.binding import Model
 from jaxprefix.models import Latent
 from jaxprefix.programs import Program, Replay, prefix_program, score
+from jaxprefix.sharding import lane_count
 
 __all__ = ["Ids", "Scorer", "tokens_saved"]
 
@@ -25,6 +26,11 @@ class Scorer:
     def __init__(self, model: Model, opening: Ids = (), **options: Any) -> None:
         self.model, self.skipped, self._options = model, len(opening), options
         self._root = prefix_program(model, opening, **options) if self.skipped else None
+
+    @property
+    def capacity(self) -> int:
+        """The tokens of one microbatch, over all lanes."""
+        return self._options["token_budget"] * lane_count()
 
     def score(self, tokens: Int[np.ndarray, "B S"], scored: Bool[np.ndarray, "B S"], latent: Latent = None) -> Replay:
         """Score whole rows. The replay leaves out their first `skipped` positions."""

@@ -1,17 +1,21 @@
 """Start a run's processes, and set its mesh."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jax.experimental import mesh_utils, multihost_utils
+from jax.experimental import mesh_utils
 
 from jaxprefix.errors import InputError, JaxprefixError
 from jaxprefix.sharding import AXES
 from jaxprefix.tasks import MeshConfig
 
-__all__ = ["anywhere", "on_mesh"]
+__all__ = ["on_mesh"]
+
+# How a collective says that its peer is gone. A silent loss is caught by JAX's heartbeat, which ends the process.
+_LOST = re.compile("gloo|nccl", re.IGNORECASE)
 
 
 @contextlib.contextmanager
@@ -24,18 +28,10 @@ def on_mesh(config: MeshConfig) -> Iterator[None]:
         with jax.set_mesh(mesh if mesh.size > 1 else None):
             yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if jax.process_count() == 1 or isinstance(error, JaxprefixError) or "Gloo" not in str(error) + repr(error):
+        if jax.process_count() == 1 or isinstance(error, JaxprefixError) or not _LOST.search(str(error)):
             raise
         cause = f"{' '.join(str(error).split()):.200}"
         raise JaxprefixError(f"Lost contact with another process. Start all again to resume. ({cause})") from error
-
-
-def anywhere(flag: bool) -> bool:
-    """Whether `flag` is true in any process. All of them must ask, and none returns before all have."""
-    if jax.process_count() == 1:
-        return flag
-    with jax.set_mesh(None):
-        return bool(multihost_utils.process_allgather(np.array(flag)).any())
 
 
 def _join(config: MeshConfig) -> None:

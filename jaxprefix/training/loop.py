@@ -14,11 +14,12 @@ import jax
 from jaxprefix.binding import Model, apply_gradients
 from jaxprefix.checkpoints import RunFolder, Saver
 from jaxprefix.errors import InputError
+from jaxprefix.sharding import anywhere
 from jaxprefix.tasks import TASKS, Report, RunConfig, Task
 from jaxprefix.text import user_path
 from jaxprefix.training import recovery
 from jaxprefix.training.config import check_resumable, load_config
-from jaxprefix.training.devices import anywhere, on_mesh
+from jaxprefix.training.devices import on_mesh
 from jaxprefix.training.logs import Logs
 from jaxprefix.training.optimizer import build_optimizer, build_schedule, initial_state, step_metrics
 from jaxprefix.training.reporter import Reporter

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
+import jax
 import yaml
 
 from jaxprefix.checkpoints import DamageError, RunFolder, unused_folder
@@ -59,6 +60,8 @@ def deferring_signals() -> Iterator[Callable[[], bool]]:
     finally:
         reinstate()
     for number in caught:
+        if jax.distributed.is_initialized():
+            jax.distributed.shutdown()  # The others, which have stopped too, wait for this one to leave.
         signal.raise_signal(number)
 
 
@@ -70,7 +73,7 @@ def latest_whole_step(run: RunFolder) -> int | None:
     """The step to resume from. Any later ones are damaged, and are reported."""
     for step in reversed(steps := run.steps()):
         try:
-            run.check_files(step)
+            run.check(step)
         except DamageError as error:
             logger.warning("Step %d is damaged: %s", step, error)
         else:

@@ -49,7 +49,14 @@ class Reporter(contextlib.ExitStack):
         return self._metrics
 
     def _submit(self, job: Callable[..., None], *arguments: Any) -> None:
-        self._jobs.append(self._worker.submit(job, *arguments))
+        earlier = self._jobs[-1:]
+
+        def unless_failed() -> None:
+            for previous in earlier:
+                previous.result()
+            job(*arguments)
+
+        self._jobs.append(self._worker.submit(unless_failed))
 
     def _note_update(self, step: int, started: float, report: Report) -> None:
         metrics = {name: x.item() if isinstance(x, jax.Array) else x for name, x in report.metrics.items()}

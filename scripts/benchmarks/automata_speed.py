@@ -2,7 +2,7 @@
 
     python scripts/benchmarks/automata_speed.py [ctc] [sparse] [dense] [scaling] --denominator den_fsm_wsj.txt
 
-Needs the `peers` extra. The denominator is `misc/benchmark/den_fsm_wsj.txt` of github.com/FAST-ASR/MarkovModels.jl.
+The denominator is `misc/benchmark/den_fsm_wsj.txt` of github.com/FAST-ASR/MarkovModels.jl.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from timing import median_seconds, print_table, scratch_bytes
+from timing import installed, median_seconds, print_table, scratch_bytes
 
 from jaxprefix import automata
 
@@ -68,7 +68,8 @@ def ctc(_):
         args = logits, np.zeros((batch, frames)), labels, np.zeros(labels.shape)
         graphs = automata.stack([automata.ctc_graph(row) for row in labels])
         shape = f"B{batch} T{frames} V{classes} U{length}"
-        peers = {"optax": differentiated(optax.ctc_loss, *args), "torch": torch_ctc(logits, labels)}
+        peers = {"optax": differentiated(optax.ctc_loss, *args)}
+        peers |= {"torch": torch_ctc(logits, labels)} if installed("torch") and jax.default_backend() == "cpu" else {}
         ours = {
             f"`ctc_loss`, {shape}": differentiated(automata.ctc_loss, *args),
             f"CTC as automata, {shape}": differentiated(
@@ -92,12 +93,19 @@ def log_domain_scan(scores, graph, wrap=lambda step: step):
     return jax.nn.logsumexp(alpha + graph.final[:, None], 0)
 
 
+def random_graph(states, arcs):
+    sources, targets = RANDOM.integers(states, size=(2, arcs))
+    ends = dict.fromkeys(range(states), 0.0)
+    return automata.Automaton.from_arcs(zip(sources, targets, targets % 84, strict=True), ends, ends)
+
+
 def sparse(arguments):
-    graph = automata.read_openfst(arguments.denominator)
+    graph = automata.read_openfst(arguments.denominator) if arguments.denominator else random_graph(3033, 51_022)
+    name = "WSJ denominator" if arguments.denominator else "Random graph of 51,022 arcs"
     checkpointed = functools.partial(log_domain_scan, wrap=jax.checkpoint)
     scores = normal(32, 150, 84)
     ours = {
-        "WSJ denominator, B32 T150": differentiated(full_sum, scores, graph),
+        f"{name}, B32 T150": differentiated(full_sum, scores, graph),
         "The same, `low_memory`": differentiated(functools.partial(full_sum, low_memory=True), scores, graph),
     }
     peers = {
@@ -111,6 +119,8 @@ def sparse(arguments):
 
 
 def dense(_):
+    if not installed("dynamax"):
+        return
     from dynamax.hidden_markov_model import hmm_filter, hmm_smoother
 
     states = 200
@@ -143,11 +153,6 @@ def dense(_):
 
 
 def scaling(_):
-    def random_graph(states, arcs):
-        sources, targets = RANDOM.integers(states, size=(2, arcs))
-        ends = dict.fromkeys(range(states), 0.0)
-        return automata.Automaton.from_arcs(zip(sources, targets, targets % 84, strict=True), ends, ends)
-
     def ctc_run(frames, length):
         labels = RANDOM.integers(1, 32, (32, length))
         args = normal(32, frames, 32), np.zeros((32, frames)), labels, np.zeros(labels.shape)
@@ -179,10 +184,10 @@ def main():
     parts = {part.__name__: part for part in (ctc, sparse, dense, scaling)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=list(parts))
-    parser.add_argument("--denominator", help="the WSJ denominator in OpenFst text, for `sparse`")
+    parser.add_argument(
+        "--denominator", help="the WSJ denominator in OpenFst text, for `sparse`; else a random graph of its size"
+    )
     arguments = parser.parse_args()
-    if "sparse" in arguments.parts and not arguments.denominator:
-        parser.error("sparse needs --denominator")
     for name in arguments.parts:
         header = ["Work", "Small, ms", "Ten times, ms", "Ratio"] if name == "scaling" else HEADER
         print_table(header, parts[name](arguments))

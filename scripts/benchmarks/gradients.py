@@ -25,9 +25,9 @@ def group(vocabulary: int, prompt: int, completions: int, length: int) -> tuple[
     return tokens, (advantages * (np.arange(prompt + length) >= prompt)).astype(np.float32)
 
 
-def shared(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> PyTree:
+def shared(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray, **options: object) -> PyTree:
     """Planning and binding checks are part of this."""
-    return jp.score(model, tokens, cotangent != 0).backward(model, cotangent).params
+    return jp.score(model, tokens, cotangent != 0, **options).backward(model, cotangent).params
 
 
 def dense(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> Callable[[], PyTree]:
@@ -48,6 +48,9 @@ def dense(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> Callabl
     return functools.partial(jax.jit(jax.grad(objective)), model.params, jnp.asarray(tokens), jnp.asarray(cotangent))
 
 
+def distance(got: PyTree, wanted: PyTree) -> float:
+    return float(optax.tree.norm(optax.tree.sub(got, wanted)) / optax.tree.norm(wanted))
+
+
 def assert_close(got: PyTree, wanted: PyTree, tolerance: float) -> None:
-    error = optax.tree.norm(optax.tree.sub(got, wanted)) / optax.tree.norm(wanted)
-    assert error < tolerance, f"the gradients differ by {error:.1e}"
+    assert (error := distance(got, wanted)) < tolerance, f"the gradients differ by {error:.1e}"

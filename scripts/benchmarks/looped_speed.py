@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import jax
 from gradients import assert_close, dense, group, shared
+from shapes import random_model
 from timing import median_seconds, print_table
 
 import jaxprefix as jp
-from jaxprefix.models import build_module, resized
+from jaxprefix.models import resized
 
 FAMILIES = ("ouro", "nanbeige", "huginn")
 SIZES = {
@@ -21,15 +22,14 @@ SIZES = {
 }
 
 
-def random_model(family: str, depth: int) -> jp.Model:
-    module = build_module(resized({"model_type": family}, depth, **SIZES))
-    return jp.Model.create(module, jax.jit(module.init_params)(jax.random.key(0)))
+def looped(family: str, depth: int) -> jp.Model:
+    return random_model(resized({"model_type": family}, depth, **SIZES))
 
 
 def speed_ups() -> Iterator[list[str]]:
     for shape in ((256, 32, 8), (24, 32, 4), (4, 32, 16), (4, 1, 16)):
         batch, cells = group(SIZES["vocab_size"], *shape), []
-        for model in (random_model(family, depth=4) for family in FAMILIES):
+        for model in (looped(family, depth=4) for family in FAMILIES):
             results: dict[str, object] = {}
             contenders = {"shared": functools.partial(shared, model, *batch), "dense": dense(model, *batch)}
             seconds = median_seconds(contenders, max(2, min(40, 4000 // batch[0].size)), results)
@@ -43,7 +43,7 @@ def by_depth() -> Iterator[list[str]]:
     for family in FAMILIES:
         scratch, seconds = [], []
         for depth in (4, 32):
-            model, started = random_model(family, depth), time.perf_counter()
+            model, started = looped(family, depth), time.perf_counter()
             compiled = jax.jit(lambda model: shared(model, tokens, cotangent)).lower(model).compile()
             seconds.append(time.perf_counter() - started)
             scratch.append(compiled.memory_analysis().temp_size_in_bytes / 1e6)

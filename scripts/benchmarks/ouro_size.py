@@ -7,24 +7,20 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from shapes import OURO_1_4B
+from shapes import OURO_1_4B, random_model
 from timing import print_table
 
 import jaxprefix as jp
-from jaxprefix.models import build_module
 
 if __name__ == "__main__":
-    started, module = time.perf_counter(), build_module(OURO_1_4B)
+    started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
-        jp.save_pretrained(
-            jp.Model.create(module, jax.jit(module.init_params)(jax.random.key(0))), folder, dtype="bfloat16"
-        )
+        jp.save_pretrained(random_model(OURO_1_4B), folder, dtype="bfloat16")
         model, size = jp.load_pretrained(folder), Path(folder, "model.safetensors").stat().st_size
     tokens = np.array([[*range(12), 20, 21], [*range(12), 30, 31]])
     shared = jp.score(model, tokens, tokens >= 20).logprobs[:, 12:]
-    dense = np.take_along_axis(jax.nn.log_softmax(model.logits(tokens)[:, 11:-1]), tokens[:, 12:, None], axis=-1)[
-        ..., 0
-    ]
+    log_p = jax.nn.log_softmax(model.logits(tokens)[:, 11:-1])
+    dense = np.take_along_axis(log_p, tokens[:, 12:, None], axis=-1)[..., 0]
     figures = {
         "Parameters": f"{sum(x.size for x in jax.tree.leaves(model.params)):,}",
         "Bytes of the bfloat16 export": f"{size:,}",

@@ -1,135 +1,142 @@
-"""Shared-prefix gradients and scores against the dense path and against torch, in float32."""
+"""Shared-prefix gradients, scores and decoding, against the machine's limit, the dense path and torch."""
 
 import argparse
-import sys
-import time
-from collections.abc import Iterator
-from pathlib import Path
-from pydoc_data.topics import topics
+import functools
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import torch
-import transformers
-from gradients import assert_close, dense, group, shared
-from timing import median_seconds, print_table, scratch_bytes
+from gradients import assert_close, dense, distance, group, shared
+from timing import RACE, installed, print_table, race, rounds, scratch_bytes
 
 import jaxprefix as jp
 from jaxprefix.binding import Stamp
-from jaxprefix.data import Example, Tokenizer, load_examples, read_choices
-from jaxprefix.programs import pad_rows
-from jaxprefix.tasks.candidates import CandidateCompiler, ScoredCandidates
-from jaxprefix.training.config import load_config
+from jaxprefix.models import Architecture
 
-Row = tuple[str, str, str, str, str]
+PROMPT, ROWS, LENGTH = 512, 8, 32
+Rows = Iterator[list[str]]
 
 
-def row(work: str, peer: str, ours: float, theirs: float) -> Row:
-    return work, peer, f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}"
+def torch_peer(source: str, dtype: str = "float32") -> Any:
+    """None unless torch is installed, and runs on the device that JAX does."""
+    if not installed("torch"):
+        return None
+    import torch_peers
+
+    return torch_peers.Peer(source, dtype) if torch_peers.USABLE else None
 
 
-def load_peer(source: str) -> torch.nn.Module:
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+def necessary_flops(arch: Architecture) -> float:
+    """Forward and backward, of every distinct token once, with no recomputation and no masked pair of tokens."""
+    width, heads = arch.hidden_size, arch.num_attention_heads * arch.head_dim
+    keys_values = 2 * width * arch.num_key_value_heads * arch.head_dim
+    rest = 2 * width * heads + 3 * width * arch.intermediate_size
+    contexts = np.concatenate([np.arange(PROMPT), np.tile(PROMPT + np.arange(LENGTH - 1), ROWS)]) + 1
+    per_token = rest + 2 * heads * contexts
+    layers = arch.num_hidden_layers * (keys_values + per_token).sum() - per_token[: PROMPT - 1].sum()
+    return 6.0 * (layers + (1 + ROWS * (LENGTH - 1)) * width * arch.vocab_size)
 
 
-def gradient(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
-    tokens, cotangent = group(model.module.arch.vocab_size, prompt=512, completions=8, length=32)
-    # Natural text, from Python's own manual. The completions' first tokens stay distinct.
-    text = Tokenizer.load(arguments.model).encode(" ".join(topics["execmodel"].split()), "")
-    tokens[:, :512], tokens[:, 513:] = text[:512], np.reshape(text[512 : 512 + 8 * 31], (8, 31))
-    peer, ids, results = load_peer(arguments.model), torch.tensor(tokens), {}
-
-    def cached() -> None:
-        """The prompt is run once, and its cache, which autograd follows, is repeated for the completions."""
-        peer.zero_grad()
-        prompt = peer(ids[:1, :512], use_cache=True, logits_to_keep=1)
-        prompt.past_key_values.batch_repeat_interleave(8)
-        rest = peer(ids[:, 512:-1], past_key_values=prompt.past_key_values).logits
-        log_p = torch.cat([prompt.logits.expand(8, -1, -1), rest], dim=1).log_softmax(-1)
-        (log_p.gather(-1, ids[:, 512:, None])[..., 0] * torch.tensor(cotangent[:, 512:])).sum().backward()
-
-    whole_rows = dense(model, tokens, cotangent)
-    contenders = {"shared": lambda: shared(model, tokens, cotangent), "dense": whole_rows, "torch": cached}
-    seconds = median_seconds(contenders, arguments.repeats, results)
-    print(f"Seconds: {seconds}", file=sys.stderr)
-    assert_close(results["shared"], results["dense"], 2e-5)
-    theirs = {name: parameter.grad.numpy() for name, parameter in peer.named_parameters()}
-    assert_close(jp.to_hf_tensors(model, results["shared"]), theirs, 2e-4)
-    yield row("Gradient, prompt 512, 8 completions of 32", "dense", seconds["shared"], seconds["dense"])
-    yield row("The same", "torch with a differentiable cache", seconds["shared"], seconds["torch"])
-    scratch = scratch_bytes(jax.jit(lambda model: shared(model, tokens, cotangent)), model)
-    stamp = Stamp.of(model)
-    check = median_seconds({"check": lambda: stamp.check(Stamp.of(model), "program")})["check"]
-    yield f"Its scratch memory is {scratch / 1e6:.0f} MB; one binding check", "", f"{check:.3f}", "", ""
+def products() -> dict[int, Callable[[], object]]:
+    """Single float32 products, by their FLOPs."""
+    matmul, shapes = jax.jit(jnp.matmul), [(768, 576, 1536), (1536, 1536, 1536), (2048, 2048, 2048)]
+    return {2 * m * k * n: functools.partial(matmul, jnp.ones((m, k)), jnp.ones((k, n))) for m, k, n in shapes}
 
 
-def unshared(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
-    tokens, cotangent = group(model.module.arch.vocab_size, prompt=0, completions=4, length=250)
-    cotangent[:, :-32] = 0
-    contenders = {"shared": lambda: shared(model, tokens, cotangent), "dense": dense(model, tokens, cotangent)}
-    yield row(
-        "Gradient, 4 rows of 250 that share nothing", "dense", *median_seconds(contenders, arguments.repeats).values()
-    )
+def fastest(seconds: dict[str, list[float]], names: list[str]) -> str:
+    return min(names, key=lambda name: statistics.median(seconds[name]))
 
 
-def banking_examples(folder: Path) -> list[Example]:
-    return load_examples(load_config("banking77_grpo", [f"data.train={folder}/train.csv", "data.eval=null"]).data)[0]
-
-
-def banking(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
-    """The untrained model's samples, which are the most varied of a run; none is left out for having no advantage."""
-    config, tokenizer = load_config("banking77_grpo"), Tokenizer.load(arguments.model)
-    count, size = config.rows_per_step, config.num_generations
-    examples = np.random.default_rng(0).permutation(np.array([e.prompt for e in banking_examples(arguments.banking77)]))
-    prompts = [tokenizer.encode_prompt(str(prompt), "") for prompt in examples[: count // size]]
-    options = {"temperature": config.temperature, "stop_tokens": tokenizer.stop_tokens(config.stop_strings)}
-    drawn = jax.device_get(
-        jp.generate(jax.random.key(0), model, prompts, max_new_tokens=8, num_generations=size, **options)
-    )
-    rows = [[*prompts[n // size], *drawn.tokens[n, : drawn.lengths[n]]] for n in range(count)]
-    tokens, mask = pad_rows(rows, max(map(len, rows)))
-    cotangent = (mask & (np.arange(mask.shape[1]) >= np.c_[[len(p) for p in prompts]].repeat(size, 0))).astype("f4")
-    width = max(map(len, rows[:2]))
-    contenders = {
-        "shared": lambda: shared(model, tokens, cotangent),
-        "dense": dense(model, tokens[:2, :width], cotangent[:2, :width]),
-    }
-    seconds = median_seconds(contenders, repeats=1)
-    scaled = seconds["dense"] * mask.sum() / (2 * width)
-    yield row(
-        f"Gradient, a `banking77_grpo` batch of {count}", "dense, scaled from two rows", seconds["shared"], scaled
-    )
-
-
-def labels(model: jp.Model, arguments: argparse.Namespace) -> Iterator[Row]:
-    texts = [name.replace("_", " ") for name in read_choices(arguments.banking77 / "categories.json")]
-    compiler = CandidateCompiler(model.module.arch, Tokenizer.load(arguments.model), ["\n"], " ")
-    question, peer, results = compiler(banking_examples(arguments.banking77)[0], texts), load_peer(arguments.model), {}
-    ours = median_seconds({"ours": lambda: ScoredCandidates(model, [question]).totals[0]}, arguments.repeats, results)
-
-    answers, mask = pad_rows(question.candidates.ids, max(map(len, question.candidates.ids)))
-    ids = torch.tensor(np.hstack([np.tile(question.ids, (len(texts), 1)), answers]))
-    started = time.perf_counter()
-    with torch.no_grad():
-        logits = torch.cat(
-            [peer(part[:, :-1], logits_to_keep=mask.shape[1], use_cache=False).logits for part in ids.split(2)]
+def gradient(source: str, repeats: int) -> Rows:
+    peer, results, exact = torch_peer(source), {}, None
+    for bf16, precision in ((False, "float32"), (True, "bfloat16")):
+        model = jp.load_pretrained(source, bf16=bf16)
+        batch = group(model.module.arch.vocab_size, PROMPT, ROWS, LENGTH)
+        ways = {"torch, packed row": peer.packed, "torch, differentiable cache": peer.cached} if peer else {}
+        contenders = {
+            "recomputed": functools.partial(shared, model, *batch),
+            "kept": functools.partial(shared, model, *batch, activation_checkpointing=False),
+            **{name: functools.partial(way, *batch, PROMPT, bf16) for name, way in ways.items()},
+        }
+        rate = max(flops / min(runs) for flops, runs in rounds(products(), 20).items())
+        seconds, work = rounds(contenders, repeats, results), f"Gradient in {precision}"
+        seconds |= rounds({"dense": dense(model, *batch)}, 1, results)
+        if not bf16:
+            exact = results["dense"]
+            for name in ("recomputed", "kept"):
+                assert_close(results[name], exact, 2e-5)
+            for way in ways.values():
+                way(*batch, PROMPT, bf16)
+                assert_close(jp.to_hf_tensors(model, exact), peer.gradient(), 2e-4)
+            limit = [necessary_flops(model.module.arch) / rate] * repeats
+            yield race(f"{work}, activations kept", f"The limit, at {rate / 1e9:.0f} GFLOP/s", seconds["kept"], limit)
+        for name in ("kept", "recomputed") if ways else ():
+            theirs = fastest(seconds, list(ways))
+            yield race(f"{work}, activations {name}", theirs, seconds[name], seconds[theirs])
+        yield race(
+            f"{work}, activations recomputed", "Dense", [statistics.median(seconds["recomputed"])], seconds["dense"]
         )
-        totals = (logits.log_softmax(-1).gather(-1, torch.tensor(answers)[..., None])[..., 0].numpy() * mask).sum(
-            axis=1
+    errors = (f"{name} {distance(results[key], exact):.2e}" for name, key in (("shared", "kept"), ("dense", "dense")))
+    yield [f"Distance of the bfloat16 gradient from the float32 one: {', '.join(errors)}", *[""] * 5]
+
+
+def costs(source: str, repeats: int) -> Rows:
+    model = jp.load_pretrained(source)
+    batch, stamp = group(model.module.arch.vocab_size, PROMPT, ROWS, LENGTH), Stamp.of(model)
+    for name, checkpointing in (("recomputed", True), ("kept", False)):
+        step = jax.jit(lambda model, flag=checkpointing: shared(model, *batch, activation_checkpointing=flag))
+        yield [
+            f"Scratch of the float32 gradient, activations {name}: {scratch_bytes(step, model) / 1e6:.0f} MB",
+            *[""] * 5,
+        ]
+    (seconds,) = rounds({"check": lambda: stamp.check(Stamp.of(model), "program")}).values()
+    yield ["One binding check", "", f"{statistics.median(seconds):.3f}", "", "", ""]
+
+
+def decoding(source: str, repeats: int) -> Rows:
+    """Both sides start from a prompt that has been run, and sample from the whole distribution."""
+    for dtype in ("float32", "bfloat16"):
+        model, peer = jp.load_pretrained(source, bf16=dtype == "bfloat16"), torch_peer(source, dtype)
+        prompt = group(model.module.arch.vocab_size, PROMPT, 1, 1)[0][0, :PROMPT]
+        options = {"max_new_tokens": LENGTH, "num_generations": ROWS}
+        contenders = {
+            "ours": functools.partial(
+                jp.generate, jax.random.key(0), model, jp.prefix_program(model, prompt), **options
+            )
+        }
+        if peer:
+            contenders["theirs"] = functools.partial(peer.generate, prompt, peer.prefill(prompt, ROWS), ROWS, LENGTH)
+        seconds = rounds(contenders, repeats)
+        yield race(
+            f"Decoding in {dtype}",
+            "`generate`, prompt cache reused",
+            seconds["ours"],
+            seconds.get("theirs", [np.nan] * repeats),
         )
-    theirs = time.perf_counter() - started
-    np.testing.assert_allclose(results["ours"], totals, atol=2e-3)
-    yield row(f"Scores of {len(texts)} labels after {len(question.ids)} tokens", "transformers", ours["ours"], theirs)
+
+
+def labels(source: str, repeats: int) -> Rows:
+    """The shape of scoring BANKING77's intents after a block of examples."""
+    model, peer, results = jp.load_pretrained(source), torch_peer(source), {}
+    tokens, cotangent = group(model.module.arch.vocab_size, 500, 77, 5)
+    contenders = {"ours": lambda: jp.score(model, tokens, cotangent != 0).logprobs}
+    if peer:
+        seconds = rounds(contenders | {"theirs": lambda: peer.logprobs(tokens[:2], 5)}, repeats, results)
+        np.testing.assert_allclose(results["ours"][:2, 500:], results["theirs"], atol=2e-3)
+        theirs = np.multiply(seconds["theirs"], 77 / 2)
+        yield race(
+            "Scores of 77 labels of 5 tokens after 500", "transformers, scaled from two rows", seconds["ours"], theirs
+        )
 
 
 if __name__ == "__main__":
-    benchmarks = {f.__name__: f for f in (gradient, unshared, banking, labels)}
+    benchmarks = {f.__name__: f for f in (gradient, costs, decoding, labels)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=benchmarks)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--banking77", type=Path, default="data/banking77", help="For `banking` and `labels`.")
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("model", help="A hub id or a folder.")
+    parser.add_argument("names", nargs="*", default=list(benchmarks), help=", ".join(benchmarks))
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    model = jp.load_pretrained(arguments.model)
-    rows = (row for name in arguments.names for row in benchmarks[name](model, arguments))
-    print_table(["Work", "Against", "Ours, s", "Theirs, s", "Speed-up"], rows)
+    print_table(RACE, (row for name in arguments.names for row in benchmarks[name](arguments.model, arguments.repeats)))

@@ -1,5 +1,14 @@
 """The configs of published models, for benchmarks that need their shapes and not their weights."""
 
+from pathlib import Path
+
+import jax
+import tokenizers
+import transformers
+
+import jaxprefix as jp
+from jaxprefix.models import build_module, draw_params
+
 SMOLLM2_135M = {
     "model_type": "llama",
     "vocab_size": 49_152,
@@ -47,3 +56,21 @@ OURO_1_4B = {
     "use_sliding_window": False,
     "layer_types": ["full_attention"] * 24,
 }
+
+
+def random_model(config: dict, *, bf16: bool = False) -> jp.Model:
+    module = build_module(config).with_arch(bf16=bf16)
+    return jp.Model.create(module, draw_params(module, jax.random.key(0)))
+
+
+def save_random_checkpoint(folder: Path) -> None:
+    """SmolLM2-135M's shapes, with a chat template and a token for each of the words `w0`, `w1`, ..."""
+    jp.save_pretrained(random_model(SMOLLM2_135M | {"eos_token_id": 0, "bos_token_id": None}), folder)
+    words = ["<end>", *(f"w{n}" for n in range(SMOLLM2_135M["vocab_size"] - 1))]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
+    template += "{{ 'assistant ' if add_generation_prompt }}"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>", chat_template=template
+    ).save_pretrained(folder)

@@ -99,10 +99,10 @@ def alignment(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
 if __name__ == "__main__":
     benchmarks = {f.__name__: f for f in (alignment, transcription)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=benchmarks)
     parser.add_argument("clips", type=Path, help="The folder of librivox.jsonl, its word times and ljspeech.jsonl.")
+    parser.add_argument("names", nargs="*", default=list(benchmarks), help=", ".join(benchmarks))
     parser.add_argument("--model", default="facebook/wav2vec2-base-960h")
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
-    print_table(["Measure", "Result"], benchmarks[arguments.name](arguments))
+    print_table(["Measure", "Result"], (row for name in arguments.names for row in benchmarks[name](arguments)))

@@ -1,29 +1,62 @@
 """How every benchmark here measures and reports."""
 
-import os
+import concurrent.futures
+import importlib.util
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import jax
 
+RACE = ["Work", "Against", "Ours, s", "Theirs, s", "Speed-up", "Its range"]
 
-def median_seconds(
+
+def rounds(
     contenders: Mapping[str, Callable[[], object]], repeats: int = 5, results: dict[str, object] | None = None
-) -> dict[str, float]:
+) -> dict[str, list[float]]:
     """Time each contender after one warm-up call, taking turns so that a slow spell of the machine hits them alike.
 
     Each one's last result is left in `results`, to be checked.
     """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(1 + repeats):
+    for number in range(1 + repeats):
         for name, run in contenders.items():
             start = time.perf_counter()
             result = jax.block_until_ready(run())
             seconds[name].append(time.perf_counter() - start)
-            if results is not None:
+            if results is not None and number == repeats:
                 results[name] = result
-    return {name: statistics.median(runs[1:]) for name, runs in seconds.items()}
+            del result
+    return {name: runs[1:] for name, runs in seconds.items()}
+
+
+def median_seconds(*arguments: Any, **options: Any) -> dict[str, float]:
+    """The median of each contender's `rounds`."""
+    return {name: statistics.median(runs) for name, runs in rounds(*arguments, **options).items()}
+
+
+def race(work: str, peer: str, ours: Sequence[float], theirs: Sequence[float]) -> list[str]:
+    """A row of `RACE`: the medians, their ratio, and the least and the greatest ratio within a round."""
+    a, b, ratios = (
+        statistics.median(ours),
+        statistics.median(theirs),
+        [y / x for x, y in zip(ours, theirs, strict=True)],
+    )
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else ""
+    return [work, peer, f"{a:.2f}", f"{b:.2f}", f"{b / a:.2f}", spread]
+
+
+def alone(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call `function` in a new process."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def installed(*packages: str) -> bool:
+    return all(map(importlib.util.find_spec, packages))
 
 
 def scratch_bytes(jitted: Callable[..., object], *args: object, **kwargs: object) -> int:
@@ -31,10 +64,21 @@ def scratch_bytes(jitted: Callable[..., object], *args: object, **kwargs: object
     return jitted.lower(*args, **kwargs).compile().memory_analysis().temp_size_in_bytes
 
 
+def resident_bytes(field: str = "VmRSS") -> int:
+    """The process's memory now, or with `VmHWM` at its peak, as Linux counts it."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+def device_bytes(*, peak: bool = False) -> int:
+    """The memory in use on the device; for a CPU, in the process."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["peak_bytes_in_use" if peak else "bytes_in_use"]
+    return resident_bytes("VmHWM" if peak else "VmRSS")
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a Markdown table under a line that names the device, a row at a time as they are measured."""
-    print(f"\n{jax.devices()[0].device_kind}, {os.cpu_count()} cores, jax {jax.__version__}\n")
-    print("|", " | ".join(header), "|")
+    """Print a Markdown table, a row at a time as they are measured."""
+    print("\n|", " | ".join(header), "|")
     print("|" + "---|" * len(header), flush=True)
     for row in rows:
         print("|", " | ".join(map(str, row)), "|", flush=True)

@@ -1,6 +1,7 @@
 import json
 
 import chex
+import jax
 import pytest
 import safetensors.numpy
 
@@ -10,7 +11,7 @@ from tests.tiny import tiny_model
 
 def saved(folder, edit=lambda tensors: None, **config):
     model = tiny_model(**config)
-    jp.save_pretrained(model, folder)
+    jp.save_pretrained(jax.device_get(model), folder)
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
     edit(tensors)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")

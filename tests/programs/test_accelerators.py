@@ -56,6 +56,7 @@ def exported(platform, monkeypatch):
         if isinstance(value, jax.stages.Wrapped):
             monkeypatch.setattr(owner, attribute, functools.partial(export, value))
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    monkeypatch.setattr(fused, "has_cudnn", lambda: True)
     # JAX asks the installed cuDNN for its version while it traces.
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_100)
     return texts
@@ -86,6 +87,7 @@ def test_a_fused_kernel_gives_the_trees_gradient(platform, name, options, monkey
     kernel, calls = functools.partial(getattr(fused, name), **options), []
     monkeypatch.setattr(fused, name, lambda *arrays: calls.append(arrays[3].shape) or kernel(*arrays))
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    monkeypatch.setattr(fused, "has_cudnn", lambda: True)
     model, random = tiny_model(head_dim=64, num_hidden_layers=1), np.random.default_rng(0)
     tokens = np.hstack([np.tile(random.integers(0, 23, 100), (4, 1)), random.integers(0, 23, (4, 25))])
     scored, cotangent = tokens * 0 + np.arange(125) >= 100, normal(random, tokens.shape)

@@ -108,3 +108,34 @@ def test_the_last_layer_is_finished_only_where_it_is_read():
     prompt = np.arange(600) % 23
     (node,) = jp.prefix_program(MODEL, prompt)._tree.nodes
     assert (np.abs(node.boundary.states[0, :600]).sum(axis=1) > 0).tolist() == [False] * 512 + [True] * 88
+
+
+def test_traced_prompts_keep_their_own_lengths():
+    def scored(model, *prompts):
+        return jp.prefix_program(model, prompts)(model, np.array([[1, 2], [3, 4]]), np.ones((2, 2), bool)).logprobs
+
+    prompts = np.array([5, 6]), np.array([5, 7, 8, 9, 1])
+    np.testing.assert_allclose(jax.jit(scored)(MODEL, *prompts), scored(MODEL, *prompts), atol=3e-5)
+
+
+def test_under_jit_a_stale_program_gives_empty_completions():
+    program = jp.prefix_program(MODEL, [1, 2, 3])
+    draw = jax.jit(lambda model: [jp.generate(KEY, model, p, max_new_tokens=1) for p in (program, [[1, 2, 3]])])
+    (kept, anew), (stale, _) = draw(MODEL), draw(MODEL.with_params(MODEL.params))
+    assert (kept.tokens, kept.lengths, stale.lengths, np.isnan(stale.entropy)) == (anew.tokens, 1, 0, True)
+    with pytest.raises(jp.UnsupportedError, match=r"argument of jax\.jit"):
+        jax.jit(lambda program: jp.generate(KEY, MODEL, program, max_new_tokens=1))(program)
+
+
+def test_a_step_of_many_prompts_is_walked_as_one_tree_to_the_same_gradient(tmp_path, monkeypatch):
+    def gradient(budget):
+        keys = {"data": {"train": [{"prompt": letter * 20} for letter in "abcdefgh"]}, "token_budget": budget}
+        task = task_of(
+            grpo_config(tmp_path, reward_funcs=[lambda prompts, **_: range(32)], per_device_train_batch_size=32, **keys)
+        )
+        return task.gradients(task.initial_model(), 0)[0].params
+
+    whole, backward, sources = gradient(256), passes.backward, []
+    monkeypatch.setattr(passes, "backward", lambda *args: sources.append(len(args[1][2])) or backward(*args))
+    assert relative_error(gradient(64), whole) < 2e-5
+    assert max(sources) == 1 < len(sources)

@@ -3,8 +3,9 @@ import pytest
 import soundfile
 
 from jaxprefix import InputError
+from jaxprefix.automata.buckets import bucket
 from jaxprefix.data.speech.audio import read_manifest
-from jaxprefix.data.speech.batches import bucket, epoch_batches, spec_augment
+from jaxprefix.data.speech.batches import epoch_batches, spec_augment
 from tests.runs import write_rows
 from tests.speech.tones import RATE, say
 

@@ -84,7 +84,13 @@ def test_a_bad_row_is_named(change, keys, message, chat_model):
 
 def test_grpo_samples_and_scores_within_the_candidates_under_one_distribution(chat_model):
     choices, drawn = ["a", "b", "ab", "ba"], []
-    keys = {"choices": choices, "temperature": 3.0, "num_generations": 2000, "per_device_train_batch_size": 2000}
+    keys = {
+        "choices": choices,
+        "temperature": 3.0,
+        "num_generations": 2000,
+        "per_device_train_batch_size": 2000,
+        "num_iterations": 2,
+    }
     reward = [lambda completions, **_: drawn.extend(completions) or [len(text) for text in completions]]
     task = task_of(config_for("grpo", chat_model, ROWS[:1], reward_funcs=reward, **keys))
     task.gradients(model := task.initial_model(), 0)
@@ -98,9 +104,10 @@ def test_grpo_samples_and_scores_within_the_candidates_under_one_distribution(ch
     assert counts.sum() == 2000
     assert ((counts - wanted) ** 2 / wanted).sum() < 21.1  # Exceeded once in 10,000 times.
 
+    task = task_of(config_for("grpo", chat_model, ROWS[:1], reward_funcs=reward, **keys | {"num_generations": 4}))
     ids, advantages = task._questions[0].candidates.ids, [1.0, -2.0, 0.5, 0.0]
-    rollout = Rollout([0], ids, advantages)
-    grads, _ = task._learn(model, rollout, None)
+    task._rollout = rollout = Rollout([0], ids, advantages)
+    grads, _ = task.gradients(model, 1)
     np.testing.assert_allclose(np.sum(rollout.old_logprobs, axis=1)[:3], log_shares(model.params)[:3], atol=1e-5)
     dense = jax.grad(lambda params: -jnp.array(advantages) @ log_shares(params) / sum(map(len, ids)))(model.params)
     assert relative_error(grads.params, dense) < 2e-5

@@ -47,7 +47,7 @@ def test_huginns_rollout_and_gradient_see_one_latent(sharing, tmp_path):
     metrics = task.gradients(task.initial_model(), 0)[1].metrics
     assert -metrics["loss"] == pytest.approx(metrics["entropy"], rel=1e-5)
     assert (metrics["tokens_saved"] > 0) == (sharing == "batch")
-    assert not np.array_equal(*(jax.random.key_data(task._latents(step)) for step in (0, 1)))
+    assert not np.array_equal(*(jax.random.key_data(task._latent(step)) for step in (0, 1)))
 
 
 def test_the_bundled_recipe_learns_and_its_run_folder_loads(tmp_path):

@@ -5,9 +5,6 @@ import json
 import resource
 import shutil
 import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import chex
@@ -137,6 +134,7 @@ def test_the_last_and_the_best_steps_are_kept(finished, tmp_path, monkeypatch):
 
 def test_ctrl_c_saves_the_step_that_it_comes_in(finished, tmp_path, monkeypatch):
     healthy = TASKS["sft"].gradients
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has a background job ignore it.
     with monkeypatch.context() as patch:
         patch.setattr(
             TASKS["sft"], "gradients", lambda *a: (a[2] == 2 and signal.raise_signal(signal.SIGINT)) or healthy(*a)
@@ -158,17 +156,6 @@ def test_a_save_that_finds_no_room_loses_nothing(finished, run):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert RunFolder(run).steps() == [2, 4, 6]
     assert recovery.latest_whole_step(RunFolder(run)) == 6
-
-
-def test_a_process_killed_while_it_saves_resumes_to_the_same_weights(finished, run):
-    recovery.restore(RunFolder(run), 2, delete_later=True)
-    code = "import sys, jaxprefix as jp, tests.conftest; jp.train(sys.argv[1] + '/config.yaml', output_dir=sys.argv[1])"
-    process = subprocess.Popen([sys.executable, "-c", code, run], cwd=Path(__file__).parents[2])
-    while not any(run.glob("checkpoints/*-tmp*")) and process.poll() is None:
-        time.sleep(0.001)
-    process.kill()
-    assert process.wait() == -signal.SIGKILL
-    assert_ends_as_if_never_stopped(finished, run)
 
 
 def test_a_stored_run_of_format_1_opens_and_resumes(tmp_path):

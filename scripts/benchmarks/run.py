@@ -1,0 +1,74 @@
+"""Run the benchmarks on the device that is present, beside the peers that are installed, and print their tables.
+
+It needs no network: the weights are random, in the shapes of the published models.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+from shapes import save_random_checkpoint
+from timing import alone
+
+# Each script's arguments, and the GB of device memory that it needs.
+BENCHMARKS = {
+    "prefix_speed": (["{model}"], 8),
+    "trainer_speed": (["{model}"], 12),
+    "sharing_curve": (["{picture}"], 2),
+    "tree_size": ([], 5),
+    "run_costs": (["{model}"], 6),
+    "looped_speed": ([], 2),
+    "ouro_size": ([], 16),
+    "mesh_memory": ([], 0),
+    "automata_speed": (["ctc", "sparse", "dense", "scaling"], 4),
+    "speech_speed": (["{clips}"], 4),
+}
+ENVIRONMENT = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Large arrays get huge pages, for every contender alike.
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",  # float32 is float32 on an accelerator too, as it is in torch.
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Leaves room for torch.
+}
+
+
+def describe_device() -> tuple[str, float]:
+    device = jax.local_devices()[0]
+    size = (device.memory_stats() or {}).get("bytes_limit") or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return f"{device.device_kind}, {size / 1e9:.0f} GB, {os.cpu_count()} cores, jax {jax.__version__}", size / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(BENCHMARKS), help=f"By default all: {', '.join(BENCHMARKS)}.")
+    parser.add_argument("--picture", default="runs/speed-up.png", help="Where sharing_curve draws.")
+    parser.add_argument("--clips", help="For speech_speed, which needs real recordings and wav2vec2's weights.")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {unknown.pop()!r}")
+    os.environ.update(ENVIRONMENT | os.environ)
+    # Asked in another process, so that this one holds no accelerator.
+    (device, gigabytes), failed = alone(describe_device), []
+    print(device)
+    Path(arguments.picture).parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as model:
+        alone(save_random_checkpoint, Path(model))
+        for name in arguments.names:
+            words, needed = BENCHMARKS[name]
+            print(f"\n## {name}", flush=True)
+            if needed > gigabytes or ("{clips}" in words and not arguments.clips):
+                print(f"Skipped: it needs {f'{needed} GB' if needed > gigabytes else '--clips'}.")
+                continue
+            command = [
+                sys.executable,
+                Path(__file__).with_name(f"{name}.py"),
+                *(w.format(model=model, **vars(arguments)) for w in words),
+            ]
+            failed += [name] if subprocess.run(command).returncode else []
+    sys.exit(f"These failed: {', '.join(failed)}." if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
