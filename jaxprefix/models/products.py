@@ -13,7 +13,10 @@ __all__ = ["product", "transposed"]
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _rounded_product(a: Array, b: Array, transpose_b: bool) -> Array:
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    return jnp.matmul(a, b.mT if transpose_b else b, preferred_element_type=jnp.float32)
+    # On a CPU, XLA would multiply by an explicit `b.mT` in float32.
+    batch = tuple(range(a.ndim - 2))
+    axes = ((a.ndim - 1,), (b.ndim - (1 if transpose_b else 2),)), (batch, batch)
+    return lax.dot_general(a, b, axes, preferred_element_type=jnp.float32)
 
 
 def _pull_back(transpose_b: bool, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
@@ -42,10 +45,12 @@ def product(
 def transposed(a: Float[Array, "*batch K M"], bf16: bool) -> Float[Array, "*batch M K"]:
     """`a.mT`, as the left operand of a `product` that is not differentiated.
 
-    On CPUs, XLA folds a transpose into its product, and has no bfloat16 kernel for the result. It leaves halves alone.
+    On a CPU, XLA folds a transpose into its product, and has no bfloat16 kernel for the result. Strips that are
+    transposed one by one are left alone, and stay in the cache.
     """
     if not bf16 or jax.default_backend() != "cpu":
         return a.mT
     # The barrier keeps whatever computes `a` from running in the transposed order.
     bits = lax.optimization_barrier(a.astype(jnp.bfloat16).view(jnp.uint16))
-    return jnp.concatenate([half.mT for half in jnp.array_split(bits, 2, axis=-1)], axis=-2).view(jnp.bfloat16)
+    strips = jnp.array_split(bits, min(max(a.shape[-2] // 64, 2), 16), axis=-2)
+    return jnp.concatenate([strip.mT for strip in strips], axis=-1).view(jnp.bfloat16)
