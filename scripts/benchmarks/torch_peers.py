@@ -29,7 +29,7 @@ class Peer:
             ids = torch.tensor(tokens)
             first = self.model(ids[:1, :prompt], use_cache=True, logits_to_keep=1)
             first.past_key_values.batch_repeat_interleave(len(ids))
-            rest = self.model(ids[:, prompt:-1], past_key_values=first.past_key_values).logits
+            rest = self.model(ids[:, prompt:-1], cache=first.past_key_values).logits
         self._backward(first.logits, rest, ids[:, prompt:], cotangent[:, prompt:])
 
     def packed(self, tokens: np.ndarray, cotangent: np.ndarray, prompt: int, bf16: bool) -> None:
@@ -61,9 +61,7 @@ class Peer:
         with _running():
             ids = torch.tensor(np.tile(prompt, (rows, 1)))
             options = {"do_sample": True, "top_k": 0, "max_new_tokens": length, "eos_token_id": None, "pad_token_id": 0}
-            drawn = self.model.generate(
-                ids, attention_mask=torch.ones_like(ids), past_key_values=copy.deepcopy(cache), **options
-            )
+            drawn = self.model.generate(ids, attention_mask=torch.ones_like(ids), cache=copy.deepcopy(cache), **options)
         assert drawn.shape == (rows, len(prompt) + length)
         return drawn.cpu().numpy()
 
