@@ -1,25 +1,14 @@
 """Deal rows to the mesh's lanes, so that the fullest lane has as few distinct tokens as it can."""
 
 import bisect
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-__all__ = ["deal", "deal_evenly", "depth_first"]
+from jaxprefix.programs.trie import depth_first
 
-
-def depth_first(
-    tokens: Int[np.ndarray, "B S"], lengths: Int[np.ndarray, " B"]
-) -> tuple[Int[np.ndarray, " B"], Int[np.ndarray, " B"]]:
-    """Order the rows so that each shares more with the one before it than with any earlier one, and say how much."""
-    order = sorted(range(len(tokens)), key=lambda row: tokens[row, : lengths[row]].tobytes())
-    shared = [0] * len(order[:1])
-    for a, b in itertools.pairwise(order):
-        length = min(lengths[a], lengths[b])
-        shared.append(int(np.logical_and.accumulate(tokens[a, :length] == tokens[b, :length]).sum()))
-    return np.array(order, int), np.array(shared, int)
+__all__ = ["deal", "deal_evenly"]
 
 
 def deal(

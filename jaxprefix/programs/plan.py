@@ -1,15 +1,15 @@
 """Find the prefix tree of a batch and cut it into microbatches, on the host."""
 
 import dataclasses
-import itertools
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxprefix.errors import InputError
 from jaxprefix.programs.blocks import capacity_for
-from jaxprefix.programs.lanes import deal, depth_first
+from jaxprefix.programs.lanes import deal
+from jaxprefix.programs.trie import Trie
 
 __all__ = ["BLOCK", "Microbatch", "Plan", "plan_tree"]
 
@@ -86,7 +86,7 @@ def plan_tree(
         raise InputError(f"token_budget must be at least 1, got {token_budget}.")
     inputs = tokens + (np.asarray(kinds, np.int64) << 32)
     homes = deal(inputs, lengths, np.ones((1, len(tokens)), bool) if allowed is None else allowed, open=scored is None)
-    tries = [_Trie.merge(inputs, lengths * home, scored) for home in homes]
+    tries = [Trie.merge(inputs, lengths * home, scored) for home in homes]
     needed = max(1, *(int(max(trie.runs_before[-1], trie.reads_before[-1])) for trie in tries))
     budget = token_budget or min(capacity_for(needed, _LARGEST_CAPACITY), _LARGEST_CAPACITY)
     capacity = max(capacity_for(min(budget, needed) if snug else budget, BLOCK), _SMALLEST_CAPACITY)
@@ -112,84 +112,10 @@ def plan_tree(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Trie:
-    """The distinct prefixes of some rows, numbered in depth-first order.
-
-    Attributes:
-        paths: The node at each position of each row, which grows along the row; past its end, the number of nodes.
-        rows, depths: For each node, one position at which it occurs.
-        ends: The number at which each node's subtree ends.
-        runs_before, reads_before: For each number, how many of the nodes before it are run, and scored.
-        is_output: Whether the node's final state is read.
-    """
-
-    paths: Int[np.ndarray, "B S"]
-    rows: Int[np.ndarray, " N"]
-    depths: Int[np.ndarray, " N"]
-    ends: Int[np.ndarray, " N"]
-    runs_before: Int[np.ndarray, " N+1"]
-    reads_before: Int[np.ndarray, " N+1"]
-    is_output: Bool[np.ndarray, " N"]
-
-    @classmethod
-    def merge(
-        cls, tokens: Int[np.ndarray, "B S"], lengths: Int[np.ndarray, " B"], scored: Bool[np.ndarray, "B S"] | None
-    ) -> Self:
-        paths = np.full(tokens.shape, -1)
-        rows, depths, ends = np.zeros((3, lengths.sum()), int)
-        size, last = 0, 0
-        for row, shared in zip(*depth_first(tokens, lengths), strict=True):
-            length = lengths[row]
-            new = np.arange(size, size + length - shared)
-            paths[row, :length] = np.concatenate([paths[last, :shared], new])
-            rows[new], depths[new] = row, np.arange(shared, length)
-            size, last = size + len(new), row
-            ends[paths[row, :length]] = size
-        nodes = np.arange(size)
-        if scored is None:
-            is_run, is_read, outputs = nodes >= 0, nodes < 0, paths.max(axis=1, initial=-1)
-        else:
-            is_run, is_read, outputs = (
-                ends[:size] > nodes + 1,
-                np.isin(nodes, paths[scored]),
-                paths[:, :-1][scored[:, 1:]],
-            )
-        runs_before, reads_before = (np.concatenate([[0], np.cumsum(mask)]) for mask in (is_run, is_read))
-        paths = np.where(paths < 0, size, paths)
-        return cls(paths, rows[:size], depths[:size], ends[:size], runs_before, reads_before, np.isin(nodes, outputs))
-
-    def deepest(self, rows: Int[np.ndarray, " n"], depths: Int[np.ndarray, " n"], span: range) -> Int[np.ndarray, " n"]:
-        """Find the deepest node in `span` on each of `rows`, down to `depths`; -1 where there is none."""
-        depths = np.minimum(depths, (self.paths < span.stop).sum(axis=1)[rows] - 1)
-        nodes = self.paths[rows, depths]
-        return np.where((depths >= 0) & (nodes >= span.start), nodes, -1)
-
-    def ancestors(self, node: int) -> Int[np.ndarray, " depth"]:
-        return self.paths[self.rows[node], : self.depths[node]]
-
-    def cut(self, budget: int) -> list[range]:
-        """Cut the nodes into long runs, each with at most `budget` to run and as many to score, that form a tree.
-
-        The last run that holds one of a run's ancestors is its parent. A run that finishes its parent's part of the
-        tree does not go on to leave a subtree unfinished: that would chain the runs, and none could be let go.
-        """
-        cuts = [0]
-        while (start := cuts[-1]) < len(self.ends):
-            totals = self.runs_before, self.reads_before
-            stop = min(int(np.searchsorted(sums, sums[start] + budget, "right")) - 1 for sums in totals)
-            if stop < len(self.ends) and self.depths[start]:
-                parent_start = cuts[np.searchsorted(cuts, self.ancestors(start)[-1], "right") - 1]
-                unfinished = (above := self.ancestors(stop))[above >= parent_start]
-                stop = int(unfinished[0]) if len(unfinished) and unfinished[0] > start else stop
-            cuts.append(stop)
-        return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
-
-
-@dataclasses.dataclass(frozen=True)
 class _Lane:
     """One lane's trie, and the nodes of each of its microbatches."""
 
-    trie: _Trie
+    trie: Trie
     spans: list[range]
     capacity: int
 

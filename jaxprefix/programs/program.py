@@ -17,9 +17,10 @@ from jaxprefix.programs.passes import Method
 from jaxprefix.programs.plan import Plan
 from jaxprefix.programs.readout import Readout
 from jaxprefix.programs.rows import Prompts, as_rows, plan_rows
+from jaxprefix.programs.targets import from_targets, to_targets
 from jaxprefix.programs.tree import Tree
 from jaxprefix.programs.trunk import Trunk
-from jaxprefix.sharding import constrain, lane_count
+from jaxprefix.sharding import lane_count
 
 __all__ = ["Prefill", "Program", "Replay", "prefill_of", "prefix_program", "score"]
 
@@ -72,7 +73,7 @@ class Replay(struct.PyTreeNode):
                 raise InputError(f"A cotangent must have the shape {shape}, got {np.shape(array)}.")
         given = [np.zeros(shape, np.float32) if array is None else jnp.asarray(array) for array in given]
         targets = [node.batch.targets for node in program._tree.nodes[self._first_own :]]
-        grads = program._tree.pull_back(model, _to_targets(Readout(*given), self._results, targets) if targets else [])
+        grads = program._tree.pull_back(model, to_targets(Readout(*given), self._results, targets) if targets else [])
         return Gradients(program._stamp.poison(grads), program._stamp)
 
 
@@ -171,7 +172,7 @@ class Program(struct.PyTreeNode):
         grown, readouts, plan = self._grow(model, tokens, mask, latent, read=True, gaps=gaps)
         depths = self._tree.method.depths
         gated = depths.all_depths and model.module.arch.exit_threshold is not None
-        readout = _from_targets(readouts, plan.results, (depths.depth,) if depths.all_depths else (), gated)
+        readout = from_targets(readouts, plan.results, (depths.depth,) if depths.all_depths else (), gated)
         readout = grown._stamp.poison(readout)
         return Replay(**readout._asdict(), _program=grown, _results=plan.results, _first_own=len(self._tree.nodes))
 
@@ -253,24 +254,3 @@ def _empty_program(
         raise InputError(f"Scoring needs a positive, finite temperature, got {temperature}.")
     method = Method(Depths.choose(model.module.arch, **options), bool(checkpointing), jax.default_backend())
     return Program(Stamp.of(model), Tree(method, jnp.asarray(temperature, jnp.float32)), Trunk.empty(), token_budget)
-
-
-@jax.jit(static_argnums=(2, 3))
-def _from_targets(
-    readouts: list[Readout], results: Int[Array, "B S"], leading: tuple[int, ...], gated: bool
-) -> Readout:
-    """Hand each position its target's readout. The index -1 of an unscored position finds the 0 put last."""
-
-    def gather(*parts: Float[Array, "Z _"]) -> Array:
-        return jnp.concatenate(parts, axis=1)[:, results].reshape(*leading, *results.shape)
-
-    return constrain(jax.tree.map(gather, *readouts, Readout(*jnp.zeros((3 + gated, math.prod(leading), 1)))))
-
-
-@jax.jit
-def _to_targets(cotangent: Readout, results: Int[Array, "B S"], targets: list[Int[Array, " T"]]) -> list[Readout]:
-    """The transpose of `_from_targets`: sum the cotangents of the positions that share a target."""
-    leading, gated = cotangent.logprobs.shape[:-2], cotangent.exit_distribution is not None
-    readouts = [Readout(*jnp.zeros((3 + gated, math.prod(leading), len(part)))) for part in targets]
-    _, pullback = jax.vjp(lambda readouts: _from_targets(readouts, results, leading, gated), readouts)
-    return pullback(jax.tree.map(lambda x: x.astype(jnp.float32), cotangent))[0]

@@ -14,7 +14,7 @@ from jaxprefix.binding import Gradients, Model
 from jaxprefix.models import Latent, latent_at
 from jaxprefix.objectives import constrained_logprobs
 from jaxprefix.programs import Program, pad_rows
-from jaxprefix.programs.lanes import depth_first
+from jaxprefix.programs.trie import depth_first
 from jaxprefix.sampling import sample
 from jaxprefix.tasks.candidates import Question, ScoredCandidates
 from jaxprefix.tasks.completer import Completer, Completion

@@ -78,34 +78,15 @@ class RolloutTask(LanguageTask):
         self._schedule(prompts[: len(train)], prompts, config.rows_per_step // config.num_generations, iterations)
 
     def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
-        config, rollout = self._config, self._rollout if step % self._iterations else None
-        chosen = rollout.examples if rollout else self._batch(step // self._iterations)
-        scorer = self._scorer(model, temperature=config.temperature, all_depths=self._all_depths)
-        policy, scores, report = self._policy(scorer, chosen, step), None, Report({}, [])
-        if rollout is None:
-            completions = policy.sample(jax.random.fold_in(jax.random.key(config.seed), step), **config.filters)
-            kept = [[] if c.truncated and config.mask_truncated_completions else c.ids for c in completions]
-            # Where the rewards cannot spare it any work, the device scores while the host calls them.
-            scores = policy.score(kept) if self._regularized else None
-            advantages, report = self._judge(chosen, completions, step)
-            self._rollout = rollout = Rollout(chosen, kept, advantages)
-        # A completion that has no gradient counts in the averages, but is not run.
-        pairs = zip(rollout.completions, rollout.advantages, strict=True)
-        scores = scores or policy.score([ids if advantage or self._regularized else [] for ids, advantage in pairs])
-        if config.beta and rollout.reference_logprobs is None:
-            reference = self._policy(self._frozen_scorer(model, temperature=config.temperature), chosen, step)
-            rollout.reference_logprobs = reference.score(rollout.completions).read("logprobs").tolist()
-        metrics, cotangents = self._objective(
-            scores,
-            rollout,
-            reference_logprobs=np.array(rollout.reference_logprobs, np.float32) if config.beta else None,
-            advantages=np.array(rollout.advantages, np.float32),
-            mask=pad_rows(rollout.completions, self._length)[1],
-        )
-        metrics |= {"tokens_saved": scores.tokens_saved, **self._totals(step)}
-        return scores.backward(model, cotangents.pop("logprobs"), **cotangents), report._replace(
-            metrics=report.metrics | metrics
-        )
+        scorer = self._scorer(model, temperature=self._config.temperature, all_depths=self._all_depths)
+        if self._rollout and step % self._iterations:
+            rollout, report = self._rollout, Report({}, [])
+            scores = self._policy(scorer, rollout.examples, step).score(self._with_gradient(rollout))
+        else:
+            rollout, scores, report = self._roll_out(scorer, step)
+        self._rollout = rollout
+        grads, metrics = self._learn(model, rollout, scores, step)
+        return grads, report._replace(metrics=report.metrics | metrics | self._totals(step))
 
     def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
         if not self._eval:
@@ -158,6 +139,38 @@ class RolloutTask(LanguageTask):
             chosen, group = [index for index in chosen for _ in range(group)], 1
         latent = key if key is None or config.share_latent == "batch" else jax.random.split(key, len(chosen))
         return self._policy_for(scorer, [self._questions[index] for index in chosen], group, latent)
+
+    def _roll_out(self, scorer: Scorer, step: int) -> tuple[Rollout, Scores, Report]:
+        """Sample, reward and score a batch, from one run of its prompts."""
+        config, chosen = self._config, self._batch(step // self._iterations)
+        policy = self._policy(scorer, chosen, step)
+        completions = policy.sample(jax.random.fold_in(jax.random.key(config.seed), step), **config.filters)
+        kept = [[] if c.truncated and config.mask_truncated_completions else c.ids for c in completions]
+        # Where the rewards cannot spare it any work, the device scores while the host calls them.
+        scores = policy.score(kept) if self._regularized else None
+        advantages, report = self._judge(chosen, completions, step)
+        rollout = Rollout(chosen, kept, advantages)
+        return rollout, scores or policy.score(self._with_gradient(rollout)), report
+
+    def _with_gradient(self, rollout: Rollout) -> list[list[int]]:
+        """A completion that has no gradient counts in the averages, but is not run."""
+        pairs = zip(rollout.completions, rollout.advantages, strict=True)
+        return [ids if advantage or self._regularized else [] for ids, advantage in pairs]
+
+    def _learn(self, model: Model, rollout: Rollout, scores: Scores, step: int) -> tuple[Gradients, dict[str, float]]:
+        config = self._config
+        if config.beta and rollout.reference_logprobs is None:
+            reference = self._policy(self._frozen_scorer(model, temperature=config.temperature), rollout.examples, step)
+            rollout.reference_logprobs = reference.score(rollout.completions).read("logprobs").tolist()
+        metrics, cotangents = self._objective(
+            scores,
+            rollout,
+            reference_logprobs=np.array(rollout.reference_logprobs, np.float32) if config.beta else None,
+            advantages=np.array(rollout.advantages, np.float32),
+            mask=pad_rows(rollout.completions, self._length)[1],
+        )
+        grads = scores.backward(model, cotangents.pop("logprobs"), **cotangents)
+        return grads, metrics | {"tokens_saved": scores.tokens_saved}
 
     def _judge(self, chosen: list[int], completions: list[Completion], step: int) -> tuple[list[float], Report]:
         """Each completion's advantage, and the rollout's metrics with its first group."""

@@ -12,16 +12,16 @@ from shapes import SMOLLM2_135M, random_model
 from timing import RACE, print_table, race, rounds
 
 ROWS, LENGTH, SCORED = 8, 256, 8
-LAYERS = 6  # Every layer costs the same, so fewer give the same ratio sooner.
+FIFTH = SMOLLM2_135M | {"num_hidden_layers": 6, "vocab_size": 9830}  # The same proportions, sooner.
 
 
 def measure(points: list[tuple[float, float]]) -> Iterator[list[str]]:
-    model, results = random_model(SMOLLM2_135M | {"num_hidden_layers": LAYERS}), {}
+    model, results = random_model(FIFTH), {}
     for prompt in (0, 74, 147, 184, 220, 248):
         tokens, cotangent = group(model.module.arch.vocab_size, prompt, ROWS, LENGTH - prompt)
         cotangent[:, :-SCORED] = 0
         saved = (ROWS - 1) * prompt / (ROWS * (LENGTH - 1))
-        ours = functools.partial(shared, model, tokens, cotangent, token_budget=2048)
+        ours = functools.partial(shared, model, tokens, cotangent)
         seconds = rounds({"ours": ours, "dense": dense(model, tokens, cotangent)}, 3, results)
         assert_close(results["ours"], results["dense"], 2e-5)
         points.append((saved, np.median(seconds["dense"]) / np.median(seconds["ours"])))

@@ -5,8 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from jaxprefix.programs.lanes import deal, depth_first
+from jaxprefix.programs.lanes import deal
 from jaxprefix.programs.plan import plan_tree
+from jaxprefix.programs.trie import depth_first
 from tests.tiny import random_tree
 
 

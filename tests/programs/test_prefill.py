@@ -139,3 +139,14 @@ def test_a_step_of_many_prompts_is_walked_as_one_tree_to_the_same_gradient(tmp_p
     monkeypatch.setattr(passes, "backward", lambda *args: sources.append(len(args[1][2])) or backward(*args))
     assert relative_error(gradient(64), whole) < 2e-5
     assert max(sources) == 1 < len(sources)
+
+
+@pytest.mark.parametrize("choices", [{}, {"choices": ["1", "12", "21"]}], ids=["free", "within choices"])
+def test_rollouts_below_a_kept_opening_are_those_of_whole_prompts(choices, tmp_path):
+    rows = [{"prompt": "1 2 " * 10 + ending} for ending in ("", "1", "21", "222")]
+    config = grpo_config(tmp_path, data={"train": rows, "eval": rows}, beta=0.1, temperature=0.7, **choices)
+    apart, together = (task_of(config | {"per_device_eval_batch_size": size}) for size in (2, 4))
+    model = apart.initial_model()
+    assert len(apart._opening) == 40
+    assert apart.gradients(model, 0)[1].metrics["kl"] == pytest.approx(0, abs=1e-9)
+    assert apart.evaluate(model, 0, lambda *_: None).rows == together.evaluate(model, 0, lambda *_: None).rows

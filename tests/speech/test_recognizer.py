@@ -118,3 +118,9 @@ def test_neither_padding_nor_windows_change_the_encoders_scores(length):
     inputs = np.random.default_rng(0).normal(size=(length, 4)).astype(np.float32)
     whole = jax.nn.log_softmax(jax.jit(MODULE.logits)(model.params, inputs[None])[0])
     np.testing.assert_allclose(RECOGNIZER.scores(model, inputs), whole, atol=1e-4)
+
+
+def test_a_listed_word_that_cannot_be_said_is_named_with_its_line(tmp_path):
+    (tmp_path / "words.txt").write_text("a\n\na9\n")
+    with pytest.raises(jp.InputError, match=r"words.txt:3: .*9"):
+        RECOGNIZER.decoding(Decoding(words=str(tmp_path / "words.txt")))

@@ -13,6 +13,8 @@ import numpy as np
 from jaxprefix import automata
 from jaxprefix.automata import Automaton
 from jaxprefix.automata.arpa import BackoffModel
+from jaxprefix.automata.lines import read_lines
+from jaxprefix.data.files import read_choices
 from jaxprefix.data.speech.units import Units
 from jaxprefix.errors import InputError
 
@@ -35,6 +37,15 @@ class Grammar(NamedTuple):
         words = list(dict.fromkeys(words))
         loop = Automaton.from_arcs([(0, 0, n, -math.log(len(words))) for n in range(len(words))], {0: 0.0}, {0: 0.0})
         return cls._spell(units, loop, words, place, lm_weight)
+
+    @classmethod
+    def of_word_list(cls, units: Units, path: str, lm_weight: float) -> Self:
+        """Any sequence of the words in a file. One that cannot be said is named with its line."""
+        words = [word for item in read_choices(path) for word in str(item).split()]
+        lines = {word: line.number for line in reversed(read_lines(path)) for word in line.text.split()}
+        for word in words:
+            _parts(units, word, f"{path}:{lines[word]}" if word in lines else path)
+        return cls.of_words(units, words, path, lm_weight)
 
     @classmethod
     def of_transcripts(cls, units: Units, transcripts: Sequence[Sequence[str]], order: int, lm_weight: float) -> Self:

@@ -13,7 +13,6 @@ from jaxprefix import automata
 from jaxprefix.automata.buckets import bucket
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import read_json, read_module, write_json
-from jaxprefix.data import read_choices
 from jaxprefix.data.speech.audio import Recording, model_inputs
 from jaxprefix.data.speech.batches import padded
 from jaxprefix.data.speech.grammars import Grammar
@@ -78,8 +77,7 @@ class Recognizer:
         if decode.graph and decode.words:
             grammar = Grammar.read(self.units, decode.graph, decode.words)
         elif decode.words:
-            words = [word for line in read_choices(decode.words) for word in str(line).split()]
-            grammar = Grammar.of_words(self.units, words, decode.words, decode.lm_weight)
+            grammar = Grammar.of_word_list(self.units, decode.words, decode.lm_weight)
         elif decode.arpa:
             grammar = Grammar.of_arpa(self.units, decode.arpa, decode.lm_weight)
         return dataclasses.replace(self, grammar=grammar)

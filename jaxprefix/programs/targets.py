@@ -1,0 +1,31 @@
+"""Between the rows' positions and the targets of a plan's microbatches, each of which may serve many positions."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxprefix.programs.readout import Readout
+from jaxprefix.sharding import constrain
+
+__all__ = ["from_targets", "to_targets"]
+
+
+@jax.jit(static_argnums=(2, 3))
+def from_targets(readouts: list[Readout], results: Int[Array, "B S"], leading: tuple[int, ...], gated: bool) -> Readout:
+    """Hand each position its target's readout. The index -1 of an unscored position finds the 0 put last."""
+
+    def gather(*parts: Float[Array, "Z _"]) -> Array:
+        return jnp.concatenate(parts, axis=1)[:, results].reshape(*leading, *results.shape)
+
+    return constrain(jax.tree.map(gather, *readouts, Readout(*jnp.zeros((3 + gated, math.prod(leading), 1)))))
+
+
+@jax.jit
+def to_targets(cotangent: Readout, results: Int[Array, "B S"], targets: list[Int[Array, " T"]]) -> list[Readout]:
+    """The transpose of `from_targets`: sum the cotangents of the positions that share a target."""
+    leading, gated = cotangent.logprobs.shape[:-2], cotangent.exit_distribution is not None
+    readouts = [Readout(*jnp.zeros((3 + gated, math.prod(leading), len(part)))) for part in targets]
+    _, pullback = jax.vjp(lambda readouts: from_targets(readouts, results, leading, gated), readouts)
+    return pullback(jax.tree.map(lambda x: x.astype(jnp.float32), cotangent))[0]
