@@ -42,7 +42,7 @@ class Grammar(NamedTuple):
     def of_word_list(cls, units: Units, path: str, lm_weight: float) -> Self:
         """Any sequence of the words in a file. One that cannot be said is named with its line."""
         words = [word for item in read_choices(path) for word in str(item).split()]
-        lines = {word: line.number for line in reversed(read_lines(path)) for word in line.text.split()}
+        lines = {word: line.number for line in reversed([*read_lines(path)]) for word in line.text.split()}
         for word in words:
             _parts(units, word, f"{path}:{lines[word]}" if word in lines else path)
         return cls.of_words(units, words, path, lm_weight)
