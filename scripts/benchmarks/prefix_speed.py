@@ -3,7 +3,7 @@
 import argparse
 import functools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -40,10 +40,11 @@ def necessary_flops(arch: Architecture) -> float:
     return 6.0 * (layers + (1 + ROWS * (LENGTH - 1)) * width * arch.vocab_size)
 
 
-def products() -> dict[int, Callable[[], object]]:
-    """Single float32 products, by their FLOPs."""
-    matmul, shapes = jax.jit(jnp.matmul), [(768, 576, 1536), (1536, 1536, 1536), (2048, 2048, 2048)]
-    return {2 * m * k * n: functools.partial(matmul, jnp.ones((m, k)), jnp.ones((k, n))) for m, k, n in shapes}
+def best_rate() -> float:
+    """The FLOP/s of the fastest of some single float32 products."""
+    shapes = (768, 576, 1536), (1536, 1536, 1536), (2048, 2048, 2048)
+    products = {2 * m * k * n: functools.partial(jnp.matmul, jnp.ones((m, k)), jnp.ones((k, n))) for m, k, n in shapes}
+    return max(flops / min(runs) for flops, runs in rounds(products).items())
 
 
 def fastest(seconds: dict[str, list[float]], names: list[str]) -> str:
@@ -61,7 +62,8 @@ def gradient(source: str, repeats: int) -> Rows:
             "kept": functools.partial(shared, model, *batch, activation_checkpointing=False),
             **{name: functools.partial(way, *batch, PROMPT, bf16) for name, way in ways.items()},
         }
-        rate = max(flops / min(runs) for flops, runs in rounds(products(), 20).items())
+        rates = list[float]()
+        contenders["products"] = lambda rates=rates: rates.append(best_rate())
         seconds, work = rounds(contenders, repeats, results), f"Gradient in {precision}"
         seconds |= rounds({"dense": dense(model, *batch)}, 1, results)
         if not bf16:
@@ -71,6 +73,7 @@ def gradient(source: str, repeats: int) -> Rows:
             for way in ways.values():
                 way(*batch, PROMPT, bf16)
                 assert_close(jp.to_hf_tensors(model, exact), peer.gradient(), 2e-4)
+            rate = max(rates)
             limit = [necessary_flops(model.module.arch) / rate] * repeats
             yield race(f"{work}, activations kept", f"The limit, at {rate / 1e9:.0f} GFLOP/s", seconds["kept"], limit)
         for name in ("kept", "recomputed") if ways else ():
