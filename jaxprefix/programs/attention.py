@@ -132,14 +132,16 @@ def _attend_backward(bf16: bool, saved: tuple, d_output: Float[Array, "T H d"]) 
             _by_group(x, groups) for x in get_block((q, output, d_output, normaliser), block, size)
         )
         queries, baseline = queries * scale, (out * d_out).sum(axis=-1, keepdims=True)
+        # The sources' gradients are summed transposed, so that these two are turned once, and not each tile's scores.
+        queries_t, d_out_t = transposed(queries, bf16), transposed(d_out, bf16)
 
         def pull_tile(source: KeysValues, reach: Reach, visit: Array, state: tuple) -> tuple:
             d_queries, d_source = state
             tile, k, v, scores = _tile(queries, source, reach, block, visit, bf16)
             weights = jnp.exp(scores - log_total)
             d_scores = weights * (product(d_out, v, bf16, transpose_b=True) - baseline)
-            d_tile = product(transposed(d_scores, bf16), queries, bf16), product(transposed(weights, bf16), d_out, bf16)
-            return d_queries + product(d_scores, k, bf16), add_block(d_source, tile, d_tile, axis=1)
+            d_tile = product(queries_t, d_scores, bf16), product(d_out_t, weights, bf16)
+            return d_queries + product(d_scores, k, bf16), add_block(d_source, tile, d_tile, axis=2)
 
         d_queries, d_sources = jnp.zeros_like(queries), []
         for source, reach, d_source in zip(sources, reaches, sums[1], strict=True):
@@ -148,7 +150,9 @@ def _attend_backward(bf16: bool, saved: tuple, d_output: Float[Array, "T H d"]) 
             d_sources.append(d_source)
         return set_block(sums[0], block, _by_token(d_queries * scale, size)), d_sources
 
-    return *for_blocks(span, size, pull_block, jax.tree.map(jnp.zeros_like, (q, sources))), None, None
+    zeros = jnp.zeros_like(q), jax.tree.map(lambda x: jnp.zeros_like(x.mT), sources)
+    d_q, d_sources = for_blocks(span, size, pull_block, zeros)
+    return d_q, jax.tree.map(jnp.matrix_transpose, d_sources), None, None
 
 
 attend.defvjp(_attend_forward, _attend_backward)
