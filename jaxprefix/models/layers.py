@@ -3,20 +3,30 @@
 from collections.abc import Callable
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.layout import PROJECTED
-from jaxprefix.models.products import product
+from jaxprefix.models.products import product, rounded
 
-__all__ = ["AfterAttention", "BeforeAttention", "Linear", "rms_norm"]
+__all__ = ["AfterAttention", "BeforeAttention", "Linear", "rms_norm", "with_rounded_kernels"]
 
 
 def rms_norm(arch: Architecture, name: str | None) -> nn.RMSNorm:
     """A norm of the module being run or, with no `name`, one that stands alone."""
     return nn.RMSNorm(epsilon=arch.rms_norm_eps, name=name) if name else nn.RMSNorm(arch.rms_norm_eps, parent=None)
+
+
+def with_rounded_kernels(params: PyTree) -> PyTree:
+    """Round the layers' matrices once, for a loop that would otherwise read them in float32 at every step."""
+
+    def is_kernel(path: jax.tree_util.KeyPath) -> bool:
+        return len(path) > 2 and path[-3].key in ("before", "after") and path[-1].key == "kernel"
+
+    return jax.tree.map_with_path(lambda path, x: rounded(x) if is_kernel(path) else x, params)
 
 
 class Linear(nn.Module):

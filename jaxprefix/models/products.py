@@ -5,14 +5,14 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt16
 
-__all__ = ["product", "transposed"]
+__all__ = ["product", "rounded", "transposed"]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _rounded_product(a: Array, b: Array, transpose_b: bool) -> Array:
-    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    a, b = a.astype(jnp.bfloat16), b.view(jnp.bfloat16) if b.dtype == jnp.uint16 else b.astype(jnp.bfloat16)
     # On a CPU, XLA would multiply by an explicit `b.mT` in float32.
     batch = tuple(range(a.ndim - 2))
     axes = ((a.ndim - 1,), (b.ndim - (1 if transpose_b else 2),)), (batch, batch)
@@ -42,6 +42,14 @@ def product(
     return _rounded_product(rows, b, transpose_b).reshape(*a.shape[:-1], b.shape[-2 if transpose_b else -1])
 
 
+def rounded(b: Float[Array, "..."]) -> UInt16[Array, "..."]:
+    """`b` at half its size, as the right operand of many a `product` in bfloat16 that is not differentiated.
+
+    It is held as bits: on a CPU, XLA widens a whole array of bfloat16 to take one slice of it.
+    """
+    return b.astype(jnp.bfloat16).view(jnp.uint16)
+
+
 def transposed(a: Float[Array, "*batch K M"], bf16: bool) -> Float[Array, "*batch M K"]:
     """`a.mT`, as the left operand of a `product` that is not differentiated.
 
@@ -51,6 +59,6 @@ def transposed(a: Float[Array, "*batch K M"], bf16: bool) -> Float[Array, "*batc
     if not bf16 or jax.default_backend() != "cpu":
         return a.mT
     # The barrier keeps whatever computes `a` from running in the transposed order.
-    bits = lax.optimization_barrier(a.astype(jnp.bfloat16).view(jnp.uint16))
+    bits = lax.optimization_barrier(rounded(a))
     strips = jnp.array_split(bits, min(max(a.shape[-2] // 64, 2), 16), axis=-2)
     return jnp.concatenate([strip.mT for strip in strips], axis=-1).view(jnp.bfloat16)

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxprefix.models import Decoder, Depths, Latent, latent_at
+from jaxprefix.models.layers import with_rounded_kernels
 from jaxprefix.models.products import product
-from jaxprefix.numerics import reduce_log_sum_exp
 from jaxprefix.programs.attention import Reach
 from jaxprefix.programs.blocks import capacity_for
 from jaxprefix.programs.passes import Boundary
@@ -79,14 +79,13 @@ def decode(
 ) -> Completions:
     """Continue the rows from the last depth, until every one has drawn one of `stops` or `max_new_tokens`."""
     arch, count, head = module.arch, len(starts.lengths), module.head(params)
+    params = with_rounded_kernels(params) if arch.bf16 else params
     prompts = [module.of_last_depth(boundary.keys_values, depths) for boundary in boundaries]
     slots, last_depth = cache_slots(prompts[0]), dataclasses.replace(depths, all_depths=False)
 
     def pick(head: Array, states: Array, uniform: Array) -> tuple[Array, Array]:
         logits = product(states, head, arch.bf16, transpose_b=True)
-        scaled = logits / (sampler.temperature or 1)
-        log_p = scaled - reduce_log_sum_exp(scaled, axes=-1, keepdims=True)
-        return sampler.draw(logits, uniform), -(jnp.exp(log_p) * log_p).sum(axis=-1)
+        return sampler.draw(logits, uniform), sampler.entropy(logits)
 
     def draw(step: Array, rows: _Rows, states: Float[Array, "R D"], places: Int[Array, " R"]) -> _Rows:
         """Give each live row a token, from the state at its one of `places`."""

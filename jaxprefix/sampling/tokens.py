@@ -13,6 +13,8 @@ from jaxprefix.errors import InputError
 
 __all__ = ["Sampler", "sample"]
 
+_RUN = 256  # Words.
+
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
@@ -43,15 +45,26 @@ class Sampler:
         """Invert the cumulative distribution at `uniform`, which may be anything from 0 to 1 inclusive."""
         if self.temperature == 0:
             return logits.argmax(axis=-1)
+        # Finding a run of words, and then one of them, spares a prefix sum over the whole vocabulary.
         weights = self._weights(logits)
-        # A parallel prefix sum rounds unevenly, and can step up at a token of weight 0, so those are ruled out.
-        cumulative = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), -1)
-        return (cumulative >= uniform[..., None] * cumulative.max(axis=-1, keepdims=True)).argmax(axis=-1)
+        padded = jnp.pad(weights, [(0, 0)] * uniform.ndim + [(0, -weights.shape[-1] % _RUN)])
+        runs = padded.reshape(*uniform.shape, padded.shape[-1] // _RUN, _RUN)
+        run, within = _invert(runs.sum(axis=-1), uniform)
+        return run * _RUN + _invert(jnp.take_along_axis(runs, run[..., None, None], axis=-2)[..., 0, :], within)[0]
+
+    def entropy(self, logits: Float[Array, "... V"]) -> Float[Array, "..."]:
+        """In nats, before any filter. Greedy decoding reports it at the temperature 1."""
+        weights = jnp.exp(scaled := self._scaled(logits))
+        total = weights.sum(axis=-1)
+        return jnp.log(total) - (weights * scaled).sum(axis=-1) / total
+
+    def _scaled(self, logits: Float[Array, "... V"]) -> Float[Array, "... V"]:
+        return (logits - logits.max(axis=-1, keepdims=True)) / (self.temperature or 1)
 
     def _weights(self, logits: Float[Array, "... V"]) -> Float[Array, "... V"]:
         """Unnormalised probabilities: 1 for the likeliest token, and 0 for those that are filtered out."""
         logits = logits.astype(jnp.float32)
-        weights = jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / self.temperature)
+        weights = jnp.exp(self._scaled(logits))
         if 0 < self.top_k < logits.shape[-1]:
             weights = jnp.where(logits >= lax.top_k(logits, self.top_k)[0][..., -1:], weights, 0)
         if self.top_p < 1:
@@ -77,6 +90,16 @@ def sample(
     """
     logits = jnp.asarray(logits)
     return Sampler.of(temperature, top_k, top_p, min_p).draw(logits, jax.random.uniform(key, logits.shape[:-1]))
+
+
+def _invert(weights: Float[Array, "... n"], share: Float[Array, "..."]) -> tuple[Int[Array, "..."], Array]:
+    """The entry that lies at `share` of the total weight, and at which share of its own weight that point is."""
+    # A parallel prefix sum rounds unevenly, and can step up at an entry of weight 0, so those are ruled out.
+    cumulative = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), -1)
+    point = share * cumulative.max(axis=-1)
+    index = (cumulative >= point[..., None]).argmax(axis=-1)
+    end, weight = (jnp.take_along_axis(x, index[..., None], axis=-1)[..., 0] for x in (cumulative, weights))
+    return index, jnp.clip(1 - (end - point) / weight, 0, 1)
 
 
 def _nucleus_floor(weights: Float[Array, "... V"], share: float) -> Float[Array, "... 1"]:

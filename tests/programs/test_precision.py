@@ -28,6 +28,15 @@ def test_shared_gradients_are_as_close_to_float32_as_dense_ones(model):
     assert 1e-3 < shared <= 1.2 * dense < 0.1
 
 
+@pytest.mark.parametrize("model", [tiny_model(), tiny_looped("ouro", depth=2)], ids=["llama", "ouro"])
+def test_decoding_from_weights_rounded_once_follows_the_dense_pass(model):
+    rounded, prompt = in_bf16(model), [3, 1, 4, 1, 5]
+    drawn = jp.generate(jax.random.key(0), rounded, [prompt], max_new_tokens=6, num_generations=4)
+    rows = np.concatenate([np.tile(prompt, (4, 1)), drawn.tokens[:, :-1]], axis=1)
+    log_p = jax.nn.log_softmax(rounded.module.logits(rounded.params, rows)[:, len(prompt) - 1 :])
+    np.testing.assert_allclose(drawn.entropy, -(np.exp(log_p) * log_p).sum(axis=-1), rtol=1e-2)
+
+
 def test_every_product_takes_bfloat16_and_gives_float32_in_both_directions():
     model, tokens = in_bf16(tiny_model()), np.arange(8).reshape(2, 4)
     step = jax.jit(lambda model: jp.score(model, tokens, tokens % 4 > 0).backward(model, np.ones(tokens.shape)).params)

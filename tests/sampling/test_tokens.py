@@ -37,6 +37,16 @@ def test_draws_follow_the_filtered_distribution(options):
     assert chi_square < 27.9  # Exceeded once in 10,000 times at six degrees of freedom.
 
 
+@pytest.mark.parametrize("words", [255, 256, 257, 3000])
+def test_a_draw_from_a_large_vocabulary_inverts_its_cumulative_distribution(monkeypatch, words):
+    logits = np.random.default_rng(words).normal(size=words)
+    logits[words // 4 : words // 2] = -np.inf
+    p = filtered_by_sorting(logits)
+    middles = (np.cumsum(p) - p / 2)[p > 0]
+    monkeypatch.setattr(jax.random, "uniform", lambda key, shape: jnp.asarray(middles, jnp.float32))
+    np.testing.assert_array_equal(jp.sample(KEY, np.tile(logits, (len(middles), 1))), np.flatnonzero(p))
+
+
 @pytest.mark.parametrize("draw", [0.0, 1e-38, 1 - 2**-24, 1.0])
 @pytest.mark.parametrize("options", FILTERS)
 def test_no_extreme_draw_picks_a_token_of_probability_zero(monkeypatch, draw, options):
