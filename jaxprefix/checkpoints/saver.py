@@ -52,8 +52,13 @@ class Saver:
         sealing = ocp.AsyncOptions(
             post_finalization_callback=lambda: write_checksums(*run.checkpoints.glob(f"{self._pending}.*-tmp*"))
         )
+        # Compressing float32 weights would save 8%, at several times the processor time.
+        arrays = {item: ocp.PyTreeCheckpointHandler(use_compression=False) for item in ("params", "optimizer")}
+        handlers = ocp.handlers.create_default_handler_registry(record=ocp.JsonCheckpointHandler(), **arrays)
         self._manager = ocp.CheckpointManager(
-            run.checkpoints.resolve(), options=ocp.CheckpointManagerOptions(async_options=sealing)
+            run.checkpoints.resolve(),
+            options=ocp.CheckpointManagerOptions(async_options=sealing),
+            handler_registry=handlers,
         )
 
     def save(self, step: int, model: Model, opt_state: optax.OptState, **trainer: Any) -> None:
@@ -67,7 +72,7 @@ class Saver:
             "files": self._files,
             "trainer": trainer,
         }
-        items = {item: ocp.args.StandardSave(by_name(tree)) for item, tree in arrays.items()}
+        items = {item: ocp.args.PyTreeSave(by_name(tree)) for item, tree in arrays.items()}
         whole = ocp.args.Composite(record=ocp.args.JsonSave(record | {"checksum": checksum(record)}), **items)
         self._pending = step
         with self._reporting():
