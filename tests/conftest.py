@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -16,6 +17,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
+gc.set_threshold(20_000, 10, 100)  # Tracing makes so many objects that full collections would take a tenth of the time.
 
 
 def pytest_configure(config):
