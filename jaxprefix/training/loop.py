@@ -14,7 +14,6 @@ import jax
 from jaxprefix.binding import Model, apply_gradients
 from jaxprefix.checkpoints import RunFolder, Saver
 from jaxprefix.errors import InputError
-from jaxprefix.sharding import anywhere
 from jaxprefix.tasks import TASKS, Report, RunConfig, Task
 from jaxprefix.text import user_path
 from jaxprefix.training import recovery
@@ -115,7 +114,7 @@ def _run(
             is_last = step == task.max_steps
             evaluates = not step or is_last or (config.eval_steps and step % config.eval_steps == 0)
             reporter.finish(step, task.evaluate(model, step, reporter.evaluating) if evaluates else Report({}, []))
-            if (stopping := anywhere(interrupted())) or is_last or (step and step % config.save_steps == 0):
+            if (stopping := interrupted()) or is_last or (step and step % config.save_steps == 0):
                 resumable = {
                     "config": config.model_dump(mode="json"),
                     "data": task.data_checksum,

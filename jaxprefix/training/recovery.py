@@ -15,6 +15,7 @@ import yaml
 
 from jaxprefix.checkpoints import DamageError, RunFolder, unused_folder
 from jaxprefix.errors import InputError
+from jaxprefix.sharding import anywhere
 from jaxprefix.training.logs import Logs
 
 __all__ = ["deferring_signals", "latest_whole_step", "locked", "restore", "set_aside", "write_config"]
@@ -41,7 +42,10 @@ def locked(run: RunFolder) -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferring_signals() -> Iterator[Callable[[], bool]]:
-    """Hold back a first SIGINT or SIGTERM until the block ends, and yield a function that says whether one came."""
+    """Hold back a first SIGINT or SIGTERM until the block ends.
+
+    Yields a function, for all the run's processes to call together, that says whether one came to any of them.
+    """
     caught: list[int] = []
     deferred = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
 
@@ -54,9 +58,14 @@ def deferring_signals() -> Iterator[Callable[[], bool]]:
         reinstate()
         logger.warning("Stopping once this step is saved. Interrupt again to stop at once.")
 
+    def interrupted() -> bool:
+        if (stopping := anywhere(bool(caught))) and not caught:
+            caught.append(signal.SIGTERM)  # Or this process would carry on as if training had finished.
+        return stopping
+
     handlers = {number: signal.signal(number, defer) for number in deferred}
     try:
-        yield lambda: bool(caught)
+        yield interrupted
     finally:
         reinstate()
     for number in caught:

@@ -1,6 +1,7 @@
 """Several devices and several processes, each case in processes of its own."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -44,7 +45,7 @@ def start_pair(tmp_path):
             "text": True,
         }
         processes.extend(subprocess.Popen([*command, f"mesh.process_id={n}"], **options) for n in range(2))
-        return processes
+        return processes[-2:]
 
     yield start
     for process in processes:
@@ -52,14 +53,26 @@ def start_pair(tmp_path):
         process.communicate()
 
 
-def test_two_processes_train_as_one_device_does_and_one_stops_when_the_other_dies(start_pair, tmp_path):
+def test_two_processes_train_as_one_device_does_and_stop_together(start_pair, tmp_path):
     keys = {"reward_funcs": f"{ROOT}/tests/runs.py:count_ones", "adam_epsilon": 1e-4, "save_steps": 2, "beta": 0.1}
     config = grpo_config(tmp_path, **keys, max_steps=100_000, save_total_limit=None)
     first, second = start_pair(config)
     alone, run = jp.train(config, output_dir=tmp_path / "alone", max_steps=2), RunFolder(tmp_path / "run")
-    while not run.steps():
-        assert first.poll() is second.poll() is None, first.communicate()[1]
-        time.sleep(0.1)
+
+    def wait_for_a_save(after):
+        while max(run.steps(), default=0) <= after:
+            assert first.poll() is second.poll() is None, first.communicate()[1]
+            time.sleep(0.1)
+
+    wait_for_a_save(after=0)
+    second.terminate()
+    message = first.communicate(timeout=120)[1]
+    stopped = read_lines(run.path / "metrics.jsonl")[-1]["step"]
+    assert f"Saved step {stopped} " in message, message
+    assert second.wait(timeout=120) == first.returncode == -signal.SIGTERM
+
+    first, second = start_pair(config)
+    wait_for_a_save(after=stopped)
     second.kill()
     message = first.communicate(timeout=120)[1]
     assert first.returncode != 0
