@@ -19,7 +19,7 @@ from jaxprefix.models.depths import DepthOptions, Depths, Loop
 from jaxprefix.models.latent import Latent, as_latent
 from jaxprefix.models.layers import AfterAttention, BeforeAttention, rms_norm
 from jaxprefix.models.layout import ATTENDED, PROJECTED, DenseLayout, Layout
-from jaxprefix.models.products import product
+from jaxprefix.models.products import project
 
 __all__ = ["Decoder", "as_tokens"]
 
@@ -175,7 +175,7 @@ class Decoder(nn.Module):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _dense_logits(decoder: Decoder, depths: Depths, params: PyTree, tokens: Int[Array, "B S"], latent: Latent) -> Array:
     states, _ = decoder.states(params, tokens, DenseLayout(tokens.shape), depths, latent)
-    return product(
+    return project(
         states if depths.all_depths else states[0], decoder.head(params), decoder.arch.bf16, transpose_b=True
     )
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.layout import PROJECTED
-from jaxprefix.models.products import product, rounded
+from jaxprefix.models.products import dithered, project, rounded
 
 __all__ = ["AfterAttention", "BeforeAttention", "Linear", "rms_norm", "with_rounded_kernels"]
 
@@ -26,7 +26,7 @@ def with_rounded_kernels(params: PyTree) -> PyTree:
     def is_kernel(path: jax.tree_util.KeyPath) -> bool:
         return len(path) > 2 and path[-3].key in ("before", "after") and path[-1].key == "kernel"
 
-    return jax.tree.map_with_path(lambda path, x: rounded(x) if is_kernel(path) else x, params)
+    return jax.tree.map_with_path(lambda path, x: rounded(dithered(x)) if is_kernel(path) else x, params)
 
 
 class Linear(nn.Module):
@@ -40,12 +40,12 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens features"]:
         arch = self.arch
         kernel = self.param("kernel", nn.initializers.normal(arch.initializer_range), (x.shape[-1], self.features))
-        y = product(x, kernel, arch.bf16)
+        y = project(x, kernel, arch.bf16)
         if self.bias:
             y += jnp.broadcast_to(self.param("bias", nn.initializers.zeros, (self.features,)), y.shape)
         if arch.lora and self.has_variable("params", "lora_A"):
             adapter = self.variables["params"]
-            y += product(product(x, adapter["lora_A"], arch.bf16) * arch.lora.scale, adapter["lora_B"], arch.bf16)
+            y += project(project(x, adapter["lora_A"], arch.bf16) * arch.lora.scale, adapter["lora_B"], arch.bf16)
         return checkpoint_name(y, PROJECTED)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, UInt16
 
-__all__ = ["product", "rounded", "transposed"]
+__all__ = ["dithered", "product", "project", "rounded", "transposed"]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -40,6 +40,30 @@ def product(
         return a @ (b.mT if transpose_b else b)
     rows = a.reshape(-1, a.shape[-1]) if b.ndim == 2 else a
     return _rounded_product(rows, b, transpose_b).reshape(*a.shape[:-1], b.shape[-2 if transpose_b else -1])
+
+
+def project(
+    x: Float[Array, "*tokens K"], weights: Float[Array, "K N"], bf16: bool, *, transpose_b: bool = False
+) -> Float[Array, "*tokens N"]:
+    """`product` with a matrix of parameters, which may have been `rounded` already."""
+    dithers = bf16 and weights.dtype == jnp.float32
+    return product(x, dithered(weights) if dithers else weights, bf16, transpose_b=transpose_b)
+
+
+@jax.custom_jvp
+def dithered(weights: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Round each weight to one of its two neighbours in bfloat16, so that the mean over many is right.
+
+    A published checkpoint lies on bfloat16's grid, and an update is far smaller than the grid's spacing: rounding to
+    the nearest would hide a run's first updates from its products. The choice is a hash of the weight's own bits, so it
+    is the same in every pass, slice and shard.
+    """
+    bits = weights.view(jnp.uint32)
+    noise = bits * jnp.uint32(0x79B19E37) >> 16
+    return jnp.where(jnp.isnan(weights), weights, ((bits + noise) >> 16 << 16).view(jnp.float32))
+
+
+dithered.defjvps(lambda tangent, _, __: tangent)
 
 
 def rounded(b: Float[Array, "..."]) -> UInt16[Array, "..."]:

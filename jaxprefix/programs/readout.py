@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxprefix.models.products import product, transposed
+from jaxprefix.models.products import product, project, transposed
 from jaxprefix.programs.blocks import block_size, for_blocks, get_block, set_block
 
 __all__ = ["Readout", "read_out"]
@@ -44,7 +44,7 @@ def _tile(states: Float[Array, "rows D"], head: Float[Array, "V D"], targets: Ar
     start = jnp.minimum(index * size, len(head) - size)
     part, words = lax.dynamic_slice_in_dim(head, start, size), (start + jnp.arange(size))[None]
     fresh = words >= index * size
-    return _Tile(start, part, product(states, part, bf16, transpose_b=True), fresh, fresh & (words == targets[:, None]))
+    return _Tile(start, part, project(states, part, bf16, transpose_b=True), fresh, fresh & (words == targets[:, None]))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -100,7 +100,7 @@ def _read_out_backward(bf16: bool, saved: tuple, cotangent: Readout) -> tuple:
             d_logits = d_logprob * jnp.where(tile.is_target, 1 - p, -p) - d_entropy * p * (log_p + entropy)
             d_part = lax.dynamic_slice_in_dim(d_head, tile.start, len(tile.head))
             d_part += product(transposed(d_logits, bf16), rows, bf16)
-            d_rows += product(d_logits, tile.head, bf16)
+            d_rows += project(d_logits, tile.head, bf16)
             return d_rows, lax.dynamic_update_slice_in_dim(d_head, d_part, tile.start, 0)
 
         d_rows, d_head = for_blocks((0, len(head)), _WORDS, pull_tile, (jnp.zeros_like(rows), sums[1]))

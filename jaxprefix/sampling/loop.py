@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxprefix.models import Decoder, Depths, Latent, latent_at
 from jaxprefix.models.layers import with_rounded_kernels
-from jaxprefix.models.products import product
+from jaxprefix.models.products import project
 from jaxprefix.programs.attention import Reach
 from jaxprefix.programs.blocks import capacity_for
 from jaxprefix.programs.passes import Boundary
@@ -84,7 +84,7 @@ def decode(
     slots, last_depth = cache_slots(prompts[0]), dataclasses.replace(depths, all_depths=False)
 
     def pick(head: Array, states: Array, uniform: Array) -> tuple[Array, Array]:
-        logits = product(states, head, arch.bf16, transpose_b=True)
+        logits = project(states, head, arch.bf16, transpose_b=True)
         return sampler.draw(logits, uniform), sampler.entropy(logits)
 
     def draw(step: Array, rows: _Rows, states: Float[Array, "R D"], places: Int[Array, " R"]) -> _Rows:

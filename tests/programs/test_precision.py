@@ -3,10 +3,12 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxprefix as jp
+from jaxprefix.models.products import dithered
 from tests.runs import grpo_config
 from tests.tiny import dense_gradient, normal, random_tree, relative_error, tiny_looped, tiny_model
 
@@ -35,6 +37,31 @@ def test_decoding_from_weights_rounded_once_follows_the_dense_pass(model):
     rows = np.concatenate([np.tile(prompt, (4, 1)), drawn.tokens[:, :-1]], axis=1)
     log_p = jax.nn.log_softmax(rounded.module.logits(rounded.params, rows)[:, len(prompt) - 1 :])
     np.testing.assert_allclose(drawn.entropy, -(np.exp(log_p) * log_p).sum(axis=-1), rtol=1e-2)
+
+
+def test_an_update_far_below_the_spacing_of_bfloat16_moves_the_scores_as_in_float32():
+    model, (tokens, scored) = tiny_model(), random_tree(np.random.default_rng(0))
+    published = jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(jnp.float32), model.params)
+    slope = dense_gradient(model.with_params(published), tokens, scored, np.ones(tokens.shape, np.float32))
+    # Only the layers' stacked matrices move: norms and the embedding's lookup are in float32 anyway.
+    updated = jax.tree.map(lambda x, g: x + 2**-10 * abs(x) * jnp.sign(g) if x.ndim == 3 else x, published, slope)
+
+    def gain(model):
+        before, after = (jp.score(model.with_params(p), tokens, scored).logprobs.sum() for p in (published, updated))
+        return float(after - before)
+
+    assert gain(in_bf16(model)) == pytest.approx(gain(model), rel=0.25)
+
+
+def test_a_dithered_weight_is_a_neighbour_in_bfloat16_and_right_on_average():
+    grid = jnp.asarray(normal(np.random.default_rng(0), (100_000,))).astype(jnp.bfloat16)
+    low, high = (np.asarray(x, np.float32) for x in (grid, jnp.nextafter(grid, grid + 1)))
+    for share in (0, 0.03, 0.5, 0.9):
+        moved = (dithered(jnp.asarray(low + share * (high - low))) - low) / (high - low)
+        assert set(np.unique(moved)) <= {0, 1}
+        assert moved.mean() == pytest.approx(share, rel=0.2)
+    special = np.array([0, 0x7F800000, 0xFF800000, 0x7FFFFFFF], np.uint32).view(np.float32)
+    np.testing.assert_array_equal(dithered(jnp.asarray(special)), [0, np.inf, -np.inf, np.nan])
 
 
 def test_every_product_takes_bfloat16_and_gives_float32_in_both_directions():
