@@ -46,11 +46,11 @@ class Sampler:
         if self.temperature == 0:
             return logits.argmax(axis=-1)
         # Finding a run of words, and then one of them, spares a prefix sum over the whole vocabulary.
-        weights = self._weights(logits)
-        padded = jnp.pad(weights, [(0, 0)] * uniform.ndim + [(0, -weights.shape[-1] % _RUN)])
-        runs = padded.reshape(*uniform.shape, padded.shape[-1] // _RUN, _RUN)
+        weights, size = self._weights(logits), min(_RUN, logits.shape[-1])
+        padded = jnp.pad(weights, [(0, 0)] * uniform.ndim + [(0, -weights.shape[-1] % size)])
+        runs = padded.reshape(*uniform.shape, padded.shape[-1] // size, size)
         run, within = _invert(runs.sum(axis=-1), uniform)
-        return run * _RUN + _invert(jnp.take_along_axis(runs, run[..., None, None], axis=-2)[..., 0, :], within)[0]
+        return run * size + _invert(jnp.take_along_axis(runs, run[..., None, None], axis=-2)[..., 0, :], within)[0]
 
     def entropy(self, logits: Float[Array, "... V"]) -> Float[Array, "..."]:
         """In nats, before any filter. Greedy decoding reports it at the temperature 1."""
