@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from jaxprefix.checkpoints import load_pretrained, save_adapter, save_pretrained
     from jaxprefix.models import add_lora, base_model, to_hf_tensors
     from jaxprefix.programs import Program, Replay, prefix_program, score
-    from jaxprefix.sampling import generate, sample
+    from jaxprefix.sampling import PrefixCache, Turn, generate, prefix_cache, sample
     from jaxprefix.training import train
 
 __all__ = [
@@ -19,14 +19,17 @@ __all__ = [
     "InputError",
     "JaxprefixError",
     "Model",
+    "PrefixCache",
     "Program",
     "Replay",
+    "Turn",
     "UnsupportedError",
     "add_lora",
     "apply_gradients",
     "base_model",
     "generate",
     "load_pretrained",
+    "prefix_cache",
     "prefix_program",
     "sample",
     "save_adapter",

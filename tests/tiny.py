@@ -41,15 +41,29 @@ def _drawn(module, seed):
     return Model.create(module, jax.tree.map_with_path(draw, jax.eval_shape(module.init_params, jax.random.key(0))))
 
 
-STATIC = ("temperature", "depth", "backprop_depth", "all_depths", "readout")
+STATIC = ("temperature", "depth", "backprop_depth", "all_depths", "readout", "top_k", "top_p", "min_p")
+
+
+def passes_filters(log_p, top_k, top_p, min_p):
+    """Which words pass, by comparing every word with every other. Each filter acts on what the one before it left."""
+    is_likelier = log_p[..., None, :] > log_p[..., :, None]
+    kept = is_likelier.sum(axis=-1) < (top_k or log_p.shape[-1])
+    p = jax.nn.softmax(log_p, where=kept)
+    if top_p < 1:
+        kept &= jnp.where(is_likelier, p[..., None, :], 0).sum(axis=-1) < top_p
+    return kept & (p >= min_p * p.max(axis=-1, keepdims=True))
 
 
 @jax.jit(static_argnames=STATIC)
-def dense_readout(model, tokens, scored, temperature=1.0, **options):
+def dense_readout(model, tokens, scored, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, **options):
     """Log-probabilities and entropies of whole rows, from all their logits."""
     log_p = jax.nn.log_softmax(model.logits(tokens, **options)[..., :-1, :] / temperature)
     targets = jnp.broadcast_to(tokens[:, 1:, None], (*log_p.shape[:-1], 1))
-    readouts = jnp.take_along_axis(log_p, targets, axis=-1)[..., 0], -(jnp.exp(log_p) * log_p).sum(axis=-1)
+    filtered = log_p
+    if (top_k, top_p, min_p) != (0, 1, 0):
+        is_target = targets == jnp.arange(log_p.shape[-1])[None, None]
+        filtered = jax.nn.log_softmax(log_p, where=passes_filters(log_p, top_k, top_p, min_p) | is_target)
+    readouts = jnp.take_along_axis(filtered, targets, axis=-1)[..., 0], -(jnp.exp(log_p) * log_p).sum(axis=-1)
     shifted = (jnp.concatenate([0 * x[..., :1], x], axis=-1) for x in readouts)
     return tuple(jnp.where(jnp.broadcast_to(scored, x.shape), x, 0) for x in shifted)
 

@@ -73,6 +73,7 @@ def generate(
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the sampling.")] = 0,
     depth: Depth = None,
     token_budget: TokenBudget = None,
+    kv_budget: Annotated[int | None, Option(min=1, help="The most tokens cached at once; other rows wait.")] = None,
 ) -> None:
     """Print completions for each prompt; with --choices, each candidate's probability and the likeliest one."""
     if "" in (stop := stop or []):
@@ -85,7 +86,7 @@ def generate(
     if choices:
         _print_lines(choose_file(model, file, choices, stop, temperature=temperature or 1, **options))
     else:
-        options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "kv_budget": kv_budget}
         _print_lines(generate_file(model, file, max_new_tokens, num_generations, stop, seed, **options))
 
 

@@ -146,16 +146,21 @@ class Tokenizer:
             raise InputError("The tokenizer has no end token to close an answer with.")
         return ids if ids[-1:] == [end] else [*ids, end]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, less special tokens and any ids past the tokenizer's last."""
-        return self.backend.decode([token for token in ids if token < self._size], skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """The text of `ids`, less any ids past the tokenizer's last, and less special tokens unless `special`."""
+        return self.backend.decode([token for token in ids if token < self._size], skip_special_tokens=not special)
 
-    def stop_tokens(self, stop_strings: Sequence[str]) -> set[int]:
-        """The end tokens, and every token whose own text holds one of `stop_strings`."""
+    @functools.cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """The tokens that end a completion by themselves."""
         named = self.generation_config.get("eos_token_id")
-        ends = {self.backend.eos_token_id, *(named if isinstance(named, list) else [named])} - {None}
-        texts = (self.decode([token]) for token in range(self._size if stop_strings else 0))
-        return ends | {token for token, text in enumerate(texts) if any(stop in text for stop in stop_strings)}
+        return frozenset({self.backend.eos_token_id, *(named if isinstance(named, list) else [named])} - {None})
+
+    @functools.cached_property
+    def special_texts(self) -> list[str]:
+        """The text of each token that `decode` leaves out."""
+        added = [token.content for token in self.backend.added_tokens_decoder.values() if token.special]
+        return sorted({*added, *self.backend.all_special_tokens})
 
     @functools.cached_property
     def _size(self) -> int:

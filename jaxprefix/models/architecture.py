@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxprefix.errors import InputError, UnsupportedError
+from jaxprefix.kernels.platform import Platform
+from jaxprefix.kernels.products import Arithmetic
 from jaxprefix.models.rope import Rope
 
 __all__ = ["Architecture", "Lora", "positive", "refuse_unless"]
@@ -68,6 +70,7 @@ class Architecture:
         depth: The config's number of loops; None for a model that is not looped.
         exit_threshold: The config's, for a model with an exit gate.
         bf16: Round the operands of matrix products to bfloat16. All else stays in float32.
+        platform: The device that the kernels are chosen for; by default the one that is present.
     """
 
     vocab_size: int
@@ -97,6 +100,7 @@ class Architecture:
     has_latent: bool = False
     lora: Lora | None = None
     bf16: bool = False
+    platform: Platform = dataclasses.field(default_factory=Platform.current)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **switches: Any) -> Self:
@@ -130,6 +134,10 @@ class Architecture:
         )
 
     @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(self.platform, self.bf16)
+
+    @property
     def max_length(self) -> int:
         """The most tokens that a sequence may have."""
         return min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
@@ -144,10 +152,12 @@ class Architecture:
             limit = f"sliding_window={self.max_length}, and sliding attention is not implemented"
         raise UnsupportedError(f"{what} has {length} tokens, more than the model's {limit}.")
 
-    def check_tokens(self, tokens: Int[np.ndarray, "B S"], used: Bool[np.ndarray, "B S"] | bool = True) -> None:
-        """Refuse an id outside the vocabulary at any `used` position."""
+    def check_tokens(
+        self, tokens: Int[np.ndarray, "B S"], used: Bool[np.ndarray, "B S"] | bool = True, first_row: int = 0
+    ) -> None:
+        """Refuse an id outside the vocabulary at any `used` position. The message counts rows from `first_row`."""
         for row, position in np.argwhere(used & ((tokens < 0) | (tokens >= self.vocab_size)))[:1]:
             raise InputError(
-                f"Row {row}, position {position}: the token id {tokens[row, position]} is outside "
+                f"Row {first_row + row}, position {position}: the token id {tokens[row, position]} is outside "
                 f"the model's vocabulary, 0 to {self.vocab_size - 1}."
             )

@@ -14,12 +14,13 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxprefix.binding import is_traced
 from jaxprefix.errors import InputError
+from jaxprefix.kernels.head import logits_of
+from jaxprefix.kernels.products import Arithmetic, prepared
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.depths import DepthOptions, Depths, Loop
 from jaxprefix.models.latent import Latent, as_latent
-from jaxprefix.models.layers import AfterAttention, BeforeAttention, rms_norm
-from jaxprefix.models.layout import ATTENDED, PROJECTED, DenseLayout, Layout
-from jaxprefix.models.products import project
+from jaxprefix.models.layers import AfterAttention, BeforeAttention, rms_norm, with_products
+from jaxprefix.models.layout import DenseLayout, Layout
 
 __all__ = ["Decoder", "as_tokens"]
 
@@ -94,24 +95,36 @@ class Decoder(nn.Module):
         """Give `count` layers their parameters, as a function of the stream and of the layers' memory."""
         if not count:
             return lambda x, _: (x, None)
-        arch, turns = self.arch, self.arch.rope.turns(layout.positions)
+        arch = self.arch
+        turns = arch.rope.turns(layout.positions)
         layers = self._subtree(name, functools.partial(_init_layers, arch, count))
-        before, after = _pure(BeforeAttention(arch, parent=None)), _pure(AfterAttention(arch, parent=None))
-        # A looped model has many visits for each layer, so it keeps nothing of one but its input.
-        kept_names = ([] if arch.depth else [ATTENDED]) if layout.checkpointing else [ATTENDED, PROJECTED]
-        policy = jax.checkpoint_policies.save_only_these_names(*kept_names)
+        before = with_products(BeforeAttention(arch, parent=None), layout)
+        after = with_products(AfterAttention(arch, parent=None), layout)
+        policy = jax.checkpoint_policies.save_only_these_names(*layout.saved_names(is_looped=bool(arch.depth)))
         # Past its keys and values, the model's very last layer matters only where its output is read.
         is_last = None if arch.depth else jnp.arange(count) == count - 1
 
         @functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
         def layer(x: Array, visit: tuple[PyTree, PyTree, Array | None]) -> tuple[Array, PyTree]:
             params, memory, last = visit
-            q, k, v = layout.map(before, params["before"], x, turns)
+            known = layout.recall(memory)
+            (q, k, v), early_products = layout.map(before, params["before"], known, x, turns)
             rest = layout if last is None else layout.only_outputs(last)
-            attended, kept = rest.attend(q, k, v, memory, arch.bf16)
-            return rest.map(after, params["after"], x, attended), kept
+            attended, state = rest.attend(q, k, v, memory, arch.arithmetic)
+            x, late_products = rest.map(after, params["after"], known, x, attended)
+            return x, layout.keep(state, early_products | late_products)
 
-        return lambda x, memory: lax.scan(layer, x, (layers, memory, is_last))
+        def scanned(x: Array, memory: PyTree) -> tuple[Array, PyTree]:
+            return lax.scan(layer, x, (layers, memory, is_last))
+
+        def unrolled(x: Array, memory: PyTree) -> tuple[Array, PyTree]:
+            visits = []
+            for index, params in enumerate(layers):
+                x, kept = layer(x, (params, _element(memory, index), None))
+                visits.append(kept)
+            return x, jax.tree.map(lambda *kept: jnp.stack(kept), *visits)
+
+        return unrolled if isinstance(layers, tuple) else scanned
 
     @nn.nowrap
     def _subtree(self, name: str, init: Callable[[PRNGKeyArray], PyTree]) -> PyTree:
@@ -135,7 +148,18 @@ class Decoder(nn.Module):
     @nn.nowrap
     def head(self, params: PyTree) -> Float[Array, "V D"]:
         """The matrix that turns states into logits."""
-        return params["embedding" if self.arch.tie_word_embeddings else "head"]
+        return params["head" if "head" in params else "embedding"]
+
+    @nn.nowrap
+    def for_decoding(self, params: PyTree) -> PyTree:
+        """`params` with the layers unstacked, and their matrices and the head `prepared`.
+
+        A scan over stacked layers would copy each layer's weights out of the stack for every token.
+        """
+        arithmetic = self.arch.arithmetic
+        stacks = {name: part for name, part in params.items() if isinstance(part, dict) and "before" in part}
+        head = prepared(self.head(params), arithmetic, transpose_b=True)
+        return params | _unstacked(stacks, arithmetic) | {"head": head}
 
     @nn.nowrap
     def logits(
@@ -175,9 +199,23 @@ class Decoder(nn.Module):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _dense_logits(decoder: Decoder, depths: Depths, params: PyTree, tokens: Int[Array, "B S"], latent: Latent) -> Array:
     states, _ = decoder.states(params, tokens, DenseLayout(tokens.shape), depths, latent)
-    return project(
-        states if depths.all_depths else states[0], decoder.head(params), decoder.arch.bf16, transpose_b=True
-    )
+    return logits_of(states if depths.all_depths else states[0], decoder.head(params), 1.0, decoder.arch.arithmetic)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _unstacked(stacks: dict[str, PyTree], arithmetic: Arithmetic) -> dict[str, tuple[PyTree, ...]]:
+    def prepare(path: jax.tree_util.KeyPath, x: Array) -> PyTree:
+        return prepared(x, arithmetic) if path[-1].key == "kernel" else x
+
+    def unstack(layers: PyTree) -> tuple[PyTree, ...]:
+        count = len(jax.tree.leaves(layers)[0])
+        return tuple(jax.tree.map_with_path(prepare, _element(layers, index)) for index in range(count))
+
+    return {name: unstack(layers) for name, layers in stacks.items()}
+
+
+def _element(stacked: PyTree, index: int) -> PyTree:
+    return jax.tree.map(lambda x: x[index], stacked)
 
 
 def _pure(module: nn.Module) -> Callable[..., PyTree]:

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, PyTree
 
+from jaxprefix.kernels.products import project
 from jaxprefix.models.architecture import Architecture
-from jaxprefix.models.layout import PROJECTED
-from jaxprefix.models.products import dithered, project, rounded
+from jaxprefix.models.layout import PROJECTED, Layout, Products
 
-__all__ = ["AfterAttention", "BeforeAttention", "Linear", "rms_norm", "with_rounded_kernels"]
+__all__ = ["BRANCH_OUTPUTS", "AfterAttention", "BeforeAttention", "Linear", "rms_norm", "with_products"]
+
+BRANCH_OUTPUTS = ("o_proj", "down_proj")  # From these products the residual stream follows with no others.
 
 
 def rms_norm(arch: Architecture, name: str | None) -> nn.RMSNorm:
@@ -20,17 +22,23 @@ def rms_norm(arch: Architecture, name: str | None) -> nn.RMSNorm:
     return nn.RMSNorm(epsilon=arch.rms_norm_eps, name=name) if name else nn.RMSNorm(arch.rms_norm_eps, parent=None)
 
 
-def with_rounded_kernels(params: PyTree) -> PyTree:
-    """Round the layers' matrices once, for a loop that would otherwise read them in float32 at every step."""
+def with_products(half: nn.Module, layout: Layout) -> Callable[..., tuple[PyTree, Products]]:
+    """One half of a layer as a pure function of its parameters, the products that are known already, and its inputs.
 
-    def is_kernel(path: jax.tree_util.KeyPath) -> bool:
-        return len(path) > 2 and path[-3].key in ("before", "after") and path[-1].key == "kernel"
+    Beside the half's own result, the function returns the products that `layout` records.
+    """
 
-    return jax.tree.map_with_path(lambda path, x: rounded(dithered(x)) if is_kernel(path) else x, params)
+    def run(params: PyTree, known: Products, *inputs: Array) -> tuple[PyTree, Products]:
+        variables = {"params": params, "products": {name: {"known": y} for name, y in known.items()}}
+        result, recorded = half.apply(variables, *inputs, mutable="products")
+        products = recorded["products"].items()
+        return result, {name: each["output"] for name, each in products if "output" in each and layout.records(name)}
+
+    return run
 
 
 class Linear(nn.Module):
-    """`x W + b`, plus `x A B`, scaled, where the parameters hold a LoRA adapter."""
+    """`x W + b`, plus `x A B`, scaled, where the parameters hold a LoRA adapter. See `with_products` too."""
 
     arch: Architecture
     features: int
@@ -39,14 +47,28 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens features"]:
         arch = self.arch
-        kernel = self.param("kernel", nn.initializers.normal(arch.initializer_range), (x.shape[-1], self.features))
-        y = project(x, kernel, arch.bf16)
+        if self.is_initializing():
+            self.param("kernel", nn.initializers.normal(arch.initializer_range), (x.shape[-1], self.features))
+        y = project(x, self.get_variable("params", "kernel"), arch.arithmetic)
         if self.bias:
             y += jnp.broadcast_to(self.param("bias", nn.initializers.zeros, (self.features,)), y.shape)
         if arch.lora and self.has_variable("params", "lora_A"):
-            adapter = self.variables["params"]
-            y += project(project(x, adapter["lora_A"], arch.bf16) * arch.lora.scale, adapter["lora_B"], arch.bf16)
+            narrow = project(x, self.get_variable("params", "lora_A"), arch.arithmetic) * arch.lora.scale
+            y += project(narrow, self.get_variable("params", "lora_B"), arch.arithmetic)
+        if self.has_variable("products", "known"):
+            y = _known_as(y, self.get_variable("products", "known"))
+        if self.is_mutable_collection("products") and not self.is_initializing():
+            self.put_variable("products", "output", y)
         return checkpoint_name(y, PROJECTED)
+
+
+@jax.custom_jvp
+def _known_as(y: Array, value: Array) -> Array:
+    """`value`, with the derivative of `y`. The compiler then drops the product that would have given `y` itself."""
+    return value
+
+
+_known_as.defjvps(lambda tangent, *_: tangent, None)
 
 
 class BeforeAttention(nn.Module):

@@ -1,80 +1,86 @@
-"""How tokens are arranged, which is all that differs between a dense batch, a prefix tree and a decoding step."""
+"""How tokens are arranged, which is all that differs between a dense batch, a prefix tree and a prefix cache."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Protocol, Self
+from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxprefix.models.products import product
+from jaxprefix.kernels.attention import attend_causally
+from jaxprefix.kernels.products import Arithmetic
+from jaxprefix.kernels.tree_attention import ATTENDED
 
-__all__ = ["ATTENDED", "PROJECTED", "DenseLayout", "Layout"]
+__all__ = ["PROJECTED", "DenseLayout", "Layout", "Products"]
 
-# Beside its input, a layer keeps for its backward pass only what has one of these as its `checkpoint_name`.
-ATTENDED, PROJECTED = "attended", "projected"
+PROJECTED = "projected"  # The `checkpoint_name` of a linear map's output.
+
+Products = dict[str, Float[Array, "*tokens _"]]
+"""The outputs of some of a layer's linear maps, by the maps' names."""
 
 
-class Layout(Protocol):
+class Layout(abc.ABC):
     """What a decoder asks of an arrangement of tokens."""
 
     @property
+    @abc.abstractmethod
     def positions(self) -> Int[Array, "*tokens"]:
         """Each token's position in its sequence."""
 
-    @property
-    def checkpointing(self) -> bool:
-        """Whether the backward pass recomputes what is `PROJECTED`."""
-
-    def only_outputs(self, wanted: Bool[Array, ""]) -> Self:
-        """If `wanted`, a layout that may skip the tokens whose final state nobody reads."""
-
-    def memory(self, stage: str) -> PyTree[Array]:
-        """What attention reads besides these tokens, stacked over the loops and layers of one stage of the model."""
-
-    def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: Array) -> PyTree:
-        """Compute `function(params, *inputs)`, which acts on every token alone."""
-
+    @abc.abstractmethod
     def attend(
         self,
         q: Float[Array, "*tokens H d"],
         k: Float[Array, "*tokens G d"],
         v: Float[Array, "*tokens G d"],
         memory: PyTree,
-        bf16: bool,
+        arithmetic: Arithmetic,
     ) -> tuple[Float[Array, "*tokens H d"], PyTree]:
-        """Attend within one layer, given its slice of `memory`; also return what to keep of that layer."""
+        """Attend within one layer, given its slice of `memory`; also return the state that later tokens need."""
+
+    def memory(self, stage: str) -> PyTree[Array]:
+        """What attention reads besides these tokens, stacked over the loops and layers of one stage of the model."""
+        return None
+
+    def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: PyTree) -> PyTree:
+        """Compute `function(params, *inputs)`, which acts on every token alone."""
+        return function(params, *inputs)
+
+    def only_outputs(self, wanted: Bool[Array, ""]) -> Self:
+        """If `wanted`, a layout that may skip the tokens whose final state nobody reads."""
+        return self
+
+    def saved_names(self, is_looped: bool) -> list[str]:
+        """The `checkpoint_name`s that a layer saves for its backward pass, beside its input.
+
+        A looped model has many visits for each layer, so it saves nothing more.
+        """
+        return [] if is_looped else [ATTENDED]
+
+    def records(self, name: str) -> bool:
+        """Whether `keep` wants the output of the linear map of this name."""
+        return False
+
+    def keep(self, state: PyTree, products: Products) -> PyTree:
+        """What to keep of one visit to a layer, given the state from `attend` and the products that were recorded."""
+        return state
+
+    def recall(self, memory: PyTree) -> Products:
+        """The products that an earlier pass recorded for these tokens, which the layer then does not compute."""
+        return {}
 
 
 @dataclasses.dataclass(frozen=True)
-class DenseLayout:
+class DenseLayout(Layout):
     """Rows of one length, each attending causally to itself."""
 
     shape: tuple[int, ...]
-    checkpointing: bool = True
 
     @property
     def positions(self) -> Int[Array, "B S"]:
         return jnp.broadcast_to(jnp.arange(self.shape[1]), self.shape)
 
-    def only_outputs(self, wanted: Bool[Array, ""]) -> Self:
-        return self
-
-    def memory(self, stage: str) -> None:
-        return None
-
-    def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: Array) -> PyTree:
-        return function(params, *inputs)
-
-    def attend(self, q: Array, k: Array, v: Array, memory: None, bf16: bool) -> tuple[Array, None]:
-        attended = _rounded_attention(q, k, v) if bf16 else jax.nn.dot_product_attention(q, k, v, is_causal=True)
-        return checkpoint_name(attended, ATTENDED), None
-
-
-def _rounded_attention(q: Float[Array, "B S H d"], k: Float[Array, "B S G d"], v: Float[Array, "B S G d"]) -> Array:
-    q, k, v = (x.repeat(q.shape[2] // x.shape[2], axis=2).swapaxes(1, 2) for x in (q, k, v))
-    scores = product(q * q.shape[-1] ** -0.5, k, bf16=True, transpose_b=True)
-    causal = jnp.tri(q.shape[2], dtype=bool)[None, None]
-    return product(jax.nn.softmax(jnp.where(causal, scores, -jnp.inf)), v, bf16=True).swapaxes(1, 2)
+    def attend(self, q: Array, k: Array, v: Array, memory: None, arithmetic: Arithmetic) -> tuple[Array, None]:
+        return checkpoint_name(attend_causally(q, k, v, arithmetic), ATTENDED), None

@@ -11,19 +11,25 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxprefix.binding import merge_weights
+from jaxprefix.kernels.attention import Attended, KeysValues
+from jaxprefix.kernels.blocks import block_size, map_rows
+from jaxprefix.kernels.filters import Filters
+from jaxprefix.kernels.products import Arithmetic
+from jaxprefix.kernels.readout import Readout, Targets, find_floors, read_out
+from jaxprefix.kernels.tree_attention import ATTENDED, Reach, attend
 from jaxprefix.models import Decoder, Depths, Latent
-from jaxprefix.programs import fused
-from jaxprefix.programs.attention import KeysValues, Reach, attend
-from jaxprefix.programs.blocks import block_size, map_rows
+from jaxprefix.models.layout import PROJECTED, Layout
+from jaxprefix.programs.boundary import Boundary, placed
 from jaxprefix.programs.plan import BLOCK, Microbatch
 from jaxprefix.programs.pullback import SavedPullback
-from jaxprefix.programs.readout import Readout, read_out
 from jaxprefix.sharding import LANES, as_weights, constrain, per_lane
 
-__all__ = ["Boundary", "Method", "backward", "forward", "zero_boundary", "zero_weights"]
+__all__ = ["Method", "TreeLayout", "add_pullback", "backward", "forward", "reaches_of", "run", "zero_weights"]
 
-_BY_LANE, _STATES = P(LANES), P(None, LANES)
-_QUERIES, _KEYS = P(LANES, "tensor"), P("tensor", LANES)
+_BY_LANE = P(LANES)
+_STATES = P(None, LANES)
+_QUERIES = P(LANES, "tensor")
+_KEYS = P("tensor", LANES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,79 +38,121 @@ class Method:
 
     Attributes:
         checkpointing: Recompute a layer's products in the backward pass, in place of keeping them.
-        platform: "cpu", "gpu" or "tpu".
+        filters: Those of the distribution that targets are scored under.
         short: Whether all sequences through it are short.
         reads: Whether it has targets to score.
     """
 
     depths: Depths
     checkpointing: bool
-    platform: str
+    filters: Filters = dataclasses.field(default_factory=Filters)
     short: bool = False
     reads: bool = True
 
-    @property
-    def in_blocks(self) -> bool:
-        """Whether to loop over the filled blocks. An accelerator is better served by one product, padding and all."""
-        return self.checkpointing and self.platform == "cpu"
 
-
-class Boundary(NamedTuple):
-    """What descendants read from a microbatch; also the shape of the cotangent that they send back.
-
-    Attributes:
-        keys_values: For each stage of the model, those of every visit to a layer.
-        states: Those of each depth that is read out. Only the slots in `Microbatch.outputs` are meaningful.
-    """
-
-    keys_values: dict[str, tuple[Float[Array, "*visits G T d"], Float[Array, "*visits G T d"]]]
-    states: Float[Array, "Z T D"]
-
-
-@dataclasses.dataclass(frozen=True)
-class _TreeLayout:
-    """Packed tokens that attend to their ancestors, in earlier microbatches and in their own.
+class Reaches(NamedTuple):
+    """What each token of a microbatch sees: one `Reach` for each earlier source, and a last for its own keys.
 
     Attributes:
         span: For each lane, the start and the stop of the slots to compute.
     """
 
+    each: list[Reach]
+    span: Int[Array, " 2*lanes"]
+
+
+def reaches_of(batch: Microbatch, ends: list[Int[Array, " _"]], short: bool) -> Reaches:
+    """Work out, once for all layers, what `batch` sees of the sources that have these `ends`."""
+
+    def lane(anchors: list[Array], ends: list[Array], size: Array) -> Reaches:
+        slots = jnp.arange(len(ends[-1]))
+        pairs = zip([*anchors, jnp.where(slots < size, slots, -1)], ends, strict=True)
+        return Reaches([Reach.of(*pair, short=short) for pair in pairs], jnp.pad(size, (1, 0)))
+
+    return per_lane(lane, _BY_LANE, _BY_LANE)(list(batch.anchors), [*ends, batch.ends], batch.size)
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeLayout(Layout):
+    """Packed tokens that attend to their ancestors, in earlier microbatches and in their own."""
+
+    module: Decoder
     method: Method
     batch: Microbatch
     boundaries: list[Boundary]
-    reaches: list[Reach]
-    span: Int[Array, " 2*lanes"]
+    reaches: Reaches
 
     @property
     def positions(self) -> Int[Array, " T"]:
         return self.batch.positions
 
-    @property
-    def checkpointing(self) -> bool:
-        return self.method.checkpointing
+    def saved_names(self, is_looped: bool) -> list[str]:
+        return super().saved_names(is_looped) if self.method.checkpointing else [ATTENDED, PROJECTED]
 
     def only_outputs(self, wanted: Bool[Array, ""]) -> Self:
-        return dataclasses.replace(self, span=jnp.where(wanted, self.batch.outputs, self.span))
+        span = jnp.where(wanted, self.batch.outputs, self.reaches.span)
+        return dataclasses.replace(self, reaches=self.reaches._replace(span=span))
 
-    def memory(self, stage: str) -> list[KeysValues]:
+    def memory(self, stage: str) -> PyTree:
         return [boundary.keys_values[stage] for boundary in self.boundaries]
 
-    def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: Array) -> PyTree:
-        def lane(params: PyTree, rows: tuple[Array, ...], span: Array) -> PyTree:
-            size = block_size(len(rows[0]), BLOCK) if self.method.in_blocks else len(rows[0])
-            return map_rows(function, size, params, rows, span)
+    def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: PyTree) -> PyTree:
+        # A CPU loops over the filled blocks. An accelerator is better served by one product, padding and all.
+        in_blocks = self.method.checkpointing and self.module.arch.platform.is_cpu
 
-        return per_lane(lane, (P(), _BY_LANE, _BY_LANE), _BY_LANE)(as_weights(params), inputs, self.span)
+        def lane(params: PyTree, rows: tuple, span: Array) -> PyTree:
+            capacity = len(rows[-1])
+            return map_rows(function, block_size(capacity, BLOCK) if in_blocks else capacity, params, rows, span)
 
-    def attend(self, q: Array, k: Array, v: Array, memory: list[KeysValues], bf16: bool) -> tuple[Array, KeysValues]:
-        def lane(q: Array, sources: list[KeysValues], reaches: list[Reach], span: Array) -> Array:
-            if kernel := fused.kernel_for(self.method.platform, q, sources, bf16):
-                return fused.attend(kernel, q, sources, reaches)
-            return attend(q, sources, reaches, span, bf16)
+        return per_lane(lane, (P(), _BY_LANE, _BY_LANE), _BY_LANE)(as_weights(params), inputs, self.reaches.span)
+
+    def attend(
+        self, q: Array, k: Array, v: Array, memory: PyTree, arithmetic: Arithmetic, known: Attended | None = None
+    ) -> tuple[Array, KeysValues]:
+        def lane(q: Array, known: Attended | None, sources: list[KeysValues], reaches: Reaches) -> Array:
+            return attend(q, sources, reaches.each, reaches.span, arithmetic, known)
 
         own = k.swapaxes(0, 1), v.swapaxes(0, 1)
-        by_head = per_lane(lane, (_QUERIES, _KEYS, _BY_LANE, _BY_LANE), _QUERIES, heads=k.shape[1])
-        return by_head(q, [*memory, own], self.reaches, self.span), own
+        by_head = per_lane(lane, (_QUERIES, _QUERIES, _KEYS, _BY_LANE), _QUERIES, heads=k.shape[1])
+        return by_head(q, known, [*memory, own], self.reaches), own
+
+
+def run(layout: TreeLayout, weights: PyTree, latent: Latent, targets: Targets) -> tuple[Boundary, Readout | None]:
+    """Run a microbatch and score its targets. This is the function that is differentiated."""
+    module = layout.module
+    method = layout.method
+    batch = layout.batch
+    arithmetic = module.arch.arithmetic
+
+    def read(head: Array, states: list[Array], read_from: Array, targets: Targets, reads: Array) -> tuple:
+        parents = jnp.concatenate(states, axis=1)[:, read_from]
+        depths = len(parents)
+        if method.filters:
+            floors = find_floors(parents[-1], head, targets.temperatures[0], reads[0], method.filters, arithmetic)
+            targets = targets._replace(floors=floors)
+        # With each target's depths side by side, the rows to read are again the first ones.
+        rows = parents.swapaxes(0, 1).reshape(-1, parents.shape[-1])
+        readout = read_out(rows, head, _at_each_depth(targets, depths), reads[0] * depths, arithmetic)
+        return jax.tree.map(lambda x: x.reshape(-1, depths).T, readout), parents
+
+    states, keys_values = module.states(weights, constrain(batch.tokens, LANES), layout, method.depths, latent)
+    boundary = placed(Boundary(keys_values, states))
+    if not method.reads:
+        return boundary, None
+    all_states = [each.states for each in (*layout.boundaries, boundary)]
+    read_lanes = per_lane(read, (P(), _STATES, _BY_LANE, _BY_LANE, _BY_LANE), _STATES)
+    readout, parents = read_lanes(module.head(weights), all_states, batch.read_from, targets, batch.reads)
+    exits = module.exit_distribution(weights, parents) if method.depths.all_depths else None
+    return boundary, readout._replace(exit_distribution=exits)
+
+
+def _at_each_depth(targets: Targets, depths: int) -> Targets:
+    """Tokens are drawn from the last depth, so only that one is filtered."""
+    repeated = jax.tree.map(lambda x: x.repeat(depths), targets)
+    if targets.floors is None:
+        return repeated
+    is_last = jnp.arange(len(repeated.floors)) % depths == depths - 1
+    return repeated._replace(floors=jnp.where(is_last, repeated.floors, -jnp.inf))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -120,38 +168,14 @@ def forward(
     temperature: Float[Array, ""],
 ) -> tuple[Boundary, Readout | None, SavedPullback]:
     """Run `batch` below the microbatches that have these `boundaries` and `ends`."""
+    reaches = reaches_of(batch, ends, method.short)
+    targets = Targets(batch.targets, jnp.full(len(batch.targets), temperature))
 
-    def reach(anchors: list[Array], ends: list[Array], size: Array) -> tuple[list[Reach], Array]:
-        slots = jnp.arange(len(ends[-1]))
-        pairs = zip([*anchors, jnp.where(slots < size, slots, -1)], ends, strict=True)
-        return [Reach.of(*pair, short=method.short) for pair in pairs], jnp.pad(size, (1, 0))
+    def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout | None]:
+        layout = TreeLayout(module, method, batch, boundaries, reaches)
+        return run(layout, merge_weights(params, frozen), latent, targets)
 
-    def read(head: Array, states: list[Array], read_from: Array, targets: Array, reads: Array) -> tuple[Readout, Array]:
-        parents = jnp.concatenate(states, axis=1)[:, read_from]
-        # With each target's depths side by side, the rows to read are again the first ones.
-        rows, depths = parents.swapaxes(0, 1).reshape(-1, parents.shape[-1]) / temperature, len(parents)
-        readout = read_out(rows, head, targets.repeat(depths), reads[0] * depths, module.arch.bf16)
-        return jax.tree.map(lambda x: x.reshape(-1, depths).T, readout), parents
-
-    reaches, span = per_lane(reach, _BY_LANE, _BY_LANE)(list(batch.anchors), [*ends, batch.ends], batch.size)
-
-    def run(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout | None]:
-        weights, layout = merge_weights(params, frozen), _TreeLayout(method, batch, boundaries, reaches, span)
-        states, keys_values = module.states(weights, constrain(batch.tokens, LANES), layout, method.depths, latent)
-        boundary = _placed(Boundary(keys_values, states))
-        if not method.reads:
-            return boundary, None
-        readout, parents = per_lane(read, (P(), _STATES, _BY_LANE, _BY_LANE, _BY_LANE), _STATES)(
-            module.head(weights),
-            [each.states for each in (*boundaries, boundary)],
-            batch.read_from,
-            batch.targets,
-            batch.reads,
-        )
-        exits = module.exit_distribution(weights, parents) if method.depths.all_depths else None
-        return boundary, readout._replace(exit_distribution=exits)
-
-    outputs, pullback = jax.vjp(run, params, boundaries)
+    outputs, pullback = jax.vjp(differentiated, params, boundaries)
     return *outputs, SavedPullback.strip(pullback, (params, frozen, boundaries), outputs)
 
 
@@ -168,26 +192,22 @@ def backward(
     `boundary` and `readout` are the cotangents of its outputs, or None for zeros.
     """
     no_boundary, no_readout = pullback.zero_cotangents()
+    return add_pullback(pullback.restore(inputs), (boundary or no_boundary, readout or no_readout), sums)
+
+
+def add_pullback(
+    pullback: PyTree, cotangents: tuple[Boundary, Readout | None], sums: tuple[PyTree, list[Boundary]]
+) -> tuple[PyTree, list[Boundary]]:
+    """Add the result of `pullback`, which `jax.vjp` gave for `run`, to the gradients in `sums`."""
     # Through references each layer adds in place; a returned gradient would be a second copy of the whole model.
     # jax 0.10 transposes a scan wrongly if, among its constants or among its inputs, one that is not a reference comes
     # before one that is. So a model carries its activations through a scan, or lists them after weights and memory.
     references = jax.tree.map(jax.new_ref, sums)
-    pullback.restore(inputs).with_refs(*references)((boundary or no_boundary, readout or no_readout))
+    pullback.with_refs(*references)(cotangents)
     grads, boundaries = jax.tree.map(jax.freeze, references)
-    return as_weights(grads), list(map(_placed, boundaries))
+    return as_weights(grads), list(map(placed, boundaries))
 
 
 @jax.jit
 def zero_weights(params: PyTree) -> PyTree:
     return as_weights(jax.tree.map(jnp.zeros_like, params))
-
-
-@jax.jit
-def zero_boundary(boundary: Boundary) -> Boundary:
-    return _placed(jax.tree.map(jnp.zeros_like, boundary))
-
-
-def _placed(boundary: Boundary) -> Boundary:
-    """Keep each lane's tokens on its own devices."""
-    keys_values = jax.tree.map(lambda x: constrain(x, *[None] * (x.ndim - 3), *_KEYS), boundary.keys_values)
-    return Boundary(keys_values, constrain(boundary.states, *_STATES))

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxprefix.errors import InputError
-from jaxprefix.programs.blocks import capacity_for
+from jaxprefix.kernels.blocks import capacity_for
 from jaxprefix.programs.lanes import deal
 from jaxprefix.programs.trie import Trie
 
@@ -163,8 +163,7 @@ class _Lane:
         return self._deepest(np.arange(len(lengths)), lengths - 1, index)
 
     def _counted(self, before: Int[np.ndarray, " N+1"], index: int) -> Int[np.ndarray, " n"]:
-        span = self.spans[index]
-        return span.start + np.flatnonzero(np.diff(before[span.start : span.stop + 1]))
+        return self.trie.counted(before, self.spans[index])
 
     def _deepest(self, rows: np.ndarray, depths: np.ndarray, index: int) -> np.ndarray:
         return self._slots(self.trie.deepest(rows, depths, self.spans[index]), index)

@@ -1,10 +1,9 @@
-"""Prefix programs and replays: a tree's saved work, bound to the model that did it."""
+"""Prefix programs: a tree's saved work, bound to the model that did it."""
 
 import dataclasses
 import math
 from typing import Any, NamedTuple, Self, Unpack
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -12,69 +11,20 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxprefix.binding import Gradients, Model, Stamp, is_traced, refusal
 from jaxprefix.errors import InputError, UnsupportedError
+from jaxprefix.kernels.filters import Filters
+from jaxprefix.kernels.readout import Readout
 from jaxprefix.models import Architecture, DepthOptions, Depths, Latent, as_latent, as_tokens, is_key, latent_at
+from jaxprefix.programs.boundary import Boundary
 from jaxprefix.programs.passes import Method
 from jaxprefix.programs.plan import Plan
-from jaxprefix.programs.readout import Readout
+from jaxprefix.programs.replay import Replay
 from jaxprefix.programs.rows import Prompts, as_rows, plan_rows
 from jaxprefix.programs.targets import from_targets, to_targets
 from jaxprefix.programs.tree import Tree
 from jaxprefix.programs.trunk import Trunk
 from jaxprefix.sharding import lane_count
 
-__all__ = ["Prefill", "Program", "Replay", "prefill_of", "prefix_program", "score"]
-
-
-class Replay(struct.PyTreeNode):
-    """Scored sequences, and what their backward pass needs. Each readout is 0 where nothing was scored.
-
-    Attributes:
-        logprobs: Each scored token's log-probability.
-        entropy: The entropy, in nats, of the distribution that it was predicted from.
-        accuracy: 1 where it was the likeliest token. This has no gradient.
-        exit_distribution: With `all_depths` and an exit gate, the probability that the position which predicted it
-            would leave after each loop. Otherwise None.
-    """
-
-    logprobs: Float[Array, "*depth B S"]
-    entropy: Float[Array, "*depth B S"]
-    accuracy: Float[Array, "*depth B S"]
-    exit_distribution: Float[Array, "depth B S"] | None
-    _program: "Program"
-    _results: Int[np.ndarray | Array, "B S"]
-    _first_own: int = struct.field(pytree_node=False)
-
-    @property
-    def tokens_run(self) -> Int[Array, ""]:
-        """How many tokens went through the model, those of enclosing programs included."""
-        return jnp.asarray(sum(node.batch.size.sum() for node in self._program._tree.nodes))
-
-    def backward(
-        self,
-        model: Model,
-        cotangent: Float[ArrayLike, "..."],
-        *,
-        entropy: Float[ArrayLike, "..."] | None = None,
-        exit_distribution: Float[ArrayLike, "..."] | None = None,
-    ) -> Gradients:
-        """Turn the cotangent of `logprobs`, and optionally those of other readouts, into the parameters' gradient.
-
-        Cotangents at unscored positions are ignored. It can be called again with others.
-
-        Raises:
-            BindingError: If `model` is not, in its present state, the one that was replayed.
-        """
-        program, shape = self._program._checked(model, "replay"), self.logprobs.shape
-        if exit_distribution is not None and self.exit_distribution is None:
-            raise InputError("This replay has no exit distribution; that needs an exit gate and all_depths=True.")
-        given: list[Any] = [cotangent, entropy, None, exit_distribution][: 3 + (self.exit_distribution is not None)]
-        for array in given:
-            if array is not None and np.shape(array) != shape:
-                raise InputError(f"A cotangent must have the shape {shape}, got {np.shape(array)}.")
-        given = [np.zeros(shape, np.float32) if array is None else jnp.asarray(array) for array in given]
-        targets = [node.batch.targets for node in program._tree.nodes[self._first_own :]]
-        grads = program._tree.pull_back(model, to_targets(Readout(*given), self._results, targets) if targets else [])
-        return Gradients(program._stamp.poison(grads), program._stamp)
+__all__ = ["Prefill", "Program", "prefill_of", "prefix_program", "score"]
 
 
 class Program(struct.PyTreeNode):
@@ -121,7 +71,7 @@ class Program(struct.PyTreeNode):
     def extend(
         self, model: Model, tokens: Prompts, *, latent: ArrayLike | None = None, **options: Unpack[DepthOptions]
     ) -> Self:
-        """Make a program for this one followed by `tokens`, or by each of a list. It reads this one's keys in place."""
+        """Make a program for this one followed by `tokens`, or by each of a list. It shares this one's arrays."""
         return self._checked(model, "program", **options)._extend(model, tokens, latent)
 
     def _checked(self, model: Model, work: str, **options: Any) -> Self:
@@ -174,7 +124,24 @@ class Program(struct.PyTreeNode):
         gated = depths.all_depths and model.module.arch.exit_threshold is not None
         readout = from_targets(readouts, plan.results, (depths.depth,) if depths.all_depths else (), gated)
         readout = grown._stamp.poison(readout)
-        return Replay(**readout._asdict(), _program=grown, _results=plan.results, _first_own=len(self._tree.nodes))
+        return Replay(**readout._asdict(), _work=_ScoredTree(grown, plan.results, len(self._tree.nodes)))
+
+
+class _ScoredTree(struct.PyTreeNode):
+    """The `Work` behind a program's replay. The nodes from `first_own` on have targets; `results` is the plan's."""
+
+    program: Program
+    results: Int[np.ndarray | Array, "B S"]
+    first_own: int = struct.field(pytree_node=False)
+
+    def tokens_run(self) -> Int[Array, ""]:
+        return jnp.asarray(sum(node.batch.size.sum() for node in self.program._tree.nodes))
+
+    def gradient(self, model: Model, cotangent: Readout) -> Gradients:
+        program = self.program._checked(model, "replay")
+        targets = [node.batch.targets for node in program._tree.nodes[self.first_own :]]
+        grads = program._tree.pull_back(model, to_targets(cotangent, self.results, targets) if targets else [])
+        return Gradients(program._stamp.poison(grads), program._stamp)
 
 
 def prefix_program(
@@ -182,15 +149,18 @@ def prefix_program(
     prompt: Prompts,
     *,
     temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
     token_budget: int | None = None,
     activation_checkpointing: bool = True,
     latent: ArrayLike | None = None,
     **options: Unpack[DepthOptions],
 ) -> Program:
     """Run `prompt`, or a list of prompts, once, and bind the result to `model` as it is now. See `score`'s options."""
-    return _empty_program(model, temperature, token_budget, activation_checkpointing, options)._extend(
-        model, prompt, latent
-    )
+    depths = Depths.choose(model.module.arch, **options)
+    method = Method(depths, bool(activation_checkpointing), Filters.of(top_k, top_p, min_p))
+    return _empty_program(model, method, temperature, token_budget)._extend(model, prompt, latent)
 
 
 def score(
@@ -199,6 +169,9 @@ def score(
     scored: Bool[ArrayLike, "B S"],
     *,
     temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
     token_budget: int | None = None,
     activation_checkpointing: bool = True,
     latent: ArrayLike | None = None,
@@ -210,6 +183,8 @@ def score(
 
     Args:
         temperature: Divides the logits. Use the one that the tokens were sampled at.
+        top_k, top_p, min_p: Score under the distribution that `sample` draws from with these filters. A scored token
+            that they would drop is added to those that pass, so its log-probability stays finite.
         token_budget: The most tokens in one microbatch, on each data shard. Setting it also fixes the shapes that are
             compiled. By default, the smallest power of two that holds the tree, up to 8192.
         activation_checkpointing: Recompute each layer's products in the backward pass. Keeping them is faster, takes
@@ -218,39 +193,45 @@ def score(
             0. Rows share a prefix only where they share its latent.
         options: `depth`, `backprop_depth`, `all_depths`, `readout` and `threshold`; see `DepthOptions`.
     """
-    empty = _empty_program(model, temperature, token_budget, activation_checkpointing, options)
-    return empty._replay(model, tokens, scored, latent, gaps=True)
+    depths = Depths.choose(model.module.arch, **options)
+    method = Method(depths, bool(activation_checkpointing), Filters.of(top_k, top_p, min_p))
+    return _empty_program(model, method, temperature, token_budget)._replay(model, tokens, scored, latent, gaps=True)
 
 
 class Prefill(NamedTuple):
-    """What decoding reads of a program, with `trunk` and `keys` repeated for each row that is to be decoded."""
+    """What sampling reads of a program.
+
+    Attributes:
+        ends: Those of each node's `Microbatch`.
+        keys: The key of the latent, for all prompts or for each.
+    """
 
     stamp: Stamp
-    depths: Depths
+    method: Method
     temperature: Float[Array, ""]
-    boundaries: list[Any]
-    ends: list[Int[Array, " _"]]
+    boundaries: list[Boundary]
+    ends: list[Int[np.ndarray, " _"]]
     trunk: Trunk
     keys: Latent
 
 
-def prefill_of(program: Program, model: Model, each: int, **options: Any) -> Prefill:
-    """Check `model`, and open the program for `each` rows after every prompt."""
+def prefill_of(program: Program, model: Model, **options: Any) -> Prefill:
+    """Check `model`, and open the program."""
     if is_traced(program._trunk):
         raise UnsupportedError("Sampling is planned on the host, so its program cannot be an argument of jax.jit.")
-    tree, trunk = program._tree, program._trunk.for_rows(count := each * len(program._trunk.lengths))
-    stamp, keys = (
-        program._checked(model, "program", **options)._stamp,
-        program._latent(model.module.arch, None, (count, 1)),
+    nodes = program._tree.nodes
+    return Prefill(
+        stamp=program._checked(model, "program", **options)._stamp,
+        method=program._tree.method,
+        temperature=program._tree.temperature,
+        boundaries=[node.boundary for node in nodes if node.boundary],
+        ends=[np.asarray(node.batch.ends) for node in nodes],
+        trunk=program._trunk,
+        keys=program._latent(model.module.arch, None, (len(program._trunk.lengths), 1)),
     )
-    boundaries, ends = [node.boundary for node in tree.nodes], [node.batch.ends for node in tree.nodes]
-    return Prefill(stamp, tree.method.depths, tree.temperature, boundaries, ends, trunk, keys)
 
 
-def _empty_program(
-    model: Model, temperature: float, token_budget: int | None, checkpointing: bool, options: DepthOptions
-) -> Program:
+def _empty_program(model: Model, method: Method, temperature: float, token_budget: int | None) -> Program:
     if not is_traced(temperature) and not 0 < temperature < math.inf:
         raise InputError(f"Scoring needs a positive, finite temperature, got {temperature}.")
-    method = Method(Depths.choose(model.module.arch, **options), bool(checkpointing), jax.default_backend())
     return Program(Stamp.of(model), Tree(method, jnp.asarray(temperature, jnp.float32)), Trunk.empty(), token_budget)

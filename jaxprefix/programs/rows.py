@@ -10,8 +10,8 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxprefix.binding import is_traced
 from jaxprefix.errors import InputError
+from jaxprefix.kernels.blocks import capacity_for
 from jaxprefix.models import Architecture, Latent, as_tokens, is_key
-from jaxprefix.programs.blocks import capacity_for
 from jaxprefix.programs.plan import Plan, plan_tree
 from jaxprefix.programs.trunk import Trunk
 
@@ -87,7 +87,7 @@ def plan_rows(
             arch.check_length(start[row] + lengths[row], f"Row {row}")
         arch.check_tokens(np.asarray(tokens), used)
         scored = np.asarray(mask) if read else None
-        prompts = _numbered(trunk.tips.reshape(-1, len(tokens)).T)[:, None] if trunk.tips.size else 0
+        prompts = trunk.ranks()[:, None] if trunk.tips.size else 0
         kinds = _latent_kinds(latent) * len(tokens) + prompts
         return plan_tree(np.asarray(tokens), lengths, scored, kinds=kinds, **options), True
 

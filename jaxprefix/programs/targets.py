@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxprefix.programs.readout import Readout
+from jaxprefix.kernels.readout import Readout
 from jaxprefix.sharding import constrain
 
 __all__ = ["from_targets", "to_targets"]

@@ -8,18 +8,20 @@ from typing import Self
 from flax import struct
 from jaxtyping import Array, Float, PyTree
 
-from jaxprefix.binding import Model
+from jaxprefix.binding import Model, is_traced
+from jaxprefix.kernels.readout import Readout
 from jaxprefix.models import Latent, latent_at
 from jaxprefix.programs import passes
-from jaxprefix.programs.passes import Boundary, Method
+from jaxprefix.programs.boundary import Boundary, with_capacity, zero_boundary
+from jaxprefix.programs.context import Context
+from jaxprefix.programs.passes import Method
 from jaxprefix.programs.plan import Microbatch, Plan
 from jaxprefix.programs.pullback import SavedPullback
-from jaxprefix.programs.readout import Readout
 from jaxprefix.programs.trunk import Trunk
 
-__all__ = ["Node", "Tree"]
+__all__ = ["SHORT", "Node", "Tree"]
 
-_SHORT = 64  # Tokens. It is judged by the width of the rows, and not by the tree, which changes more often.
+SHORT = 64  # Tokens. It is judged by the width of the rows, and not by the tree, which changes more often.
 
 
 class Node(struct.PyTreeNode):
@@ -27,6 +29,7 @@ class Node(struct.PyTreeNode):
 
     Attributes:
         sources: The nodes that hold its ancestors.
+        context: If there is one, the node reads its first `packed` sources through it, as if they were one.
         boundary, pullback: None if they were let go; the backward pass then runs the node again.
     """
 
@@ -34,16 +37,26 @@ class Node(struct.PyTreeNode):
     latent: Latent
     sources: tuple[int, ...] = struct.field(pytree_node=False)
     method: Method = struct.field(pytree_node=False)
+    context: Context | None = None
+    packed: int = struct.field(pytree_node=False, default=0)
     boundary: Boundary | None = None
     pullback: SavedPullback | None = None
 
 
+Nodes = Sequence[Node] | Mapping[int, Node]
+
+
 class Tree(struct.PyTreeNode):
-    """The nodes that have been run, each after its sources. Nothing here checks the model: `Program` does."""
+    """The nodes that have been run, each after its sources. Nothing here checks the model: `Program` does.
+
+    Attributes:
+        is_nested: Whether the nodes come from several calls of `grow`.
+    """
 
     method: Method = struct.field(pytree_node=False)
     temperature: Float[Array, ""]
     nodes: tuple[Node, ...] = ()
+    is_nested: bool = struct.field(pytree_node=False, default=False)
 
     def grow(self, model: Model, plan: Plan, trunk: Trunk, latent: Latent, *, read: bool) -> tuple[Self, list[Readout]]:
         """Run `plan` with each row below its prompt in `trunk`, and return the new nodes' readouts.
@@ -51,16 +64,29 @@ class Tree(struct.PyTreeNode):
         Only the new nodes on the way to the first leaf keep their activations. Without `read`, all keep their
         boundaries, for continuations that are not yet known.
         """
-        nodes, first, readouts = list(self.nodes), len(self.nodes), []
-        short = plan.results.shape[1] <= _SHORT and all(node.method.short for node in nodes)
+        nodes = list(self.nodes)
+        first = len(nodes)
+        short = plan.results.shape[1] <= SHORT and all(node.method.short for node in nodes)
         method = dataclasses.replace(self.method, short=short, reads=read)
-        capacities = [len(node.batch.tokens) // len(trunk.lanes) for node in nodes]
+        ends: list[np.ndarray | Array] = [node.batch.ends for node in nodes]
+        context = None
+        if self.is_nested and not is_traced(trunk, ends):
+            context, trunk = Context.of(trunk, ends)
+            ends = [context.ends]
+        capacities = [len(each) // len(trunk.lanes) for each in ends]
         last_reader = {source: index for index, sources in enumerate(plan.sources) for source in sources}
+        readouts = []
         for index, (batch, sources, (rows, positions)) in enumerate(
             zip(plan.microbatches, plan.sources, plan.origins, strict=True)
         ):
-            own_sources = (*range(first), *(first + source for source in sources))
-            node = Node(trunk.graft(batch, rows, capacities), latent_at(latent, rows, positions), own_sources, method)
+            node = Node(
+                batch=trunk.graft(batch, rows, capacities),
+                latent=latent_at(latent, rows, positions),
+                sources=(*range(first), *(first + source for source in sources)),
+                method=method,
+                context=context,
+                packed=first if context else 0,
+            )
             node, readout = self._run(model, nodes, node)
             on_first_path = len(sources) == index and (not index or nodes[-1].pullback is not None)
             nodes.append(node if on_first_path else node.replace(pullback=None))
@@ -70,7 +96,7 @@ class Tree(struct.PyTreeNode):
                 # A node that keeps its pullback is not run again, so its readers will need this boundary.
                 if nodes[first + done].pullback is None or done not in last_reader:
                     nodes[first + done] = nodes[first + done].replace(boundary=None)
-        return self.replace(nodes=tuple(nodes)), readouts
+        return self.replace(nodes=tuple(nodes), is_nested=first > 0), readouts
 
     def pull_back(self, model: Model, cotangents: list[Readout]) -> PyTree:
         """Turn the cotangents of the last nodes' readouts into a gradient, through those nodes and all before them.
@@ -79,31 +105,52 @@ class Tree(struct.PyTreeNode):
         """
         given = dict(enumerate(cotangents, start=len(self.nodes) - len(cotangents)))
         readers = collections.Counter(source for node in self.nodes for source in node.sources)
-        grads, path, owed = passes.zero_weights(model.params), dict[int, Node](), dict[int, Boundary]()
+        grads = passes.zero_weights(model.params)
+        path: dict[int, Node] = {}
+        owed: dict[int, Boundary] = {}  # The cotangent of each node's boundary, from its readers so far.
         for index, node in enumerate(self.nodes):
             path[index] = self._run(model, path, node)[0] if readers[index] and node.boundary is None else node
             while finished := [i for i in path if not readers[i]]:
-                node = path.pop(done := finished[-1])
-                pullback = node.pullback or self._run(model, path, node)[0].pullback
-                inputs = model.params, model.frozen, [path[source].boundary for source in node.sources]
-                sums = [owed.get(source) or passes.zero_boundary(path[source].boundary) for source in node.sources]
-                grads, sums = passes.backward(pullback, inputs, owed.pop(done, None), given.get(done), (grads, sums))
+                done = finished[-1]
+                node = path.pop(done)
+                sums = [owed.get(source) or zero_boundary(path[source].boundary) for source in node.sources]
+                grads, sums = self._pull_node(model, path, node, (owed.pop(done, None), given.get(done)), grads, sums)
                 owed.update(zip(node.sources, sums, strict=True))
                 readers.subtract(node.sources)
-                del node, pullback, inputs, sums
+                del node, sums
         return grads
 
-    def _run(self, model: Model, nodes: Sequence[Node] | Mapping[int, Node], node: Node) -> tuple[Node, Readout]:
-        sources = [nodes[source] for source in node.sources]
+    def _pull_node(
+        self, model: Model, nodes: Nodes, node: Node, cotangents: tuple, grads: PyTree, sums: list[Boundary]
+    ) -> tuple[PyTree, list[Boundary]]:
+        """Add the node's share to `grads`, and to `sums`, the cotangents of its sources' boundaries."""
+        pullback = node.pullback or self._run(model, nodes, node)[0].pullback
+        inputs = model.params, model.frozen, _boundaries(nodes, node)
+        if node.context is None:
+            return passes.backward(pullback, inputs, *cotangents, (grads, sums))
+        as_read = [with_capacity(sums[0], len(node.context.ends)), *sums[node.packed :]]
+        grads, (of_context, *of_others) = passes.backward(pullback, inputs, *cotangents, (grads, as_read))
+        return grads, [*node.context.unpack(of_context, sums[: node.packed]), *of_others]
+
+    def _run(self, model: Model, nodes: Nodes, node: Node) -> tuple[Node, Readout]:
+        ends = [nodes[source].batch.ends for source in node.sources[node.packed :]]
         boundary, readout, pullback = passes.forward(
             model.module,
             node.method,
             model.params,
             model.frozen,
-            [source.boundary for source in sources],
-            [source.batch.ends for source in sources],
+            _boundaries(nodes, node),
+            [node.context.ends, *ends] if node.context else ends,
             node.batch,
             node.latent,
             self.temperature,
         )
         return node.replace(boundary=boundary, pullback=pullback), readout
+
+
+def _boundaries(nodes: Nodes, node: Node) -> list:
+    """The boundaries of a node's sources, as it reads them."""
+    boundaries: list = [nodes[source].boundary for source in node.sources]
+    if node.context is None:
+        return boundaries
+    return [node.context.pack(boundaries[: node.packed]), *boundaries[node.packed :]]

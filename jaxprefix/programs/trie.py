@@ -7,19 +7,30 @@ from typing import Self
 import numpy as np
 from jaxtyping import Bool, Int
 
-__all__ = ["Trie", "depth_first"]
+__all__ = ["Trie", "depth_first", "distinct_tokens", "shared_with_previous"]
 
 
 def depth_first(
     tokens: Int[np.ndarray, "B S"], lengths: Int[np.ndarray, " B"]
 ) -> tuple[Int[np.ndarray, " B"], Int[np.ndarray, " B"]]:
     """Order the rows so that each shares more with the one before it than with any earlier one, and say how much."""
-    order = sorted(range(len(tokens)), key=lambda row: tokens[row, : lengths[row]].tobytes())
-    shared = [0] * len(order[:1])
-    for a, b in itertools.pairwise(order):
-        length = min(lengths[a], lengths[b])
-        shared.append(int(np.logical_and.accumulate(tokens[a, :length] == tokens[b, :length]).sum()))
-    return np.array(order, int), np.array(shared, int)
+    # Big-endian bytes sort as the numbers do, so rows that differ in their high bits, by prompt, come out by prompt.
+    digits = tokens.astype(">i8")
+    order = np.array(sorted(range(len(tokens)), key=lambda row: digits[row, : lengths[row]].tobytes()), int)
+    return order, shared_with_previous(tokens[order], lengths[order])
+
+
+def shared_with_previous(tokens: Int[np.ndarray, "B S"], lengths: Int[np.ndarray, " B"]) -> Int[np.ndarray, " B"]:
+    """The length of the prefix that each row has in common with the one before it."""
+    shared = np.zeros(len(tokens), int)
+    agreeing = np.logical_and.accumulate(tokens[1:] == tokens[:-1], axis=1).sum(axis=1)
+    shared[1:] = np.minimum(agreeing, np.minimum(lengths[1:], lengths[:-1]))
+    return shared
+
+
+def distinct_tokens(tokens: Int[np.ndarray, "B S"], lengths: Int[np.ndarray, " B"]) -> int:
+    """The number of nodes in the rows' trie."""
+    return int(lengths.sum() - depth_first(tokens, lengths)[1].sum())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,11 +97,26 @@ class Trie:
         """
         cuts = [0]
         while (start := cuts[-1]) < len(self.ends):
-            totals = self.runs_before, self.reads_before
-            stop = min(int(np.searchsorted(sums, sums[start] + budget, "right")) - 1 for sums in totals)
+            stop = self._furthest(start, budget)
             if stop < len(self.ends) and self.depths[start]:
                 parent_start = cuts[np.searchsorted(cuts, self.ancestors(start)[-1], "right") - 1]
                 unfinished = (above := self.ancestors(stop))[above >= parent_start]
                 stop = int(unfinished[0]) if len(unfinished) and unfinished[0] > start else stop
             cuts.append(stop)
         return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
+
+    def cut_anywhere(self, budget: int) -> list[range]:
+        """Cut the nodes into the fewest runs that each have at most `budget` to run and as many to score."""
+        cuts = [0]
+        while cuts[-1] < len(self.ends):
+            cuts.append(self._furthest(cuts[-1], budget))
+        return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
+
+    @staticmethod
+    def counted(before: Int[np.ndarray, " N+1"], span: range) -> Int[np.ndarray, " n"]:
+        """The nodes of `span` that `before`, which is `runs_before` or `reads_before`, counts."""
+        return span.start + np.flatnonzero(np.diff(before[span.start : span.stop + 1]))
+
+    def _furthest(self, start: int, budget: int) -> int:
+        totals = self.runs_before, self.reads_before
+        return min(int(np.searchsorted(sums, sums[start] + budget, "right")) - 1 for sums in totals)

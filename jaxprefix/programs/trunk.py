@@ -1,5 +1,6 @@
 """Where a program's prompts end, and how a tree that was planned alone is hung below them."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -45,6 +46,19 @@ class Trunk(struct.PyTreeNode):
             )
         lanes = tuple(map(tuple, self.homes.repeat(each, axis=1).tolist()))
         return type(self)(self.tips.repeat(each, axis=2), self.lengths.repeat(each), lanes)
+
+    def ranks(self) -> Int[np.ndarray, " Q"]:
+        """Number the prompts in the order in which they lie in the nodes. Equal prompts get equal numbers."""
+        by_prompt = np.asarray(self.tips)[::-1].reshape(-1, len(self.lengths)).T
+        return np.unique(by_prompt, axis=0, return_inverse=True)[1]
+
+    def paths(self, lane: int, node_ends: Sequence[Int[np.ndarray, " _"]]) -> list[Int[np.ndarray, " _"]]:
+        """Each prompt's tokens, as slots of the lane's part of the nodes laid end to end; none if it lies elsewhere."""
+        is_ancestor = []
+        for tips, all_ends in zip(np.asarray(self.tips)[:, lane, :, None], node_ends, strict=True):
+            ends = all_ends.reshape(len(self.lanes), -1)[lane]
+            is_ancestor.append((np.arange(len(ends)) <= tips) & (tips < ends))
+        return [np.flatnonzero(prompt) for prompt in np.hstack(is_ancestor)]
 
     def extended(self, plan: Plan, lengths: Int[np.ndarray, " Q"]) -> Self:
         """The trunk whose prompts go on with the rows of `plan`."""

@@ -1,122 +1,202 @@
-"""One decoding step's layout: a token for each distinct live row, attending to its prompt and to its own cache."""
+"""The prefix cache's passes on the device: run new tokens against the pool, store them, and draw the next ones."""
 
 import dataclasses
-import math
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+import functools
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from flax import struct
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from jaxprefix.numerics import reduce_log_sum_exp
-from jaxprefix.programs.attention import KeysValues, Reach, attend_with_normaliser
-from jaxprefix.programs.blocks import block_size, for_blocks, map_rows
-from jaxprefix.sharding import LANES, per_lane
+from jaxprefix.kernels import cached_attention, fused
+from jaxprefix.kernels.attention import Attended
+from jaxprefix.kernels.filters import Filters, floor_of
+from jaxprefix.kernels.head import logits_of
+from jaxprefix.kernels.products import Arithmetic, Prepared, narrowed
+from jaxprefix.models import Decoder, Depths, Latent, latent_at
+from jaxprefix.models.layers import BRANCH_OUTPUTS
+from jaxprefix.models.layout import Layout, Products
+from jaxprefix.programs.boundary import Boundary, take
+from jaxprefix.sampling.batches import Batch
+from jaxprefix.sampling.pool import NORMALISER, OUTPUT, Pool, Recording, Visit
+from jaxprefix.sampling.sizes import power_of_two
+from jaxprefix.sampling.tokens import as_temperature, draw
+from jaxprefix.sharding import LANES, constrain, lane_count, per_lane
 
-__all__ = ["ROWS", "STEPS", "Cache", "Packing", "StepLayout", "cache_slots", "map_packed"]
+__all__ = ["Draws", "Network", "Sampler", "fill", "pool_shapes", "step"]
 
-ROWS = 32  # Rows in one matrix product.
-STEPS = 64  # Cached steps in one attention tile.
-
-Attended = tuple[Float[Array, "R H d"], Float[Array, "R H 1"]]
-Cache = tuple[Float[Array, "visits R G N d"], Float[Array, "visits R G N d"]]
-
-
-class Packing(NamedTuple):
-    """An order of each lane's rows that puts `size` chosen ones first: `rows[i]` is at `i`, row `r` at `places[r]`."""
-
-    rows: Int[Array, " R"]
-    places: Int[Array, " R"]
-    size: Int[Array, " lanes"]
-
-    @classmethod
-    def of(cls, chosen: Bool[Array, " R"]) -> Self:
-        rows = jnp.argsort(~chosen)
-        return cls(rows, jnp.argsort(rows), chosen.sum(keepdims=True))
-
-
-def map_packed(
-    function: Callable[..., PyTree], params: PyTree, rows: tuple[Array, ...], count: Int[Array, "1"]
-) -> PyTree:
-    """Apply a row-wise function to a lane's packed rows. On a CPU, blocks that hold none of them are skipped."""
-    size = block_size(len(rows[0]), ROWS) if jax.default_backend() == "cpu" else len(rows[0])
-    return map_rows(function, size, params, rows, (0, count[0]))
-
-
-def cache_slots(keys_values: dict[str, PyTree]) -> dict[str, Int[np.ndarray, "*visits"]]:
-    """Number the visits to layers through all the model's stages, in the order of their names."""
-    slots, taken = {}, 0
-    for stage, kept in sorted(keys_values.items()):
-        if kept:
-            visits = kept[0].shape[:-3]
-            slots[stage] = taken + np.arange(math.prod(visits), dtype=np.int32).reshape(visits)
-            taken += math.prod(visits)
-    return slots
+_LEAST_ROWS = 512  # Up to this many rows, a turn with more of them than the last compiles nothing.
 
 
 @dataclasses.dataclass(frozen=True)
-class StepLayout:
-    """See `Layout`. Rows that are still identical have one place in `packing`, and `cached` steps are in `cache`."""
+class Network:
+    """All that is static in a pass."""
 
-    positions: Int[Array, " R"]
-    packing: Packing
-    prompts: list[dict[str, PyTree]]
-    reaches: list[Reach]
-    cache: Cache
-    cached: Int[Array, ""]
-    checkpointing: ClassVar[bool] = True
+    module: Decoder
+    depths: Depths
+    recording: Recording
 
-    def only_outputs(self, wanted: Bool[Array, ""]) -> Self:
-        return self
 
-    def memory(self, stage: str) -> tuple[Array, list[KeysValues]] | None:
-        """Each visit's slot in the cache, and the prompts' keys and values for it."""
-        slots = cache_slots(self.prompts[0]).get(stage)
-        return None if slots is None else (jnp.asarray(slots), [prompt[stage] for prompt in self.prompts])
+class Sampler(struct.PyTreeNode):
+    """How the tokens of one turn are drawn.
 
-    def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: Array) -> PyTree:
-        lane = per_lane(lambda *arrays: map_packed(function, *arrays), (P(), P(LANES), P(LANES)), P(LANES))
-        return lane(params, inputs, self.packing.size)
+    Attributes:
+        temperature: 0 takes the likeliest token, which is then scored at `fallback`, with no filter.
+        rows: At least the number of rows.
+    """
 
-    def attend(
-        self, q: Array, k: Array, v: Array, memory: tuple[Array, list[KeysValues]], bf16: bool
-    ) -> tuple[Array, PyTree]:
-        def lane(
-            new: tuple, prompts: list[KeysValues], cache: Cache, tables: tuple, slot: Array, cached: Array
-        ) -> tuple:
-            (q, k, v), ((rows, places, count), reaches) = new, tables
-            size = block_size(cache[0].shape[3], STEPS)
-            row_q, row_k, row_v = q[places], k[places, :, None], v[places, :, None]
+    key: PRNGKeyArray
+    temperature: Float[Array, ""]
+    fallback: Float[Array, ""]
+    filters: Filters = struct.field(pytree_node=False)
+    rows: int = struct.field(pytree_node=False)
 
-            def absorb(block: Array, attended: Attended) -> Attended:
-                shape = (1, *row_k.shape[:2], size, q.shape[-1])
-                keys, values = (lax.dynamic_slice(x, (slot, 0, 0, block * size, 0), shape)[0] for x in cache)
-                return _merge(attended, _attend_rows(row_q, keys, values, block * size + jnp.arange(size) < cached))
+    @classmethod
+    def of(cls, key: PRNGKeyArray, temperature: ArrayLike, filters: Filters, rows: int, fallback: float = 1) -> Self:
+        rows = power_of_two(max(rows, _LEAST_ROWS))
+        return cls(key, as_temperature(temperature), as_temperature(fallback), filters, rows)
 
-            own = for_blocks((0, cached), size, absorb, _attend_rows(row_q, row_k, row_v, jnp.ones(1, bool)))
-            shared = attend_with_normaliser(q, prompts, reaches, (0, count[0]), bf16)
-            return _merge(shared, (own[0][rows], own[1][rows]))[0], (row_k, row_v)
+    def uniform(self, step: Int[Array, ""], rows: Int[Array, " n"]) -> Float[Array, " n"]:
+        """A row's random number depends on the key, its number and its step, and on nothing else."""
+        return jax.random.uniform(jax.random.fold_in(self.key, step), (self.rows,))[rows]
 
+
+class Draws(NamedTuple):
+    """The tokens to draw: for each of `B` distinct prefixes, one for each of up to `n` rows that have it.
+
+    Attributes:
+        slots: Where the prefix ends.
+        steps: How many tokens its rows have drawn in this turn.
+    """
+
+    slots: Int[Array, " B"]
+    steps: Int[Array, " B"]
+    rows: Int[Array, "B n"]
+
+
+class _Kept(NamedTuple):
+    state: PyTree[Array]
+    activations: dict[str, Float[Array, "T _"]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _CachedLayout(Layout):
+    """New tokens that attend to each other and to a pool, which they only read. With no pool, only shapes are right."""
+
+    batch: Batch
+    pool: Pool | None
+    recording: Recording
+
+    @property
+    def positions(self) -> Int[Array, " T"]:
+        return self.batch.positions
+
+    def memory(self, stage: str) -> Visit | None:
+        return self.pool.visits(stage) if self.pool else None
+
+    def attend(self, q: Array, k: Array, v: Array, memory: Visit, arithmetic: Arithmetic) -> tuple[Array, _Kept]:
+        attended = self._attended(q, k, v, memory, arithmetic)
+        state = narrowed(k.swapaxes(0, 1), arithmetic), narrowed(v.swapaxes(0, 1), arithmetic)
+        # A fused kernel gives no normaliser, and its backward pass runs it again.
+        if self.recording == "nothing" or fused.kernel_for(arithmetic, q.shape[-1]):
+            return attended.output, _Kept(state, {})
+        activations = {OUTPUT: attended.output.reshape(len(q), -1), NORMALISER: attended.normaliser[..., 0]}
+        return attended.output, _Kept(state, activations)
+
+    def records(self, name: str) -> bool:
+        return self.recording == "products" or (self.recording == "stream" and name in BRANCH_OUTPUTS)
+
+    def keep(self, state: _Kept, products: Products) -> _Kept:
+        return state._replace(activations=state.activations | products)
+
+    def _attended(self, q: Array, k: Array, v: Array, visit: Visit, arithmetic: Arithmetic) -> Attended:
+        if self.pool is None:
+            return Attended(q, q[..., :1])
+        stored = tuple(x.reshape(-1, *x.shape[-3:]) for x in self.pool.boundary.keys_values[visit.stage])
         by_head = P(LANES, "tensor")
-        specs = by_head, P("tensor", LANES), P(None, *by_head), P(LANES), P(), P()
-        arrays = (q, k, v), memory[1], self.cache, (self.packing, self.reaches), memory[0], self.cached
-        return per_lane(lane, specs, by_head, heads=k.shape[1])(*arrays)
+        specs = by_head, by_head, by_head, P(None, "tensor", LANES), P(), P(LANES)
+        lane = functools.partial(cached_attention.attend, arithmetic=arithmetic)
+        return per_lane(lane, specs, by_head, heads=k.shape[1])(q, k, v, stored, visit.number, self.batch.tables)
 
 
-def _attend_rows(
-    q: Float[Array, "R H d"], k: Float[Array, "R G n d"], v: Float[Array, "R G n d"], filled: Bool[Array, " n"]
-) -> Attended:
-    scores = jnp.einsum("rghd,rgnd->rghn", q.reshape(*k.shape[:2], -1, q.shape[-1]), k) * q.shape[-1] ** -0.5
-    scores = jnp.where(filled[None, None, None], scores, -jnp.inf)
-    normaliser = reduce_log_sum_exp(scores, axes=-1, keepdims=True)
-    return (jnp.exp(scores - normaliser) @ v).reshape(q.shape), normaliser.reshape(*q.shape[:2], 1)
+def _run(network: Network, weights: PyTree, pool: Pool | None, batch: Batch, latent: Latent) -> Pool:
+    """What the model leaves of `batch`, as a pool with a slot for each of its tokens."""
+    layout = _CachedLayout(batch, pool, network.recording)
+    tokens = constrain(batch.tokens, LANES)
+    states, kept = network.module.states(weights, tokens, layout, network.depths, latent_at(latent, batch.kinds))
+    keys_values = {stage: each and each.state for stage, each in kept.items()}
+    activations: dict = {stage: each.activations if each else {} for stage, each in kept.items()}
+    return Pool(Boundary(keys_values, states), activations)
 
 
-def _merge(a: Attended, b: Attended) -> Attended:
-    """Join attention over two sets of keys by their log normalisers."""
-    share = jax.nn.sigmoid(a[1] - b[1])
-    return share * a[0] + (1 - share) * b[0], jnp.logaddexp(a[1], b[1])
+@functools.partial(jax.jit, static_argnums=0)
+def _one_token(network: Network, weights: PyTree, latent: Latent) -> Pool:
+    zeros = jnp.zeros(lane_count(), jnp.int32)
+    return _run(network, weights, None, Batch(zeros, zeros, zeros, zeros, None), latent)  # type: ignore[arg-type]
+
+
+def pool_shapes(network: Network, weights: PyTree, latent: Latent) -> Pool:
+    """The shapes of a pool with one slot in each lane. The model itself says what it keeps, by being traced."""
+    shapes = _one_token.eval_shape(network, weights, latent)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="pool")
+def fill(network: Network, weights: PyTree, pool: Pool, batch: Batch, latent: Latent) -> Pool:
+    """Run tokens that are given, such as a prompt's, and store them."""
+    return pool.written(batch.slots, _run(network, weights, pool, batch, latent))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="pool")
+def step(
+    network: Network, weights: PyTree, pool: Pool, batch: Batch, latent: Latent, draws: Draws, sampler: Sampler
+) -> tuple[Pool, dict[str, Array]]:
+    """Run and store the rows' last tokens, and draw their next ones.
+
+    Returns:
+        The pool, and for each of `draws.rows` the fields of `record_type`.
+    """
+    if not isinstance(network.module.head(weights), Prepared):
+        weights = network.module.for_decoding(weights)
+    pool = pool.written(batch.slots, _run(network, weights, pool, batch, latent))
+    states = take(pool.boundary.states, draws.slots)
+    return pool, constrain(_drawn(network, weights, states, draws, sampler))
+
+
+def _drawn(
+    network: Network, weights: PyTree, states: Float[Array, "Z B D"], draws: Draws, sampler: Sampler
+) -> dict[str, Array]:
+    """Draw from the last depth, and score the tokens at every depth that is read out."""
+    module = network.module
+    is_greedy = sampler.temperature == 0
+    temperature = jnp.where(is_greedy, sampler.fallback, sampler.temperature)
+    logits = logits_of(states, module.head(weights), temperature, module.arch.arithmetic)
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    odds = jnp.exp(shifted)
+    totals = odds.sum(axis=-1)
+    entropy = jnp.log(totals) - (odds * shifted).sum(axis=-1) / totals
+
+    last_odds = odds[-1]
+    floors = jnp.full(len(draws.slots), -jnp.inf)
+    if sampler.filters:
+        kept = sampler.filters.kept(logits[-1]) | is_greedy
+        last_odds = jnp.where(kept, last_odds, 0)
+        totals = totals.at[-1].set(last_odds.sum(axis=-1))
+        floors = floor_of(logits[-1], kept)
+    tokens = draw(last_odds, shifted[-1] == 0, jax.vmap(sampler.uniform)(draws.steps, draws.rows), is_greedy)
+    margins = jnp.take_along_axis(shifted, tokens[None], axis=-1)
+    exits = module.exit_distribution(weights, states) if network.depths.all_depths else None
+
+    def depth_last(x: Float[Array, "Z B #n"]) -> Float[Array, "B n Z"]:
+        return jnp.moveaxis(jnp.broadcast_to(x, margins.shape), 0, -1)
+
+    return {
+        "id": tokens,
+        "temperature": jnp.broadcast_to(temperature, tokens.shape),
+        "floor": jnp.broadcast_to(floors[:, None], tokens.shape),
+        "logprobs": depth_last(margins - jnp.log(totals)[..., None]),
+        "entropy": depth_last(entropy[..., None]),
+        "accuracy": depth_last((margins == 0).astype(jnp.float32)),
+    } | ({} if exits is None else {"exit_distribution": depth_last(exits[..., None])})

@@ -1,4 +1,4 @@
-"""Generate text: sample tokens, and end each completion at an end token or a stop string."""
+"""The text side of sampling: encode prompts, and end each completion at an end token or a stop string."""
 
 import bisect
 from collections.abc import Sequence
@@ -7,14 +7,13 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import numpy as np
 import pydantic
-from jaxtyping import PRNGKeyArray
 
-from jaxprefix.binding import Model
 from jaxprefix.data import Prompt, Tokenizer
 from jaxprefix.errors import InputError
 from jaxprefix.models import Architecture
-from jaxprefix.programs import Program
-from jaxprefix.sampling import generate
+from jaxprefix.sampling import Completions, Turn
+from jaxprefix.sampling.sizes import Budgets
+from jaxprefix.sampling.stops import Stops
 from jaxprefix.settings import Section, Several
 
 __all__ = ["Completer", "Completion", "StopConfig", "check_ids"]
@@ -42,41 +41,71 @@ def check_ids(arch: Architecture, ids: list[int] | np.ndarray, place: str, what:
 
 
 class Completer:
-    """Completes prompts under one tokenizer, length limit and set of stop strings."""
+    """Holds one tokenizer, length limit and set of stop strings.
+
+    Attributes:
+        stops: What to give the sampler, so that it ends each row as soon as the row's text does.
+    """
 
     def __init__(
-        self, arch: Architecture, tokenizer: Tokenizer, max_new_tokens: int, stop_strings: Sequence[str] = ()
+        self,
+        arch: Architecture,
+        tokenizer: Tokenizer,
+        max_new_tokens: int,
+        stop_strings: Sequence[str] = (),
+        kv_budget: int | None = None,
     ) -> None:
-        self._arch, self._tokenizer, self.max_new_tokens = arch, tokenizer, max_new_tokens
-        self._stop_strings, self._stop_tokens = stop_strings, tokenizer.stop_tokens(stop_strings)
+        self.max_new_tokens = max_new_tokens
+        self.stops = Stops(tokenizer.end_tokens, test=self._has_just_stopped if stop_strings else None)
+        self._arch = arch
+        self._tokenizer = tokenizer
+        self._budgets = Budgets(kv_budget)
+        # A special token is not part of a completion's text, so it matters only to a stop string that spells one.
+        self._spells_special = {stop: any(text in stop for text in tokenizer.special_texts) for stop in stop_strings}
+        # A token has at least one byte, and the first of a stretch may decode differently on its own.
+        self._tail = 1 + max((len(stop.encode(errors="replace")) for stop in stop_strings), default=0)
 
     def encode(self, prompt: Prompt, place: str, **template_options: Any) -> list[int]:
         """Tokenize a prompt, refusing one that leaves no room for the longest completion."""
         ids = self._tokenizer.encode_prompt(prompt, place, **template_options)
-        check_ids(self._arch, ids, place, f"the prompt, with {self.max_new_tokens} new tokens,", self.max_new_tokens)
+        what = f"the prompt, with {self.max_new_tokens} new tokens,"
+        check_ids(self._arch, ids, place, what, self.max_new_tokens)
+        self._budgets.check_length(len(ids) + self.max_new_tokens, f"{place}: {what}")
         return ids
 
-    def __call__(
-        self, key: PRNGKeyArray, model: Model, prompts: Program | Sequence[np.ndarray | list[int]], **options: Any
-    ) -> list[Completion]:
-        """Complete `prompts`, with the `options` of `generate`."""
-        drawn = generate(
-            key, model, prompts, max_new_tokens=self.max_new_tokens, stop_tokens=self._stop_tokens, **options
-        )
+    def read(self, drawn: Completions | Turn) -> list[Completion]:
+        """Turn what was sampled under `stops` into text."""
         completions = []
-        for tokens, length, entropy in zip(*jax.device_get(drawn), strict=True):
+        for tokens, length, entropy in zip(*jax.device_get((drawn.tokens, drawn.lengths, drawn.entropy)), strict=True):
             ids, text, stopped = self._cut(tokens[:length].tolist())
             completions.append(Completion(ids, text, not stopped, float(entropy[: len(ids)].sum())))
         return completions
 
     def _cut(self, ids: list[int]) -> tuple[list[int], str, bool]:
-        """The device stops at single tokens; a stop string that spans several is found here."""
+        """The ids up to the first stop, the text before it, and whether there was one."""
+        text = self._before_stop(ids)
+        if text is None:
+            return ids, self._tokenizer.decode(ids), ids[-1] in self.stops.tokens
+        length = bisect.bisect(range(len(ids)), False, key=lambda count: self._before_stop(ids[:count]) is not None)
+        return ids[:length], text, True
 
-        def stops_in(text: str) -> list[int]:
-            return [text.index(stop) for stop in self._stop_strings if stop in text]
+    def _has_just_stopped(self, ids: list[int]) -> bool:
+        """This is asked at every token, so it decodes all of them only when the last few hold a stop string."""
+        return self._before_stop(ids[-self._tail :]) is not None and self._before_stop(ids) is not None
 
-        text = self._tokenizer.decode(ids)
-        if not (found := stops_in(text)):
-            return ids, text, ids[-1] in self._stop_tokens
-        length = bisect.bisect(range(len(ids)), False, key=lambda n: bool(stops_in(self._tokenizer.decode(ids[:n]))))
-        return ids[:length], text[: min(found)], True
+    def _before_stop(self, ids: list[int]) -> str | None:
+        """The text before the first stop string, or None if there is none."""
+        texts = {
+            special: self._tokenizer.decode(ids, special=special) for special in set(self._spells_special.values())
+        }
+        beginnings = []
+        for stop, special in self._spells_special.items():
+            beginning, found, _ = texts[special].partition(stop)
+            if found:
+                beginnings.append(self._without_special(beginning) if special else beginning)
+        return min(beginnings, key=len, default=None)
+
+    def _without_special(self, text: str) -> str:
+        for special in self._tokenizer.special_texts:
+            text = text.replace(special, "")
+        return text

@@ -11,6 +11,7 @@ from jaxprefix.checkpoints import RunFolder, load_pretrained, model_files, read_
 from jaxprefix.data import Example, Row, Tokenizer, checked_prompt, read_choices, read_rows
 from jaxprefix.errors import InputError
 from jaxprefix.models import Decoder
+from jaxprefix.sampling import generate
 from jaxprefix.tasks.candidates import CandidateCompiler, ScoredCandidates, as_texts
 from jaxprefix.tasks.completer import Completer, check_ids
 from jaxprefix.tasks.continuations import Scored
@@ -21,6 +22,7 @@ __all__ = ["choose_file", "generate_file", "score_file"]
 
 _ROWS_PER_BATCH = 64
 _CANDIDATES_PER_BATCH = 2048
+_COMPLETIONS_PER_BATCH = 256  # Several times the rows of a decoding step, so that those that end are replaced.
 
 
 def score_file(source: str, path: Path, **options: Any) -> Iterator[dict[str, Any]]:
@@ -50,11 +52,12 @@ def generate_file(
     """Complete each row's prompt, with the `options` of `generate`."""
     examples = [_example(row) for row in read_rows(path, ["prompt"])]
     model, tokenizer, trained = _load(source)
-    complete = Completer(model.module.arch, tokenizer, max_new_tokens, stop)
-    prompts = [complete.encode(e.prompt, e.place, **_options(e, trained)) for e in examples]
-    for number, batch in enumerate(_batches(prompts, max(_ROWS_PER_BATCH // num_generations, 1))):
+    completer = Completer(model.module.arch, tokenizer, max_new_tokens, stop, options.get("kv_budget"))
+    options |= {"max_new_tokens": max_new_tokens, "num_generations": num_generations, "stop_tokens": completer.stops}
+    prompts = [completer.encode(e.prompt, e.place, **_options(e, trained)) for e in examples]
+    for number, batch in enumerate(_batches(prompts, max(_COMPLETIONS_PER_BATCH // num_generations, 1))):
         key = jax.random.fold_in(jax.random.key(seed), number)
-        for group in _batches(complete(key, model, batch, num_generations=num_generations, **options), num_generations):
+        for group in _batches(completer.read(generate(key, model, batch, **options)), num_generations):
             yield {"completions": [completion.text for completion in group]}
 
 

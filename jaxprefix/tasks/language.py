@@ -97,8 +97,13 @@ class LanguageTask:
         return jax.random.fold_in(jax.random.key(self._start.config.seed), 2**31 + batch)
 
     def _scorer(self, model: Model, opening: Ids = (), **more: Any) -> Scorer:
-        keys = {"token_budget", "backprop_depth", "activation_checkpointing"}
-        return Scorer(model, opening, **self._start.config.model_dump(include=keys) | more)
+        config = self._start.config
+        options = {
+            "token_budget": config.token_budget,
+            "backprop_depth": config.backprop_depth,
+            "activation_checkpointing": config.activation_checkpointing is not False,
+        }
+        return Scorer(model, opening, **options | more)
 
     def _frozen_scorer(self, actor: Model, **more: Any) -> Scorer:
         """The reference, which runs the rows' common opening once in the whole run, unless each step has its latent."""

@@ -50,8 +50,8 @@ class LanguageConfig(RunConfig):
     """Rows evaluated together."""
     token_budget: PositiveInt = 2048
     """The most distinct tokens in a microbatch, on each data shard. A step that fits in one is fastest."""
-    activation_checkpointing: bool = True
-    """Recompute each layer's products in the backward pass. Turn it off for speed where memory allows."""
+    activation_checkpointing: bool | None = None
+    """Recompute each layer's products in the backward pass. By default only rollouts keep theirs, if memory allows."""
     bf16: bool = False
     """Multiply matrices in bfloat16. Weights, sums, softmax and the optimizer stay in float32."""
     shuffle_dataset: bool = True

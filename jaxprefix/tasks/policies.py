@@ -13,18 +13,15 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.models import Latent, latent_at
 from jaxprefix.objectives import constrained_logprobs
-from jaxprefix.programs import Program, pad_rows
-from jaxprefix.programs.trie import depth_first
-from jaxprefix.sampling import sample
+from jaxprefix.programs import pad_rows
+from jaxprefix.sampling import PrefixCache, sample
 from jaxprefix.tasks.candidates import Question, ScoredCandidates
-from jaxprefix.tasks.completer import Completer, Completion
-from jaxprefix.tasks.continuations import Scored
-from jaxprefix.tasks.scorer import Ids, Scorer, tokens_saved
+from jaxprefix.tasks.completer import Completion
+from jaxprefix.tasks.continuations import Continuations, Scored
+from jaxprefix.tasks.rollout_sampler import RolloutSampler
+from jaxprefix.tasks.scorer import Scorer, tokens_saved
 
 __all__ = ["ConstrainedPolicy", "FreePolicy", "Policy", "Scores"]
-
-# A prompt's backward pass costs about three forward ones, so running it anew costs a third more than reusing it.
-_WORTH_REUSING = 3 / 4
 
 
 class Scores(NamedTuple):
@@ -38,54 +35,47 @@ class Scores(NamedTuple):
 class Policy(Protocol):
     """One model's answers to some questions, each of which has a group of consecutive completions."""
 
-    def sample(self, key: PRNGKeyArray, **options: Any) -> list[Completion]:
-        """Draw completions, with the filters of `generate`, at the scorer's temperature or at `temperature=0`."""
+    def sample(self, key: PRNGKeyArray) -> list[Completion]:
+        """Draw completions, under the run's temperature and filters."""
 
     def score(self, completions: Sequence[list[int]]) -> Scores:
-        """Score completions under the distribution that they were drawn from. An empty one is not run."""
+        """Score completions under the distribution that they were drawn from. An empty one has no gradient."""
 
 
 @dataclasses.dataclass
 class FreePolicy:
     """Any tokens, up to an end token, a stop string or the length limit. `latent` is one key, or each question's."""
 
-    complete: Completer
-    longest_prompt: int
+    sampler: RolloutSampler
     scorer: Scorer
     questions: Sequence[Question]
     group: int
     latent: Latent
-    _program: Program | None = None
+    _cache: PrefixCache | None = None
 
-    def sample(self, key: PRNGKeyArray, **options: Any) -> list[Completion]:
-        self._program = self.scorer.prefill([question.ids for question in self.questions], self.latent)
-        return self.complete(key, self.scorer.model, self._program, num_generations=self.group, **options)
+    def sample(self, key: PRNGKeyArray) -> list[Completion]:
+        prompts = [question.ids for question in self.questions]
+        self._cache, completions = self.sampler.roll_out(key, self.scorer.model, prompts, self.group, self.latent)
+        return completions
 
     def score(self, completions: Sequence[list[int]]) -> Scores:
-        prompts, length = [question.ids for question in self.questions], self.complete.max_new_tokens
-        tokens, mask = pad_rows(completions, length)
-        is_continued = mask.reshape(len(prompts), -1).sum(axis=1)
-        needed = [ids if kept else ids[:1] for ids, kept in zip(prompts, is_continued, strict=True)]
-        count = _distinct_tokens(needed)
-        # A program holds all its prompts through the backward pass, where a tree of whole rows holds one path.
-        is_held = mask.any() and count <= self.scorer.capacity + max(map(len, needed))
-        program = self._program if is_held and count >= _WORTH_REUSING * _distinct_tokens(prompts) else None
-        self._program, owners = None, np.arange(len(prompts)).repeat(self.group)
-        if not is_held:
-            sizes = {"length": length, "longest_prompt": self.longest_prompt}
-            rows = Scored(
-                self.scorer, [prompts[n] for n in owners], completions, latent=latent_at(self.latent, owners), **sizes
+        """What this policy has sampled is read from its cache. Another policy's completions are run."""
+        length = self.sampler.completer.max_new_tokens
+        owners = np.arange(len(self.questions)).repeat(self.group)
+        prompts = [self.questions[owner].ids for owner in owners.tolist()]
+        if self._cache is None:
+            scored = Scored(
+                self.scorer,
+                prompts,
+                completions,
+                length=length,
+                longest_prompt=self.sampler.longest_prompt,
+                latent=latent_at(self.latent, owners),
             )
-            return Scores(rows.read, rows.backward, rows.tokens_saved)
-        replay = (program or self.scorer.prefill(needed, self.latent))(self.scorer.model, tokens, mask)
-        starts = np.array([[len(ids)] for ids in prompts])[owners]
-        saved = tokens_saved(replay, mask, starts)
-        return Scores(lambda name: jax.device_get(getattr(replay, name)), replay.backward, saved)
-
-
-def _distinct_tokens(prompts: Sequence[Ids]) -> int:
-    tokens, mask = pad_rows(prompts)
-    return int(mask.sum() - depth_first(tokens, mask.sum(axis=1))[1].sum())
+            return Scores(scored.read, scored.backward, scored.tokens_saved)
+        replay = self._cache.replay(self.scorer.model)
+        sampled = Continuations(replay, np.array(list(map(len, prompts))), pad_rows(completions, length)[1])
+        return Scores(sampled.read, sampled.backward, tokens_saved(replay, self._cache.sampled))
 
 
 @dataclasses.dataclass
@@ -102,8 +92,9 @@ class ConstrainedPolicy:
     def _scored(self) -> ScoredCandidates:
         return ScoredCandidates(self.scorer, self.questions, latent=self.latent, **self.sizes)
 
-    def sample(self, key: PRNGKeyArray, **options: Any) -> list[Completion]:
-        picks = np.asarray(sample(key, self._scored.totals.repeat(self.group, axis=0), **options))
+    def sample(self, key: PRNGKeyArray, *, greedily: bool = False) -> list[Completion]:
+        totals = self._scored.totals.repeat(self.group, axis=0)  # The scorer has applied the temperature.
+        picks = np.asarray(sample(key, totals, temperature=0 if greedily else 1))
         shares = self._scored.probabilities
         entropies = -(shares * np.log(np.where(shares > 0, shares, 1))).sum(axis=1)
         return [

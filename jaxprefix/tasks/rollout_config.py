@@ -23,10 +23,12 @@ class RolloutConfig(LanguageConfig, StopConfig):
     """Completions for each prompt."""
     max_completion_length: PositiveInt = 512
     """The most tokens in a completion."""
+    kv_budget: PositiveInt | None = None
+    """The most tokens cached at once in sampling, on each data shard; rows past it wait. By default, set by memory."""
     temperature: PositiveFloat = 1.0
     """Divides the logits, in sampling and in scoring alike."""
     top_k: NonNegativeInt = 0
-    """Sample from only this many of the likeliest tokens; 0 for all."""
+    """Sample from only this many of the likeliest tokens; 0 for all. The loss scores under the filters too."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample from the fewest tokens that hold this much probability."""
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None

@@ -20,6 +20,7 @@ from jaxprefix.tasks.completer import Completer, Completion
 from jaxprefix.tasks.language import LanguageTask
 from jaxprefix.tasks.policies import ConstrainedPolicy, FreePolicy, Policy, Scores
 from jaxprefix.tasks.rollout_config import RolloutConfig
+from jaxprefix.tasks.rollout_sampler import RolloutSampler
 from jaxprefix.tasks.scorer import Scorer
 from jaxprefix.tasks.task import Progress, Report
 
@@ -71,6 +72,7 @@ class RolloutTask(LanguageTask):
         self._examples, lists = train + held_out, choices.candidates_of(train + held_out)
         texts = [config.data.target_delimiter, *config.stop_strings, *set().union(*lists)] if lists else []
         super().__init__(config, model_files, train, held_out, texts)
+        self._sampler: RolloutSampler | None = None  # None if the answers are kept within candidates.
         self._questions, self._length, self._policy_for = self._prepare(lists)
         self._eval = list(range(len(train), len(self._examples)))
         self._rollout: Rollout | None = None
@@ -78,7 +80,7 @@ class RolloutTask(LanguageTask):
         self._schedule(prompts[: len(train)], prompts, config.rows_per_step // config.num_generations, iterations)
 
     def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
-        scorer = self._scorer(model, temperature=self._config.temperature, all_depths=self._all_depths)
+        scorer = self._scorer(model, all_depths=self._all_depths, **self._distribution)
         if self._rollout and step % self._iterations:
             rollout, report = self._rollout, Report({}, [])
             scores = self._policy(scorer, rollout.examples, step).score(self._with_gradient(rollout))
@@ -91,12 +93,7 @@ class RolloutTask(LanguageTask):
     def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
         if not self._eval:
             return Report({}, [])
-        size, completions = self._config.per_device_eval_batch_size, list[Completion]()
-        for scorer, indices in self._eval_batches(model, self._eval, progress):
-            # Identical rows are run once, so filling the last batch costs nothing and saves a compilation.
-            questions = [self._questions[index] for index in indices + indices[-1:] * (size - len(indices))]
-            policy = self._policy_for(scorer, questions, 1, None)
-            completions += policy.sample(jax.random.key(0), temperature=0)[: len(indices)]
+        completions = self._likeliest_completions(model, progress)
         examples = [self._examples[index] for index in self._eval]
         scores = self._rewards(examples, completions, self._trainer_state(step))
         metrics = {"accuracy": float(np.mean(scores.each[0] >= 1)), **scores.metrics, **_length_metrics(completions)}
@@ -114,7 +111,24 @@ class RolloutTask(LanguageTask):
         """Call `differentiate` on the loss. `constants` are `reference_logprobs`, `advantages` and `mask`."""
         raise NotImplementedError
 
-    def _prepare(self, lists: list[list[str]] | None) -> tuple[list[Question], int, Callable[..., Policy]]:
+    @property
+    def _distribution(self) -> dict[str, Any]:
+        """The options under which completions are drawn, and so are scored."""
+        return {"temperature": self._config.temperature, **self._config.filters}
+
+    def _likeliest_completions(self, model: Model, progress: Progress) -> list[Completion]:
+        if self._sampler:
+            return self._sampler.complete_greedily(model, [self._questions[i].ids for i in self._eval], progress)
+        size = self._config.per_device_eval_batch_size
+        completions = []
+        for scorer, indices in self._eval_batches(model, self._eval, progress):
+            # Identical rows are run once, so filling the last batch costs nothing and saves a compilation.
+            questions = [self._questions[index] for index in indices + indices[-1:] * (size - len(indices))]
+            policy = self._policy_for(scorer, questions, 1, None)
+            completions += policy.sample(jax.random.key(0), greedily=True)[: len(indices)]
+        return completions
+
+    def _prepare(self, lists: list[list[str]] | None) -> tuple[list[Question], int, Callable[..., Any]]:
         """Every example's question, the most tokens in an answer, and the way to a batch's policy."""
         config, examples = self._config, self._examples
         if lists:
@@ -124,13 +138,14 @@ class RolloutTask(LanguageTask):
             ]
             sizes = largest_sizes(questions)
             return questions, sizes["length"], functools.partial(ConstrainedPolicy, sizes)
-        complete = Completer(self._arch, self._tokenizer, config.max_completion_length, config.stop_strings)
+        length = config.max_completion_length
+        completer = Completer(self._arch, self._tokenizer, length, config.stop_strings, config.kv_budget)
         questions = [
-            Question(np.array(complete.encode(e.prompt, e.place, **self._template_options(e)), np.int32))
+            Question(np.array(completer.encode(e.prompt, e.place, **self._template_options(e)), np.int32))
             for e in examples
         ]
-        longest = max(len(question.ids) for question in questions)
-        return questions, config.max_completion_length, functools.partial(FreePolicy, complete, longest)
+        self._sampler = RolloutSampler(config, completer, [question.ids for question in questions], self._all_depths)
+        return questions, length, functools.partial(FreePolicy, self._sampler)
 
     def _policy(self, scorer: Scorer, chosen: list[int], step: int) -> Policy:
         """The latent is the same for a rollout and for every step that learns from it."""
@@ -144,23 +159,21 @@ class RolloutTask(LanguageTask):
         """Sample, reward and score a batch, from one run of its prompts."""
         config, chosen = self._config, self._batch(step // self._iterations)
         policy = self._policy(scorer, chosen, step)
-        completions = policy.sample(jax.random.fold_in(jax.random.key(config.seed), step), **config.filters)
+        completions = policy.sample(jax.random.fold_in(jax.random.key(config.seed), step))
         kept = [[] if c.truncated and config.mask_truncated_completions else c.ids for c in completions]
-        # Where the rewards cannot spare it any work, the device scores while the host calls them.
-        scores = policy.score(kept) if self._regularized else None
         advantages, report = self._judge(chosen, completions, step)
         rollout = Rollout(chosen, kept, advantages)
-        return rollout, scores or policy.score(self._with_gradient(rollout)), report
+        return rollout, policy.score(self._with_gradient(rollout)), report
 
     def _with_gradient(self, rollout: Rollout) -> list[list[int]]:
-        """A completion that has no gradient counts in the averages, but is not run."""
+        """A completion that has no gradient counts in the averages, but is left out of the backward pass."""
         pairs = zip(rollout.completions, rollout.advantages, strict=True)
         return [ids if advantage or self._regularized else [] for ids, advantage in pairs]
 
     def _learn(self, model: Model, rollout: Rollout, scores: Scores, step: int) -> tuple[Gradients, dict[str, float]]:
         config = self._config
         if config.beta and rollout.reference_logprobs is None:
-            reference = self._policy(self._frozen_scorer(model, temperature=config.temperature), rollout.examples, step)
+            reference = self._policy(self._frozen_scorer(model, **self._distribution), rollout.examples, step)
             rollout.reference_logprobs = reference.score(rollout.completions).read("logprobs").tolist()
         metrics, cotangents = self._objective(
             scores,

@@ -8,8 +8,7 @@ from jaxtyping import Bool, Int
 
 from jaxprefix.binding import Model
 from jaxprefix.models import Latent
-from jaxprefix.programs import Program, Replay, prefix_program, score
-from jaxprefix.sharding import lane_count
+from jaxprefix.programs import Replay, prefix_program, score
 
 __all__ = ["Ids", "Scorer", "tokens_saved"]
 
@@ -27,24 +26,14 @@ class Scorer:
         self.model, self.skipped, self._options = model, len(opening), options
         self._root = prefix_program(model, opening, **options) if self.skipped else None
 
-    @property
-    def capacity(self) -> int:
-        """The tokens of one microbatch, over all lanes."""
-        return self._options["token_budget"] * lane_count()
-
     def score(self, tokens: Int[np.ndarray, "B S"], scored: Bool[np.ndarray, "B S"], latent: Latent = None) -> Replay:
         """Score whole rows. The replay leaves out their first `skipped` positions."""
         if self._root is None:
             return score(self.model, tokens, scored, latent=latent, **self._options)
         return self._root.score(self.model, tokens[:, self.skipped :], scored[:, self.skipped :], latent=latent)
 
-    def prefill(self, prompts: Sequence[Ids], latent: Latent = None) -> Program:
-        if self._root is None:
-            return prefix_program(self.model, prompts, latent=latent, **self._options)
-        return self._root.extend(self.model, [prompt[self.skipped :] for prompt in prompts], latent=latent)
 
-
-def tokens_saved(replay: Replay, scored: Bool[np.ndarray, "B S"], starts: Int[np.ndarray, "B 1"] | int = 0) -> float:
-    """The share of the tokens that whole rows would run, and that their tree did not. `scored` begins at `starts`."""
-    dense = np.where(scored, starts + np.arange(scored.shape[1]), 0).max(axis=1).sum()
+def tokens_saved(replay: Replay, scored: Bool[np.ndarray, "B S"]) -> float:
+    """The share of the tokens that whole rows would run, and that their tree did not."""
+    dense = np.where(scored, np.arange(scored.shape[1]), 0).max(axis=1).sum()
     return float(1 - int(replay.tokens_run) / dense) if dense else 0.0

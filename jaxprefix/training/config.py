@@ -15,7 +15,7 @@ __all__ = ["bundled_configs", "check_resumable", "load_config"]
 # The training file may move, since its rows are compared.
 _FREE_ON_RESUME = {
     *("output_dir", "max_steps", "num_train_epochs", "save_steps", "save_total_limit", "token_budget"),
-    *("activation_checkpointing", "mesh.data", "mesh.fsdp", "mesh.tensor", "mesh.timeout"),
+    *("activation_checkpointing", "kv_budget", "mesh.data", "mesh.fsdp", "mesh.tensor", "mesh.timeout"),
     *("eval_steps", "per_device_eval_batch_size", "logging_steps", "log_completions"),
     *("data.train", "data.eval", "data.max_eval_rows", "data.origin"),
 }

@@ -10,9 +10,9 @@ import optax
 from jaxtyping import Array, PyTree
 
 import jaxprefix as jp
+from jaxprefix.kernels.blocks import capacity_for
+from jaxprefix.kernels.readout import Targets, read_out
 from jaxprefix.models import DenseLayout, Depths, as_latent
-from jaxprefix.programs.blocks import capacity_for
-from jaxprefix.programs.readout import read_out
 
 
 def group(vocabulary: int, prompt: int, completions: int, length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -40,9 +40,9 @@ def dense(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> Callabl
         inputs = tokens[:, :-1]
         latent = as_latent(module.arch, None, inputs.shape)
         (states,), _ = module.states(params, inputs, DenseLayout(inputs.shape), Depths.choose(module.arch), latent)
-        readout = read_out(
-            states[rows, places - 1], module.head(params), tokens[rows, places], jnp.array(count), module.arch.bf16
-        )
+        targets = Targets(tokens[rows, places], jnp.ones(len(rows)))
+        parents = states[rows, places - 1]
+        readout = read_out(parents, module.head(params), targets, jnp.array(count), module.arch.arithmetic)
         return readout.logprobs @ cotangent[rows, places]
 
     return functools.partial(jax.jit(jax.grad(objective)), model.params, jnp.asarray(tokens), jnp.asarray(cotangent))

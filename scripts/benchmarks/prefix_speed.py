@@ -1,4 +1,4 @@
-"""Shared-prefix gradients, scores and decoding, against the machine's limit, the dense path and torch."""
+"""Shared-prefix gradients and scores, against the machine's limit, the dense path and torch."""
 
 import argparse
 import functools
@@ -99,28 +99,6 @@ def costs(source: str, repeats: int) -> Rows:
     yield ["One binding check", "", f"{statistics.median(seconds):.3f}", "", "", ""]
 
 
-def decoding(source: str, repeats: int) -> Rows:
-    """Both sides start from a prompt that has been run, and sample from the whole distribution."""
-    for dtype in ("float32", "bfloat16"):
-        model, peer = jp.load_pretrained(source, bf16=dtype == "bfloat16"), torch_peer(source, dtype)
-        prompt = group(model.module.arch.vocab_size, PROMPT, 1, 1)[0][0, :PROMPT]
-        options = {"max_new_tokens": LENGTH, "num_generations": ROWS}
-        contenders = {
-            "ours": functools.partial(
-                jp.generate, jax.random.key(0), model, jp.prefix_program(model, prompt), **options
-            )
-        }
-        if peer:
-            contenders["theirs"] = functools.partial(peer.generate, prompt, peer.prefill(prompt, ROWS), ROWS, LENGTH)
-        seconds = rounds(contenders, repeats)
-        yield race(
-            f"Decoding in {dtype}",
-            "`generate`, prompt cache reused",
-            seconds["ours"],
-            seconds.get("theirs", [np.nan] * repeats),
-        )
-
-
 def labels(source: str, repeats: int) -> Rows:
     """The shape of scoring BANKING77's intents after a block of examples."""
     model, peer, results = jp.load_pretrained(source), torch_peer(source), {}
@@ -136,7 +114,7 @@ def labels(source: str, repeats: int) -> Rows:
 
 
 if __name__ == "__main__":
-    benchmarks = {f.__name__: f for f in (gradient, costs, decoding, labels)}
+    benchmarks = {f.__name__: f for f in (gradient, costs, labels)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="A hub id or a folder.")
     parser.add_argument("names", nargs="*", default=list(benchmarks), help=", ".join(benchmarks))

@@ -17,6 +17,7 @@ from timing import alone
 # Each script's arguments, and the GB of device memory that it needs.
 BENCHMARKS = {
     "prefix_speed": (["{model}"], 8),
+    "decoding_speed": (["{model}"], 8),
     "trainer_speed": (["{model}"], 12),
     "sharing_curve": (["{picture}"], 2),
     "tree_size": ([], 5),

@@ -30,13 +30,15 @@ def dialogue(seed: int) -> dict[str, Any]:
 
 
 GROUP = {"per_device_train_batch_size": 8, "num_generations": 8, "max_completion_length": 32}
+LONG = GROUP | {"max_completion_length": 256}
 FASTEST = {"bf16": True, "activation_checkpointing": False, "max_steps": 4}
 PAIRS = [{"prompt": words(512, n), "chosen": words(31, n + 2), "rejected": words(31, n + 4)} for n in range(2)]
 
 # Each has its description, its task, the rows of one step, and further keys, which both trainers name alike.
 CASES: dict[str, tuple[str, str, list[dict[str, Any]], dict[str, Any]]] = {
     "fastest": ("GRPO, in bfloat16 with activations kept", "grpo", [{"prompt": words(512, 0)}], GROUP | FASTEST),
-    "grpo": ("GRPO", "grpo", [{"prompt": words(512, 0)}], GROUP),
+    "grpo": ("GRPO, prompt 512, 8 completions of 32", "grpo", [{"prompt": words(512, 0)}], GROUP),
+    "long": ("GRPO, prompt 200, 8 completions of 256", "grpo", [{"prompt": words(200, 0)}], LONG),
     "dpo": ("DPO, 2 pairs, prompt 512, answers of 32", "dpo", PAIRS, {}),
     "sft": ("SFT, system prompt 400, 16 dialogues", "sft", [dialogue(n) for n in range(16)], {}),
     "unshared": ("SFT, 4 texts of 250 that share nothing", "sft", [{"text": words(249, n)} for n in range(4)], {}),

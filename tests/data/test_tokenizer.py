@@ -64,4 +64,4 @@ def test_an_adapters_own_template_and_its_bases_end_tokens_are_used(tmp_path):
     jp.save_adapter(jp.add_lora(jax.random.key(0), base), tmp_path / "adapter", tmp_path / "base")
     tokenizer().save(tmp_path / "adapter")
     loaded = Tokenizer.load(tmp_path / "adapter")
-    assert (loaded.template(""), loaded.stop_tokens([])) == (TEMPLATE, {1, 5})
+    assert (loaded.template(""), loaded.end_tokens) == (TEMPLATE, {1, 5})

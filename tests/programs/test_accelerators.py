@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+import types
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import jaxprefix as jp
 from jaxprefix.binding import Stamp, is_traced
-from jaxprefix.programs import fused
+from jaxprefix.kernels import fused
 from tests.runs import TINY, task_of
 from tests.speech.tones import speech_config
 from tests.tiny import dense_gradient, normal, relative_error, tiny_model
@@ -35,6 +36,11 @@ TASKS = {
 }
 
 
+def pretend(platform, monkeypatch):
+    card = types.SimpleNamespace(platform=platform, compute_capability="9.0" if platform == "gpu" else "")
+    monkeypatch.setattr("jaxprefix.kernels.platform.jax", types.SimpleNamespace(local_devices=lambda: [card]))
+
+
 @pytest.fixture
 def exported(platform, monkeypatch):
     """Export each of the package's jitted functions when it is called, in place of running it, and keep the texts."""
@@ -54,9 +60,10 @@ def exported(platform, monkeypatch):
         (Stamp, "of", Stamp.of)
     ]:
         if isinstance(value, jax.stages.Wrapped):
-            monkeypatch.setattr(owner, attribute, functools.partial(export, value))
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    monkeypatch.setattr(fused, "has_cudnn", lambda: True)
+            exporting = functools.partial(export, value)
+            exporting.eval_shape = value.eval_shape
+            monkeypatch.setattr(owner, attribute, exporting)
+    pretend(platform, monkeypatch)
     # JAX asks the installed cuDNN for its version while it traces.
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_100)
     return texts
@@ -69,13 +76,28 @@ def test_every_program_of_a_training_step_lowers_with_no_host_callback(name, pla
     task = task_of(speech_config(tmp_path, name) if TASKS[name] is None else language | TASKS[name])
     model, optimizer = task.initial_model(), optax.adamw(1e-3)
     jp.apply_gradients(model, task.gradients(model, 0)[0], optimizer, optimizer.init(model.params), donate=True)
-    assert {"of", "_update", "_gradient" if TASKS[name] is None else "backward"} <= exported.keys()
-    assert ("decode" in exported) == (name in ("grpo", "rltt"))
+    if TASKS[name] is None:
+        attending = set()
+        assert "_gradient" in exported
+    elif name in ("grpo", "rltt"):
+        attending = {"fill", "pull_piece"}
+        assert "step" in exported
+    else:
+        attending = {"forward", "backward"}
+    assert {"of", "_update"} <= exported.keys()
     assert not any(re.search(r"custom_call @\S*callback|stablehlo.(send|recv)", text) for text in exported.values())
-    if TASKS[name] is not None:
-        assert all(
-            {"gpu": "__cudnn$fmha", "tpu": "tpu_custom_call"}[platform] in exported[f] for f in ("forward", "backward")
-        )
+    for program in attending:
+        assert {"gpu": "__cudnn$fmha", "tpu": "tpu_custom_call"}[platform] in exported[program]
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_a_decoding_step_is_one_program_with_no_loop_and_a_bfloat16_cache(exported):
+    model = tiny_model()
+    model = model.replace(module=model.module.with_arch(bf16=True))
+    jp.generate(jax.random.key(0), model, [[1, 2, 3], [1, 4]], max_new_tokens=1, num_generations=20)
+    assert "stablehlo.while" not in exported["step"]
+    assert re.search(r"tensor<2x2x\d+x8xbf16>", exported["step"])
+    assert not re.search(r"tensor<2x2x\d{4,}x8xf32>", exported["step"])
 
 
 @pytest.mark.parametrize(
@@ -86,8 +108,7 @@ def test_a_fused_kernel_gives_the_trees_gradient(platform, name, options, monkey
     """The splash kernel is interpreted; cuDNN is stood in for by XLA's form of the same call."""
     kernel, calls = functools.partial(getattr(fused, name), **options), []
     monkeypatch.setattr(fused, name, lambda *arrays: calls.append(arrays[3].shape) or kernel(*arrays))
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    monkeypatch.setattr(fused, "has_cudnn", lambda: True)
+    pretend(platform, monkeypatch)
     model, random = tiny_model(head_dim=64, num_hidden_layers=1), np.random.default_rng(0)
     tokens = np.hstack([np.tile(random.integers(0, 23, 100), (4, 1)), random.integers(0, 23, (4, 25))])
     scored, cotangent = tokens * 0 + np.arange(125) >= 100, normal(random, tokens.shape)

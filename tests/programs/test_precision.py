@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxprefix as jp
-from jaxprefix.models.products import dithered
+from jaxprefix.kernels.products import dithered
 from tests.runs import grpo_config
 from tests.tiny import dense_gradient, normal, random_tree, relative_error, tiny_looped, tiny_model
 
@@ -20,7 +20,7 @@ def in_bf16(model):
 @pytest.mark.parametrize("model", [tiny_model(), tiny_looped("ouro", depth=2)], ids=["llama", "ouro"])
 def test_shared_gradients_are_as_close_to_float32_as_dense_ones(model):
     errors = []
-    for seed in range(4):
+    for seed in range(16):
         tokens, scored = random_tree(random := np.random.default_rng(seed))
         cotangent, rounded = normal(random, tokens.shape), in_bf16(model)
         shared = jp.score(rounded, tokens, scored, token_budget=256).backward(rounded, cotangent).params
@@ -73,6 +73,22 @@ def test_every_product_takes_bfloat16_and_gives_float32_in_both_directions():
     assert len(products) > 30
     assert all(re.search(r"xbf16>, tensor<\w+xbf16>\) -> tensor<\w+xf32>", line) for line in products)
     assert {x.dtype.name for x in jax.tree.leaves(step.eval_shape(model))} == {"float32"}
+
+
+def test_a_caches_gradient_is_as_close_to_float32_as_the_dense_one():
+    model = tiny_model()
+    rounded = in_bf16(model)
+    errors = []
+    for seed in range(16):
+        random = np.random.default_rng(seed)
+        cache = jp.prefix_cache(rounded, random.integers(0, 23, (2, 12)), token_budget=32).select([0, 0, 0, 1] * 2)
+        cache, _ = cache.generate(jax.random.key(seed), rounded, max_new_tokens=12)
+        cotangent = normal(random, cache.tokens.shape)
+        cached = cache.replay(rounded).backward(rounded, cotangent).params
+        exact, dense = (dense_gradient(each, cache.tokens, cache.sampled, cotangent) for each in (model, rounded))
+        errors.append([relative_error(cached, exact), relative_error(dense, exact)])
+    cached, dense = np.mean(errors, axis=0)
+    assert 1e-3 < cached <= 1.2 * dense < 0.1
 
 
 def test_the_precision_is_bound_and_survives_a_resume(tmp_path):

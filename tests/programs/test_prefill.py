@@ -6,6 +6,7 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.programs import pad_rows, passes
+from jaxprefix.sampling import pullback
 from tests.runs import TINY, grpo_config, task_of
 from tests.tiny import dense_gradient, dense_readout, normal, relative_error, tiny_looped, tiny_model
 
@@ -60,15 +61,22 @@ def test_a_program_of_all_depths_is_sampled_at_its_last_with_each_prompts_key():
     )
 
 
-@pytest.mark.parametrize(("judged", "prefills"), [(4, [4 * 6]), (1, [4 * 6, 6 + 3])])
-def test_a_step_runs_its_prompts_again_only_if_few_groups_have_an_advantage(judged, prefills, tmp_path, tokens_run):
+@pytest.mark.parametrize("judged", [4, 1])
+def test_a_step_runs_each_token_once_and_pulls_back_only_groups_with_an_advantage(
+    judged, tmp_path, tokens_run, monkeypatch
+):
     def reward(prompts, **_):
         return [row % 2 * (prompt[0] in "abcd"[:judged]) for row, prompt in enumerate(prompts)]
 
+    pieces = []
+    pull = pullback.pull_piece
+    monkeypatch.setattr(pullback, "pull_piece", lambda *args: pieces.append(args[5]) or pull(*args))
     rows = [{"prompt": letter * 6} for letter in "abcd"]
     task = task_of(grpo_config(tmp_path, reward_funcs=[reward], data={"train": rows}, per_device_train_batch_size=16))
     task.gradients(task.initial_model(), 0)
-    assert tokens_run[:-1] == prefills
+    assert tokens_run == []
+    assert all(piece.slots is not None for piece in pieces)
+    assert judged * 6 < sum(piece.batch.size.sum() for piece in pieces) <= judged * (6 + 4 * 3)
 
 
 def test_a_reference_and_an_evaluation_run_the_common_opening_once(tokens_run):
@@ -104,6 +112,16 @@ def test_ten_times_the_leaves_hold_no_more_arrays(monkeypatch):
     assert 0 < peak(140) <= 1.2 * peak(14)
 
 
+def test_continuations_are_sorted_by_prompt_whatever_their_first_tokens():
+    random = np.random.default_rng(0)
+    prompts = np.hstack([np.arange(4)[:, None], random.integers(0, 23, (4, 5))])
+    rows = random.integers(0, 23, (4 * 5, 3))
+    replay = jp.prefix_program(MODEL, prompts)(MODEL, rows, np.ones(rows.shape, bool))
+    _, node = replay._work.program._tree.nodes
+    (anchors,) = np.asarray(node.batch.anchors)[:, : node.batch.size[0]]
+    assert np.count_nonzero(np.diff(anchors)) == 3
+
+
 def test_the_last_layer_is_finished_only_where_it_is_read():
     prompt = np.arange(600) % 23
     (node,) = jp.prefix_program(MODEL, prompt)._tree.nodes
@@ -127,7 +145,7 @@ def test_under_jit_a_stale_program_gives_empty_completions():
         jax.jit(lambda program: jp.generate(KEY, MODEL, program, max_new_tokens=1))(program)
 
 
-def test_a_step_of_many_prompts_is_walked_as_one_tree_to_the_same_gradient(tmp_path, monkeypatch):
+def test_a_step_of_many_prompts_has_the_same_gradient_in_many_pieces(tmp_path):
     def gradient(budget):
         keys = {"data": {"train": [{"prompt": letter * 20} for letter in "abcdefgh"]}, "token_budget": budget}
         task = task_of(
@@ -135,10 +153,7 @@ def test_a_step_of_many_prompts_is_walked_as_one_tree_to_the_same_gradient(tmp_p
         )
         return task.gradients(task.initial_model(), 0)[0].params
 
-    whole, backward, sources = gradient(256), passes.backward, []
-    monkeypatch.setattr(passes, "backward", lambda *args: sources.append(len(args[1][2])) or backward(*args))
-    assert relative_error(gradient(64), whole) < 2e-5
-    assert max(sources) == 1 < len(sources)
+    assert relative_error(gradient(32), gradient(256)) < 2e-5
 
 
 @pytest.mark.parametrize("choices", [{}, {"choices": ["1", "12", "21"]}], ids=["free", "within choices"])

@@ -91,3 +91,24 @@ def test_bad_arguments_are_named():
         program.extend(MODEL, [1] * 1020)
     with pytest.raises(jp.InputError, match=r"cotangent must have the shape \(6, 5\)"):
         program(MODEL, TOKENS, MASK).backward(MODEL, COTANGENT.T)
+
+
+def test_many_turns_of_extend_compile_nothing_new_and_have_the_dense_gradient(compilations):
+    random = np.random.default_rng(0)
+    history = random.integers(0, 23, 5).tolist()
+    program = jp.prefix_program(MODEL, history)
+    tokens = np.array([[1, 2], [3, 4]])
+    for number in range(24):
+        if number == 12:
+            compiled = compilations()
+        turn = random.integers(0, 23, 3).tolist()
+        history += turn
+        program = program.extend(MODEL, turn)
+        replay = program(MODEL, tokens, tokens > 0)
+    assert compilations() == compiled
+
+    rows = np.hstack([np.tile(history, (2, 1)), tokens])
+    scored = np.tile(np.arange(rows.shape[1]) >= len(history), (2, 1))
+    cotangent = normal(random, rows.shape)
+    grads = replay.backward(MODEL, cotangent[:, -2:]).params
+    assert relative_error(grads, dense_gradient(MODEL, rows, scored, cotangent)) < 1e-4

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxprefix as jp
-from jaxprefix.programs import attention
+from jaxprefix.kernels import tree_attention as attention
 from jaxprefix.programs.plan import plan_tree
 from tests.tiny import VOCABULARY, distinct_prefixes, random_tree, tiny_model
 

@@ -50,19 +50,33 @@ def test_pairs_of_tokens_are_drawn_at_the_probability_that_score_gives_them():
     assert ((counts - wanted) ** 2 / wanted).sum() < 31.8  # Exceeded once in 10,000 times.
 
 
-def test_the_loop_stops_when_every_row_has_ended_and_runs_equal_rows_once(monkeypatch):
-    counts, chosen_first = [], step.Packing.of
-
-    def spy(chosen):
-        jax.debug.callback(lambda count: counts.append(int(count)), chosen.sum(), ordered=True)
-        return chosen_first(chosen)
-
+def test_sampling_stops_when_every_row_has_ended_and_runs_equal_rows_once(monkeypatch):
     greedy = jp.generate(KEY, MODEL, [[start] for start in range(20)], max_new_tokens=2, temperature=0).tokens.tolist()
     start, second = next((start, second) for start, (first, second) in enumerate(greedy) if first != second)
-    monkeypatch.setattr(step.Packing, "of", spy)
+    counts = []
+    advance = step.step
+
+    def spy(network, weights, pool, batch, latent, draws, sampler):
+        counts.append((np.count_nonzero(batch.slots >= 0), np.count_nonzero(draws.rows >= 0)))
+        return advance(network, weights, pool, batch, latent, draws, sampler)
+
+    monkeypatch.setattr(step, "step", spy)
     jp.generate(KEY, MODEL, [[start]], max_new_tokens=99, num_generations=5, temperature=0, stop_tokens=[second])
-    jax.effects_barrier()
-    assert counts == [5, 1, 5]  # Five rows draw, one is run, five draw again.
+    assert counts == [(1, 5), (1, 5)]  # Twice, one token is run and five rows draw.
+
+
+def test_under_jit_the_same_completions_are_drawn():
+    stops = [4, [1, 1]]
+
+    def draw(key, model):
+        return jp.generate(key, model, PROMPTS, max_new_tokens=20, num_generations=3, stop_tokens=stops, top_k=9)
+
+    eager = draw(KEY, MODEL)
+    traced = jax.jit(draw)(KEY, MODEL)
+    assert len(set(eager.lengths.tolist())) > 3
+    np.testing.assert_array_equal(traced.tokens, eager.tokens)
+    np.testing.assert_array_equal(traced.lengths, eager.lengths)
+    np.testing.assert_allclose(traced.entropy, eager.entropy, atol=3e-5)
 
 
 @pytest.mark.parametrize(

@@ -27,10 +27,16 @@ def first_step(tmp_path, **keys):
     return model, grads, report.metrics, seen
 
 
-@pytest.mark.parametrize("mask_truncated", [False, True])
-def test_a_step_is_the_dense_policy_gradient_at_the_sampling_temperature(mask_truncated, tmp_path):
+@pytest.mark.parametrize(
+    ("mask_truncated", "filters", "budgets"),
+    [(False, {}, {}), (True, {}, {}), (False, {"top_k": 9}, {}), (False, {}, {"kv_budget": 20})],
+    ids=["plain", "masked", "top_k", "tight budget"],
+)
+def test_a_step_is_the_dense_policy_gradient_of_the_distribution_that_sampled(
+    mask_truncated, filters, budgets, tmp_path
+):
     keys = {"per_device_train_batch_size": 32, "temperature": 0.5, "mask_truncated_completions": mask_truncated}
-    model, grads, metrics, seen = first_step(tmp_path, **keys)
+    model, grads, metrics, seen = first_step(tmp_path, **keys, **filters, **budgets)
     prompts = [Tokenizer.load(tmp_path / "model").encode_prompt(prompt, "") for prompt in seen["prompts"]]
     completions = seen["completion_ids"]
     ended = np.array([ids[-1] == 0 for ids in completions])  # 0 is the end token, and also the padding.
@@ -41,7 +47,8 @@ def test_a_step_is_the_dense_policy_gradient_at_the_sampling_temperature(mask_tr
     rewards = np.reshape([sum(ids) for ids in completions], (-1, 4))
     advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
     cotangent = (-advantages.reshape(-1, 1) * scored / scored.sum()).astype(np.float32)
-    assert relative_error(grads.params, dense_gradient(model, tokens, scored, cotangent, temperature=0.5)) < 2e-5
+    wanted = dense_gradient(model, tokens, scored, cotangent, temperature=0.5, **filters)
+    assert relative_error(grads.params, wanted) < 2e-5
     assert metrics["completions/mean_length"] == np.mean([len(ids) for ids in completions])
     assert metrics["completions/clipped_ratio"] == 1 - ended.mean()
     assert 0.3 < metrics["tokens_saved"] < 1
@@ -80,11 +87,35 @@ def test_a_column_that_a_reward_needs_is_missed_at_once(tmp_path):
         task_of(grpo_config(tmp_path, reward_funcs=[lambda solution, **_: solution]))
 
 
-def test_a_stop_string_of_several_tokens_ends_the_completion():
-    model, tokenizer, key = tiny_model(), Tokenizer.of_characters(["abcdefghijklmnopqrstu"]), jax.random.key(0)
-    free = Completer(model.module.arch, tokenizer, 12)(key, model, [[2, 3]], num_generations=8)
+def completions_of(tokenizer, stop_strings):
+    """Eight completions of a random model, and how many tokens were drawn for each."""
+    model = tiny_model(vocab_size=len(tokenizer))
+    completer = Completer(model.module.arch, tokenizer, 12, stop_strings)
+    options = {"max_new_tokens": 12, "num_generations": 8, "stop_tokens": completer.stops}
+    drawn = jp.generate(jax.random.key(0), model, [[2, 3]], **options)
+    return completer.read(drawn), drawn.lengths.tolist()
+
+
+def test_a_stop_string_of_several_tokens_ends_the_completion_and_its_sampling():
+    tokenizer = Tokenizer.of_characters(["abcdefghijklmnopqrstu"])
+    free, _ = completions_of(tokenizer, [])
     row = max(range(8), key=lambda row: len(free[row].text))
     stop = free[row].text[3:5]
-    cut = Completer(model.module.arch, tokenizer, 12, [stop])(key, model, [[2, 3]], num_generations=8)[row]
-    assert (cut.text, cut.truncated) == (free[row].text.partition(stop)[0], False)
-    assert tokenizer.decode(cut.ids) == cut.text + stop
+    cut, lengths = completions_of(tokenizer, [stop])
+    assert (cut[row].text, cut[row].truncated) == (free[row].text.partition(stop)[0], False)
+    assert tokenizer.decode(cut[row].ids) == cut[row].text + stop
+    assert lengths[row] == len(cut[row].ids)
+
+
+def test_a_stop_string_may_be_a_special_token():
+    tokenizer = Tokenizer.of_characters(["abcdefgh"])
+    tokenizer.backend.add_special_tokens({"additional_special_tokens": ["<call>"]})
+    call = tokenizer.backend.convert_tokens_to_ids("<call>")
+    free, _ = completions_of(tokenizer, [])
+    cut, _ = completions_of(tokenizer, ["<call>"])
+    assert any(call in completion.ids[:-1] for completion in free)
+    for before, after in zip(free, cut, strict=True):
+        end = before.ids.index(call) + 1 if call in before.ids else len(before.ids)
+        assert after.ids == before.ids[:end]
+        assert after.text == tokenizer.decode(after.ids)
+        assert after.truncated == (before.truncated and call not in before.ids)

@@ -12,6 +12,7 @@ from jaxprefix.tasks import MeshConfig
 from jaxprefix.training.devices import on_mesh
 from jaxprefix.training.optimizer import initial_state
 from tests.runs import TINY, grpo_config, read_lines, task_of
+from tests.sampling.episodes import Episode
 from tests.speech.tones import speech_config
 from tests.tiny import dense_gradient, dense_readout, normal, random_tree, relative_error, tiny_model
 
@@ -44,10 +45,24 @@ def test_a_trees_gradient_is_the_dense_one(sizes, budget):
     assert relative_error(jax.device_get(grads), dense_gradient(model, tokens, scored, cotangent)) < 2e-5
 
 
-def test_a_program_is_refused_under_another_mesh():
-    program = jp.prefix_program(model := tiny_model(), [1, 2])
-    with mesh(data=8), pytest.raises(jp.InputError, match="another mesh"):
-        program(model, [[1]], [[True]])
+@pytest.mark.parametrize("options", [{}, {"kv_budget": 52}], ids=str)
+def test_a_caches_turns_and_gradient_are_the_dense_ones(options):
+    model = tiny_model()
+    with mesh(**MIXED):
+        sharded = model.with_params(model.params)
+        for seed in range(3):
+            Episode(sharded, seed, token_budget=8, **options).play().check(plain_model=model)
+
+
+def test_a_program_and_a_cache_are_refused_under_another_mesh():
+    model = tiny_model()
+    program = jp.prefix_program(model, [1, 2])
+    cache = jp.prefix_cache(model, [[1, 2]])
+    with mesh(data=8):
+        with pytest.raises(jp.InputError, match="another mesh"):
+            program(model, [[1]], [[True]])
+        with pytest.raises(jp.InputError, match="another mesh"):
+            cache.generate(jax.random.key(0), model, max_new_tokens=1)
 
 
 PAIRS = [{"prompt": f"{n % 2}+{n}=", "chosen": str(n), "rejected": "x", "answer": "ab"[n % 2]} for n in range(6)]

@@ -4,13 +4,14 @@ Neither differentiates its log normaliser, so they cannot be merged by it under 
 microbatch's own keys joined to its ancestors', and the tree as a mask of its queries by those keys.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxprefix.programs.attention import KeysValues, Reach
+from jaxprefix.kernels.attention import KeysValues, scaled
+from jaxprefix.kernels.products import Arithmetic
 
 __all__ = ["attend", "kernel_for"]
 
@@ -19,26 +20,25 @@ Kernel = Callable[[Float[Array, "T H d"], Float[Array, "G K d"], Float[Array, "G
 _TILE = 128
 
 
-def kernel_for(platform: str, q: Float[Array, "T H d"], sources: list[KeysValues], bf16: bool) -> Kernel | None:
-    """The platform's kernel, if it takes these shapes and this precision."""
-    lengths = len(q), *(k.shape[1] for k, _ in sources)
-    if not bf16 or any(length % _TILE for length in lengths) or q.shape[-1] not in (64, 128):
+def kernel_for(arithmetic: Arithmetic, head_size: int, lengths: Sequence[int] = ()) -> Kernel | None:
+    """The platform's kernel, if it takes this precision, this head size and these numbers of queries and keys."""
+    if not arithmetic.bf16 or head_size not in (64, 128) or any(length % _TILE for length in lengths):
         return None
-    return cudnn if platform == "gpu" and has_cudnn() else splash if platform == "tpu" else None
+    if arithmetic.platform.has_cudnn:
+        return cudnn
+    return splash if arithmetic.platform.name == "tpu" else None
 
 
-def has_cudnn() -> bool:
-    """Its fused attention needs an NVIDIA GPU of compute capability 8 or more."""
-    major = getattr(jax.local_devices()[0], "compute_capability", "").partition(".")[0]
-    return major.isdecimal() and int(major) >= 8
-
-
-def attend(kernel: Kernel, q: Float[Array, "T H d"], sources: list[KeysValues], reaches: list[Reach]) -> Array:
-    k, v = (jnp.concatenate(parts, axis=1).astype(jnp.bfloat16) for parts in zip(*sources, strict=True))
-    mask = jnp.concatenate([reach.mask() for reach in reaches], axis=1)
+def attend(
+    kernel: Kernel, q: Float[Array, "T H d"], sources: Sequence[KeysValues], masks: Sequence[Bool[Array, "T _"]]
+) -> Float[Array, "T H d"]:
+    """Attend to all `sources` under one softmax. Each has a mask of the queries by its keys."""
+    k = jnp.concatenate([keys.astype(jnp.bfloat16) for keys, _ in sources], axis=1)
+    v = jnp.concatenate([values.astype(jnp.bfloat16) for _, values in sources], axis=1)
+    mask = jnp.concatenate(masks, axis=1)
     # Padding sees no key, which would be 0 / 0. Its result is never read, so it may see the first.
     mask = mask.at[:, 0].set(mask[:, 0] | ~mask.any(axis=1))
-    return kernel((q * q.shape[-1] ** -0.5).astype(jnp.bfloat16), k, v, mask).astype(q.dtype)
+    return kernel(scaled(q).astype(jnp.bfloat16), k, v, mask).astype(q.dtype)
 
 
 def cudnn(q: Array, k: Array, v: Array, mask: Array, implementation: str = "cudnn") -> Array:

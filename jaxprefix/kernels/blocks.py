@@ -2,7 +2,7 @@
 
 A microbatch's arrays have a fixed capacity, and the number of tokens in them is array data. So one compiled program
 serves every tree that fits, and the unfilled part costs no arithmetic. Reverse mode cannot pass through a loop of
-unknown length, hence the custom VJPs here and in `attention` and `readout`.
+unknown length, hence the custom VJPs here and in `tree_attention` and `readout`.
 """
 
 import functools
@@ -49,12 +49,12 @@ def add_block(tree: PyTree, block: Index, values: PyTree, axis: int = 0) -> PyTr
     return set_block(tree, block, sums, axis)
 
 
-def map_rows(function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple[Array, ...], span: Span) -> PyTree:
+def map_rows(function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple, span: Span) -> PyTree:
     """Apply a row-wise `function(params, *rows)` to the rows of `span`. The other results mean nothing.
 
     The backward pass recomputes each block, so only one block's intermediates ever exist.
     """
-    return function(params, *rows) if len(rows[0]) == size else _map_blocks(function, size, params, rows, span)
+    return function(params, *rows) if len(rows[-1]) == size else _map_blocks(function, size, params, rows, span)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

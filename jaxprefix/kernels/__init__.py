@@ -1,0 +1,1 @@
+"""Products, attention and readout for each platform. Nothing here knows a model."""

@@ -1,0 +1,69 @@
+"""Pack the nodes of a program that has been extended into one source, so that no further turn brings a new shape."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxprefix.programs.boundary import Boundary, add_taken, placed, put, with_capacity
+from jaxprefix.programs.plan import BLOCK
+from jaxprefix.programs.rows import pad_rows
+from jaxprefix.programs.trie import Trie
+from jaxprefix.programs.trunk import Trunk
+
+__all__ = ["Context"]
+
+
+class Context(NamedTuple):
+    """The tokens of some nodes that lead to a trunk's prompts, in one buffer and in depth-first order.
+
+    The buffer exists only while a microbatch is run or pulled back, so a program still holds each token once.
+
+    Attributes:
+        places: For each slot of the nodes laid end to end, its slot in the buffer, or -1.
+        ends: For each slot of the buffer, the one at which its subtree ends.
+    """
+
+    places: Int[np.ndarray | Array, "lanes slots"]
+    ends: Int[np.ndarray | Array, " lanes*capacity"]
+
+    @classmethod
+    def of(cls, trunk: Trunk, node_ends: Sequence[Int[np.ndarray | Array, " _"]]) -> tuple[Self, Trunk]:
+        """Plan the buffer, and give the trunk as it is seen from there: as a single node."""
+        lanes = len(trunk.lanes)
+        places = np.full((lanes, sum(map(len, node_ends)) // lanes), -1, np.int32)
+        tips = np.full((1, *trunk.homes.shape), -1, np.int32)
+        tries = []
+        for lane in range(lanes):
+            paths, filled = pad_rows(trunk.paths(lane, node_ends))
+            trie = Trie.merge(paths, filled.sum(axis=1), None)
+            places[lane, paths[filled]] = trie.paths[filled]
+            tips[0, lane] = np.where(filled, trie.paths, -1).max(axis=1)
+            tries.append(trie)
+        capacity = 1 << (max(BLOCK, *(len(trie.ends) for trie in tries)) - 1).bit_length()
+        ends = np.concatenate([np.pad(trie.ends, (0, capacity - len(trie.ends))) for trie in tries])
+        return cls(places, ends.astype(np.int32)), trunk.replace(tips=tips)
+
+    def pack(self, boundaries: Sequence[Boundary]) -> Boundary:
+        """Copy the nodes' `boundaries` into a new buffer."""
+        packed = with_capacity(boundaries[0], len(self.ends))
+        for boundary, places in zip(boundaries, self._places_of(boundaries), strict=True):
+            packed = _write(packed, places, boundary)
+        return packed
+
+    def unpack(self, cotangent: Boundary, totals: Sequence[Boundary]) -> list[Boundary]:
+        """Add the buffer's `cotangent` to the nodes' own, which are donated."""
+        pairs = zip(totals, self._places_of(totals), strict=True)
+        return [add_taken(total, cotangent, places) for total, places in pairs]
+
+    def _places_of(self, boundaries: Sequence[Boundary]) -> list[Int[np.ndarray | Array, " _"]]:
+        stops = np.cumsum([boundary.states.shape[1] // len(self.places) for boundary in boundaries])
+        return [self.places[:, start:stop].ravel() for start, stop in zip([0, *stops], stops, strict=False)]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write(packed: Boundary, places: Int[Array, " T"], boundary: Boundary) -> Boundary:
+    return placed(put(packed, places, boundary))

@@ -1,0 +1,159 @@
+"""Plan a prefix cache's backward pass on the host, and walk it.
+
+Only tokens that lead to a cotangent other than zero take part. Their tree is cut into pieces in depth-first order, and
+the pieces are pulled back from the last to the first. A piece reads its ancestors' keys and values from the pool, so
+none is run for another's sake, and its own activations too where the pool still has them.
+"""
+
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int, PyTree
+
+from jaxprefix.kernels.blocks import capacity_for
+from jaxprefix.kernels.readout import Readout
+from jaxprefix.programs import passes
+from jaxprefix.programs.boundary import with_capacity
+from jaxprefix.programs.passes import Method
+from jaxprefix.programs.plan import BLOCK, Microbatch
+from jaxprefix.programs.tree import SHORT
+from jaxprefix.programs.trie import Trie
+from jaxprefix.sampling import pullback
+from jaxprefix.sampling.index import ROOT, Path, SlotIndex
+from jaxprefix.sampling.pullback import Piece
+from jaxprefix.sampling.rows import Rows, as_inputs
+from jaxprefix.sampling.sizes import power_of_two
+from jaxprefix.sampling.storage import Storage
+
+__all__ = ["pull_back"]
+
+_LEAST_PATH = 128  # Tokens; one tile of a fused kernel.
+
+
+def pull_back(storage: Storage, rows: Rows, cotangent: Readout) -> PyTree:
+    """Turn the cotangents of the rows' readouts, on the host and of the shape `[Z, R, S]`, into a gradient."""
+    model = storage.model
+    storage.drop_decoding_weights()
+    is_wanted = rows.records["sampled"] & np.any([x != 0 for x in jax.tree.leaves(cotangent)], axis=(0, 1))
+    grads = passes.zero_weights(model.params)
+    if not is_wanted.any():
+        return grads
+
+    lanes = [_Lane(rows, is_wanted & (rows.lanes == lane)[:, None], cotangent) for lane in range(len(storage.indices))]
+    budget, size = storage.pass_size(max(len(lane.trie.ends) for lane in lanes))
+    longest = storage.workload.longest if storage.workload else power_of_two(rows.lengths.max())
+    path_size = max(capacity_for(longest, BLOCK), _LEAST_PATH)
+    method = Method(storage.network.depths, checkpointing=True, short=longest <= SHORT)
+    owed = with_capacity(storage.pool.boundary, path_size * len(lanes))
+    cuts = itertools.zip_longest(*(lane.trie.cut_anywhere(budget) for lane in lanes), fillvalue=range(0))
+    for spans in reversed(list(cuts)):
+        parts = list(zip(lanes, storage.indices, spans, strict=True))
+        paths = [index.claim(lane.inputs_above(span)) for lane, index, span in parts]
+        storage.fill([[path] for path in paths])
+        pieces = []
+        for (lane, index, span), path in zip(parts, paths, strict=True):
+            slots = lane.recorded_slots(span, index, path, storage)
+            pieces.append(lane.piece(span, path, slots, size, path_size))
+            index.release(path)
+        arguments = model.params, model.frozen, storage.pool, _joined(pieces), storage.latent, grads, owed
+        grads, owed = pullback.pull_piece(model.module, method, *arguments)
+    return grads
+
+
+def _joined(pieces: list[Piece]) -> Piece:
+    """Lay the lanes' pieces end to end. They run one program, so if any lacks its activations, all recompute theirs."""
+    if any(piece.slots is None for piece in pieces):
+        pieces = [piece._replace(slots=None) for piece in pieces]
+    return jax.tree.map(lambda *parts: np.concatenate(parts, axis=-1), *pieces)
+
+
+class _Lane:
+    """The tree of one lane's tokens that have a cotangent, or lead to one."""
+
+    def __init__(self, rows: Rows, is_wanted: Bool[np.ndarray, "R S"], cotangent: Readout) -> None:
+        chosen = np.flatnonzero(is_wanted.any(axis=1))
+        is_wanted = is_wanted[chosen]
+        lengths = np.where(is_wanted, 1 + np.arange(is_wanted.shape[1]), 0).max(axis=1)
+        self._records = rows.records[chosen]
+        self._kinds = rows.kinds[chosen]
+        self._inputs = as_inputs(self._records["id"], self._kinds)
+        self.trie = Trie.merge(_told_apart(self._inputs, self._records), lengths, is_wanted)
+        nodes = self.trie.paths[is_wanted]
+
+        def by_node(values: Float[np.ndarray, "Z R S"]) -> Float[np.ndarray, "Z nodes"]:
+            sums = [np.bincount(nodes, depth[chosen][is_wanted], len(self.trie.ends)) for depth in values]
+            return np.array(sums, np.float32)
+
+        self._cotangent = jax.tree.map(by_node, cotangent)
+
+    def inputs_above(self, span: range) -> Int[np.ndarray, " _"]:
+        """The inputs on the path to the first node of `span`."""
+        if not span:
+            return np.zeros(0, np.int64)
+        return self._inputs[self.trie.rows[span.start], : self.trie.depths[span.start]]
+
+    def recorded_slots(self, span: range, index: SlotIndex, path: Path, storage: Storage) -> list[int] | None:
+        """The slots of the tokens to run below `path`, if the pool has the activations of them all."""
+        if storage.sizes.recording == "nothing":
+            return None
+        run = self.trie.counted(self.trie.runs_before, span)
+        depths = self.trie.depths[run]
+        above = [ROOT, *path.tolist()]
+        slots = []
+        for depth, token in zip(depths.tolist(), self._inputs[self.trie.rows[run], depths].tolist(), strict=True):
+            slot = index.child(above[depth], token)
+            if slot is None or slot >= storage.sizes.recorded or not index.is_written[slot]:
+                return None
+            above[depth + 1 :] = [slot]
+            slots.append(slot)
+        return slots
+
+    def piece(self, span: range, path: Path, slots: list[int] | None, size: int, path_size: int) -> Piece:
+        trie = self.trie
+        run = trie.counted(trie.runs_before, span)
+        read = trie.counted(trie.reads_before, span)
+        targets = self._records[trie.rows[read], trie.depths[read]]
+
+        def padded(values: Any, fill: float = 0, dtype: Any = np.int32, length: int = size) -> Any:
+            result = np.full((*np.shape(values)[:-1], length), fill, dtype)
+            result[..., : np.shape(values)[-1]] = values
+            return result
+
+        def place_of(nodes: np.ndarray) -> np.ndarray:
+            return trie.runs_before[nodes] - trie.runs_before[span.start]
+
+        # In depth-first order, a node has left the path at the least depth that any node up to it has.
+        anchors = np.minimum.accumulate(trie.depths[span.start : span.stop])[run - span.start] - 1
+        parents = trie.paths[trie.rows[read], trie.depths[read] - 1]
+        batch = Microbatch(
+            tokens=padded(self._records["id"][trie.rows[run], trie.depths[run]]),
+            positions=padded(trie.depths[run]),
+            ends=padded(place_of(np.minimum(trie.ends[run], span.stop))),
+            anchors=padded(anchors[None], fill=-1),
+            size=padded([len(run)], length=1),
+            outputs=padded([0, len(run)], length=2),
+            targets=padded(targets["id"]),
+            read_from=padded(np.where(parents < span.start, trie.depths[parents], path_size + place_of(parents))),
+            reads=padded([len(read)], length=1),
+        )
+        return Piece(
+            batch=batch,
+            path=padded(path, fill=-1, length=path_size),
+            slots=None if slots is None else padded(slots),
+            kinds=padded(self._kinds[trie.rows[run]]),
+            continued=padded(np.where(trie.ends[run] > span.stop, trie.depths[run], -1), fill=-1),
+            temperatures=padded(targets["temperature"], fill=1, dtype=np.float32),
+            floors=padded(targets["floor"], fill=-np.inf, dtype=np.float32),
+            cotangent=jax.tree.map(lambda x: padded(x[:, read], dtype=np.float32), self._cotangent),
+        )
+
+
+def _told_apart(inputs: Int[np.ndarray, "R S"], records: np.ndarray) -> Int[np.ndarray, "R S"]:
+    """Equal tokens that were drawn from different distributions are different targets, and so different nodes."""
+    is_sampled = records["sampled"]
+    settings = records["temperature"][is_sampled] + 1j * np.maximum(records["floor"][is_sampled], -1e30)
+    distinct = inputs.copy()
+    distinct[is_sampled] = as_inputs(inputs[is_sampled][:, None], 1 + np.unique(settings, return_inverse=True)[1])[:, 0]
+    return distinct

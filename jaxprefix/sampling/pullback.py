@@ -1,0 +1,118 @@
+"""One microbatch of a prefix cache's backward pass, on the device."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxprefix.binding import merge_weights
+from jaxprefix.kernels.attention import Attended, KeysValues
+from jaxprefix.kernels.products import Arithmetic, widened
+from jaxprefix.kernels.readout import Readout, Targets
+from jaxprefix.kernels.slots import take_visit
+from jaxprefix.models import Decoder, Latent, latent_at
+from jaxprefix.models.layout import Products
+from jaxprefix.programs import passes
+from jaxprefix.programs.boundary import Boundary, placed, put, take
+from jaxprefix.programs.passes import Method, TreeLayout
+from jaxprefix.programs.plan import Microbatch
+from jaxprefix.sampling.pool import NORMALISER, OUTPUT, Pool, Visit
+from jaxprefix.sharding import LANES, lane_count, per_lane
+
+__all__ = ["Piece", "pull_piece"]
+
+
+class Piece(NamedTuple):
+    """A run of a tree's tokens in depth-first order, lane after lane.
+
+    All their ancestors outside the run lie on one path, that of its first token, which is `batch`'s only source.
+
+    Attributes:
+        path: The slot of the path's token at each position; -1 past its end.
+        slots: The slots that hold the tokens' own activations; None if any of them has none.
+        kinds: Which of the latent's keys each token starts from.
+        continued: The position of each token that is on the path of the next piece; -1 for the others.
+        temperatures, floors, cotangent: Those of the batch's targets.
+    """
+
+    batch: Microbatch
+    path: Int[Array, " P"]
+    slots: Int[Array, " T"] | None
+    kinds: Int[Array, " T"]
+    continued: Int[Array, " T"]
+    temperatures: Float[Array, " T"]
+    floors: Float[Array, " T"]
+    cotangent: Readout
+
+
+@dataclasses.dataclass(frozen=True)
+class _RecalledLayout(TreeLayout):
+    """A microbatch whose activations are read from the pool, so that its forward pass is all but empty."""
+
+    pool: Pool
+    slots: Int[Array, " T"]
+
+    def saved_names(self, is_looped: bool) -> list[str]:
+        return []
+
+    def memory(self, stage: str) -> tuple[list[KeysValues], Visit | None]:
+        return super().memory(stage), self.pool.visits(stage)
+
+    def recall(self, memory: tuple[list[KeysValues], Visit]) -> Products:
+        _, visit = memory
+        names = self.pool.activations[visit.stage].keys() - {OUTPUT, NORMALISER}
+        return {name: self._read(visit, name) for name in sorted(names)}
+
+    def attend(
+        self, q: Array, k: Array, v: Array, memory: PyTree, arithmetic: Arithmetic, known: Attended | None = None
+    ) -> tuple[Array, KeysValues]:
+        sources, visit = memory
+        if OUTPUT in self.pool.activations[visit.stage]:
+            known = Attended(self._read(visit, OUTPUT).reshape(q.shape), self._read(visit, NORMALISER)[..., None])
+        return super().attend(q, k, v, sources, arithmetic, known)
+
+    def _read(self, visit: Visit, name: str) -> Float[Array, "T _"]:
+        stored = self.pool.activations[visit.stage][name]
+        by_visit = stored.reshape(-1, *stored.shape[-2:])
+        return per_lane(take_visit, (P(None, LANES), P(), P(LANES)), P(LANES))(by_visit, visit.number, self.slots)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames=("grads", "owed"))
+def pull_piece(
+    module: Decoder,
+    method: Method,
+    params: PyTree,
+    frozen: PyTree,
+    pool: Pool,
+    piece: Piece,
+    latent: Latent,
+    grads: PyTree,
+    owed: Boundary,
+) -> tuple[PyTree, Boundary]:
+    """Add a piece's share to `grads`. The pieces of a tree are taken from the last to the first.
+
+    Args:
+        owed: By position, the cotangent that later pieces have sent to the path of the next piece. The one that is
+            returned is that of this piece's path.
+    """
+    batch = piece.batch
+    path = placed(jax.tree.map(widened, take(pool.boundary, piece.path)))
+    path_ends = jnp.where(piece.path < 0, 0, len(piece.path) // lane_count())
+    reaches = passes.reaches_of(batch, [path_ends], method.short)
+    targets = Targets(batch.targets, piece.temperatures, piece.floors)
+
+    def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout | None]:
+        layout = TreeLayout(module, method, batch, boundaries, reaches)
+        if piece.slots is not None:
+            layout = _RecalledLayout(module, method, batch, boundaries, reaches, pool, piece.slots)
+        return passes.run(layout, merge_weights(params, frozen), latent_at(latent, piece.kinds), targets)
+
+    own = take(owed, piece.continued)
+    owed = put(owed, piece.continued, jax.tree.map(jnp.zeros_like, own))
+    _, pullback = jax.vjp(differentiated, params, [path])
+    grads, (owed,) = passes.add_pullback(pullback, (own, piece.cotangent), (grads, [owed]))
+    return grads, owed

@@ -1,0 +1,89 @@
+"""Sample a run's free completions: each step's on a prefix cache, and an evaluation's in one stream."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxprefix.binding import Model
+from jaxprefix.data.order import shared_length
+from jaxprefix.kernels.filters import Filters
+from jaxprefix.models import Latent
+from jaxprefix.sampling import PrefixCache
+from jaxprefix.sampling.cache import open_cache
+from jaxprefix.sampling.completions import complete, starts_of_prompts
+from jaxprefix.sampling.sizes import Budgets, Workload
+from jaxprefix.sampling.step import Sampler
+from jaxprefix.sampling.storage import Storage
+from jaxprefix.sharding import lane_count
+from jaxprefix.tasks.completer import Completer, Completion
+from jaxprefix.tasks.rollout_config import RolloutConfig
+from jaxprefix.tasks.task import Progress
+
+__all__ = ["RolloutSampler"]
+
+
+class RolloutSampler:
+    """Sizes its caches for the largest step that `prompts` can make, so that all steps share one set of shapes.
+
+    Each step's cache takes over the memory of the one before, but nothing that was stored in it.
+    """
+
+    def __init__(
+        self, config: RolloutConfig, completer: Completer, prompts: Sequence[np.ndarray], all_depths: bool
+    ) -> None:
+        self.completer = completer
+        self.longest_prompt = max(map(len, prompts))
+        self._config = config
+        self._all_depths = all_depths
+        self._opening = min(shared_length(prompts[0], prompt) for prompt in prompts)
+        self._last_storage: Storage | None = None
+
+    def roll_out(
+        self, key: PRNGKeyArray, model: Model, prompts: Sequence[np.ndarray], group: int, latent: Latent
+    ) -> tuple[PrefixCache, list[Completion]]:
+        """Sample `group` completions for each prompt, and give the cache that holds them."""
+        config = self._config
+        cache, self._last_storage = open_cache(
+            model,
+            prompts,
+            config.temperature,
+            Budgets(config.kv_budget, config.token_budget, config.activation_checkpointing),
+            latent,
+            self._workload(group, shares_opening=latent is None or not latent.ndim),
+            self._last_storage,
+            backprop_depth=config.backprop_depth,
+            all_depths=self._all_depths,
+        )
+        options: dict[str, Any] = config.filters | {"stop_tokens": self.completer.stops}
+        cache = cache.select(np.arange(len(prompts)).repeat(group))
+        cache, turn = cache.generate(key, model, max_new_tokens=config.max_completion_length, **options)
+        return cache, self.completer.read(turn)
+
+    def complete_greedily(self, model: Model, prompts: Sequence[np.ndarray], progress: Progress) -> list[Completion]:
+        """Complete any number of prompts. As one ends, another takes its room."""
+        config = self._config
+        self._last_storage = None
+        drawn = complete(
+            model,
+            starts_of_prompts(model, prompts, 1, None),
+            Sampler.of(jax.random.key(0), 0, Filters(), len(prompts)),
+            config.max_completion_length,
+            self.completer.stops,
+            Budgets(config.kv_budget, config.token_budget, differentiated=False),
+            most_rows=config.per_device_eval_batch_size,
+            progress=lambda ended: progress(ended, len(prompts)),
+        )
+        return self.completer.read(drawn)
+
+    def _workload(self, group: int, shares_opening: bool) -> Workload:
+        config = self._config
+        # `Rows.balanced` lets a lane have up to half as many rows again as its share.
+        rows = min(config.rows_per_step, math.floor(1.5 * math.ceil(config.rows_per_step / lane_count())))
+        prompts = min(config.rows_per_step // group, math.ceil(rows / group) + 1)
+        opening = self._opening if shares_opening else 0
+        tokens = opening + prompts * (self.longest_prompt - opening) + rows * config.max_completion_length
+        return Workload(rows, tokens, self.longest_prompt + config.max_completion_length)
