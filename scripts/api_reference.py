@@ -38,10 +38,12 @@ def entry(name: str, value: object, heading: str = "###") -> Iterator[str]:
 
 
 def markdown(docstring: str) -> str:
-    """Turn Google-style sections into lists."""
+    """Turn Google-style sections into lists, and the example into a block of code."""
+    docstring, _, example = docstring.partition("\n\nExample:\n")
     docstring = re.sub(r"^(Args|Attributes|Raises|Returns):$", r"\1:\n", docstring, flags=re.MULTILINE)
-    docstring = re.sub(r"^    (\w+): ", r"- `\1`: ", docstring, flags=re.MULTILINE)
-    return re.sub(r"^ {8}", "  ", docstring, flags=re.MULTILINE)
+    docstring = re.sub(r"^    (\w+(?:, \w+)*): ", r"- `\1`: ", docstring, flags=re.MULTILINE)
+    docstring = re.sub(r"^ {8}", "  ", docstring, flags=re.MULTILINE)
+    return docstring + (f"\n\n```pycon\n{textwrap.dedent(example)}\n```" if example else "")
 
 
 def reference() -> str:

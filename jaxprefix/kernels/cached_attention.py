@@ -54,7 +54,7 @@ def attend(
 
     The normaliser is NaN if a fused kernel was used.
     """
-    grouped = [x.reshape(*tables.own_ends.shape, *x.shape[1:]) for x in (q, k, v)] + [tables]
+    grouped = *(x.reshape(*tables.own_ends.shape, *x.shape[1:]) for x in (q, k, v)), tables
     attend_group = functools.partial(_attend_group, stored, visit, arithmetic)
     if len(tables.sizes) == 1:
         return attend_group(q, k, v, jax.tree.map(lambda x: x[0], tables))

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Self
 
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, PyTree
 

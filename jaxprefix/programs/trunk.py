@@ -52,7 +52,7 @@ class Trunk(struct.PyTreeNode):
         by_prompt = np.asarray(self.tips)[::-1].reshape(-1, len(self.lengths)).T
         return np.unique(by_prompt, axis=0, return_inverse=True)[1]
 
-    def paths(self, lane: int, node_ends: Sequence[Int[np.ndarray, " _"]]) -> list[Int[np.ndarray, " _"]]:
+    def paths(self, lane: int, node_ends: Sequence[Int[np.ndarray | Array, " _"]]) -> list[Int[np.ndarray, " _"]]:
         """Each prompt's tokens, as slots of the lane's part of the nodes laid end to end; none if it lies elsewhere."""
         is_ancestor = []
         for tips, all_ends in zip(np.asarray(self.tips)[:, lane, :, None], node_ends, strict=True):
