@@ -6,14 +6,14 @@ INSTALL ?= $(BIN)/uv pip install -q --python $(BIN)/python
 # Nothing is byte-compiled at install, so Python must be able to keep what it compiles at the first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test pytest lint bench peers
+.PHONY: quickstart test pytest lint bench bench-gpu peers
 
 quickstart: .venv/.speech
 	$(BIN)/jaxprefix train quickstart
 
 test: lint pytest
 
-pytest: .venv/.test
+pytest: .venv/.test $(if $(filter Linux,$(shell uname)),.venv/.compiler)
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/.test
@@ -26,6 +26,9 @@ lint: .venv/.test
 bench: $(if $(wildcard $(BIN)/jaxprefix),,.venv/.speech)
 	$(BIN)/python scripts/benchmarks/run.py
 
+bench-gpu: $(if $(wildcard $(BIN)/jaxprefix),,.venv/.cuda)
+	$(BIN)/python scripts/benchmarks/gpu.py
+
 # The tools that the comparisons and benchmarks run beside. Tests that need one skip without it.
 peers: .venv/.peers
 
@@ -33,8 +36,14 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q uv
 
-.venv/.speech .venv/.test: .venv/.%: pyproject.toml | $(BIN)/uv
+.venv/.speech .venv/.test .venv/.cuda: .venv/.%: pyproject.toml | $(BIN)/uv
 	$(INSTALL) -e '.[$*]'
+	touch $@
+
+# XLA's compiler for GPUs, without CUDA's libraries. It is kept aside, or JAX would look for a GPU at every start.
+.venv/.compiler: .venv/.test
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(INSTALL) --no-deps --upgrade --target .venv/compiler jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version
 	touch $@
 
 # pip installs torch, so that its settings choose the build, such as one for CPUs. uv then keeps that build.

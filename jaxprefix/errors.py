@@ -1,6 +1,16 @@
 """The exceptions that jaxprefix raises for mistakes a user can mend."""
 
-__all__ = ["BindingError", "InputError", "JaxprefixError", "UnsupportedError"]
+import contextlib
+from collections.abc import Iterator
+
+__all__ = [
+    "BindingError",
+    "InputError",
+    "JaxprefixError",
+    "UnsupportedError",
+    "explaining_out_of_memory",
+    "is_out_of_memory",
+]
 
 
 class JaxprefixError(Exception):
@@ -17,3 +27,20 @@ class InputError(JaxprefixError, ValueError):
 
 class UnsupportedError(InputError):
     """The input is well formed, but asks for an option that is not implemented or exceeds a stated limit."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """XLA has no exception of its own for a device that is full. It says so in a `RuntimeError` or a `ValueError`."""
+    return (
+        not isinstance(error, JaxprefixError) and "RESOURCE_EXHAUSTED" in str(error) and "memory" in str(error).lower()
+    )
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise JaxprefixError(f"The device ran out of memory. {remedy}") from error

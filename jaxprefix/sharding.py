@@ -7,7 +7,7 @@ lanes end to end. Weights are cut along `fsdp` and `tensor`, and the compiler ga
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -16,19 +16,24 @@ from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree
 
+from jaxprefix.compiling import Placeholder, compiled
 from jaxprefix.errors import UnsupportedError
 
 __all__ = [
     "AXES",
     "LANES",
+    "Place",
     "agreed",
     "anywhere",
     "as_weights",
     "axis_sizes",
+    "blank_weights",
     "constrain",
+    "gathered",
     "lane_count",
     "per_lane",
     "place_weight",
+    "resize_lanes",
     "to_host",
     "weight_sharding",
 ]
@@ -36,15 +41,23 @@ __all__ = [
 AXES = ("data", "fsdp", "tensor")
 LANES = AXES[:2]
 
+Place = Callable[[str, Any], Any]
+"""Takes a weight's name and its values, and gives what is to be kept of it; see `place_weight`."""
+
 # As in Megatron-LM, these matrices take their inputs cut along `tensor`, which the others' outputs are.
 _CUT_BY_INPUT = re.compile(r"(o_proj|down_proj|out_proj|output_dense)\W\w+$")
 
 
 def axis_sizes() -> dict[str, int]:
-    """The sizes of `AXES`, or nothing unless the mesh has exactly these."""
+    """The sizes of `AXES`; nothing where no mesh is set, or within `jax.shard_map`."""
     mesh = jax.sharding.get_abstract_mesh()
-    if set(mesh.axis_names) != set(AXES) or mesh.manual_axes:
+    if mesh.manual_axes or (mesh.size <= 1 and set(mesh.axis_names) != set(AXES)):
         return {}
+    if set(mesh.axis_names) != set(AXES):
+        raise UnsupportedError(
+            f"The mesh has the axes {mesh.axis_names}, but jaxprefix lays out its arrays along {AXES}. "
+            "Give the mesh those three axes, any of which may have the size 1, or call this under jax.set_mesh(None)."
+        )
     if mesh.explicit_axes:
         raise UnsupportedError(
             "The mesh's axes must be Auto. Give jax.make_mesh axis_types=(jax.sharding.AxisType.Auto,) * 3."
@@ -105,6 +118,8 @@ def weight_sharding(name: str, shape: tuple[int, ...]) -> jax.sharding.Sharding:
 
 def place_weight(name: str, x: Array | np.ndarray) -> Array:
     """Send each device its own part of a weight that every host holds, or constrain a traced one."""
+    if isinstance(x, Placeholder):
+        return cast(Array, x)
     if not axis_sizes():
         return jax.numpy.asarray(x)
     if isinstance(x, jax.core.Tracer):
@@ -114,11 +129,44 @@ def place_weight(name: str, x: Array | np.ndarray) -> Array:
     return jax.make_array_from_callback(x.shape, weight_sharding(name, x.shape), np.asarray(x).__getitem__)
 
 
-def as_weights(tree: PyTree) -> PyTree:
-    """Apply `place_weight` to every leaf."""
-    return jax.tree.map_with_path(
-        lambda p, x: place_weight(jax.tree_util.keystr(p, simple=True, separator="/"), x), tree
+def as_weights(tree: PyTree, place: Place = place_weight) -> PyTree:
+    """Apply `place` to every leaf."""
+    return jax.tree.map_with_path(lambda p, x: place(jax.tree_util.keystr(p, simple=True, separator="/"), x), tree)
+
+
+def blank_weights(shapes: PyTree, place: Place = place_weight) -> PyTree:
+    """Zeros that are placed one by one, as a file's weights are. A rehearsal takes them, and opens no such file."""
+    return as_weights(shapes, lambda name, x: place(name, _blank_weight(name, x.shape)))
+
+
+@compiled(static=["name", "shape"], gives="weights")
+def _blank_weight(name: str, shape: tuple[int, ...]) -> Array:
+    return place_weight(name, jax.numpy.zeros(shape))
+
+
+def gathered(name: str, x: Array) -> Array:
+    """Inside `jax.jit`, lay out a weight so that every lane has all of it that its own rows need."""
+    if not axis_sizes():
+        return x
+    return lax.with_sharding_constraint(
+        x, P(*(None if axis == "fsdp" else axis for axis in _weight_spec(name, x.shape)))
     )
+
+
+def resize_lanes(x: Array, slots: int, axis: int = -1) -> Array:
+    """Cut each lane's part of `x` to its first `slots`, or pad it with zeros to that many."""
+    axis %= x.ndim
+    before = x.shape[:axis]
+    after = x.shape[axis + 1 :]
+    own = x.shape[axis] // lane_count()
+    if slots == own:
+        return x
+    by_lane = x.reshape(*before, lane_count(), own, *after)
+    if slots < own:
+        by_lane = lax.slice_in_dim(by_lane, 0, slots, axis=axis + 1)
+    else:
+        by_lane = jax.numpy.pad(by_lane, [(0, slots - own if each == axis + 1 else 0) for each in range(by_lane.ndim)])
+    return by_lane.reshape(*before, lane_count() * slots, *after)
 
 
 def to_host(x: Array) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from jaxprefix.binding.fingerprint import fingerprints
 from jaxprefix.binding.model import Model, leaf_names, merge_weights
-from jaxprefix.binding.stamp import Stamp, is_traced, refusal
+from jaxprefix.binding.stamp import Stamp, refusal
 from jaxprefix.binding.update import Gradients, apply_gradients
 
 __all__ = [
@@ -11,7 +11,6 @@ __all__ = [
     "Stamp",
     "apply_gradients",
     "fingerprints",
-    "is_traced",
     "leaf_names",
     "merge_weights",
     "refusal",

@@ -6,10 +6,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree, UInt32
 
+from jaxprefix.compiling import compiled
+
 __all__ = ["fingerprints"]
 
 
-@jax.jit
+@compiled()
 def fingerprints(tree: PyTree[Array]) -> UInt32[Array, "leaves 2"]:
     """Hash each leaf's bits to 64 bits. This guards against accidents; it is not cryptographic."""
     return jnp.stack([_fingerprint(leaf) for leaf in jax.tree.leaves(tree)])

@@ -12,16 +12,12 @@ from jaxtyping import Array, Bool, PyTree, UInt32
 
 from jaxprefix.binding.fingerprint import fingerprints
 from jaxprefix.binding.model import Model, leaf_names
+from jaxprefix.compiling import compiled, is_traced
 from jaxprefix.errors import BindingError
 
-__all__ = ["Stamp", "is_traced", "refusal"]
+__all__ = ["Stamp", "refusal"]
 
 _LEAVES_NAMED = 3
-
-
-def is_traced(*trees: PyTree) -> bool:
-    """Whether any leaf is abstract, as it is inside a caller's `jax.jit`."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
 class Leaf(NamedTuple):
@@ -67,7 +63,7 @@ class Stamp(struct.PyTreeNode):
     valid: Bool[Array, ""]
 
     @staticmethod
-    @jax.jit
+    @compiled()
     def of(model: Model) -> "Stamp":
         """Record `model`, hashing its live parameters. The arrays are new, so donating the model leaves them whole."""
         versions = jnp.pad(jnp.stack(jax.tree.leaves(model.versions)), (0, len(jax.tree.leaves(model.frozen))))
@@ -103,7 +99,7 @@ class Stamp(struct.PyTreeNode):
         return jax.tree.map(lambda x: jnp.where(self.valid, x, jnp.nan), tree)
 
 
-@jax.jit
+@compiled()
 def _agree(a: Stamp, b: Stamp) -> Bool[Array, ""]:
     return a.valid & jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all()
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxprefix.binding.model import Model
 from jaxprefix.binding.stamp import Stamp
+from jaxprefix.compiling import compiled
 from jaxprefix.sharding import as_weights
 
 __all__ = ["Gradients", "apply_gradients"]
@@ -73,9 +74,15 @@ def _update(
     # 0 * x is 0 for finite x and NaN otherwise; unlike `isfinite(x).all()`, its sum needs no array of flags.
     applied = valid & (sum((0 * g).sum(dtype=jnp.float32) for g in jax.tree.leaves(grads)) == 0)
     # Zeroing a bad gradient would not do: momentum and weight decay would still move the weights.
-    params, opt_state, versions = lax.cond(applied, step, lambda *state: state, params, opt_state, versions)
+    # A CPU would copy the whole state for a selection, and a GPU for a condition.
+    params, opt_state, versions = lax.platform_dependent(
+        (params, opt_state, versions),
+        cpu=lambda old: lax.cond(applied, step, lambda *state: state, *old),
+        default=lambda old: optax.tree.where(applied, step(*old), old),
+    )
     return as_weights(params), as_weights(opt_state), versions, applied
 
 
-_update_into_copy = jax.jit(_update, static_argnums=0)
-_update_in_place = jax.jit(_update, static_argnums=0, donate_argnums=(1, 2))
+_RESULTS = "weights", "optimizer state", "other", "other"
+_update_into_copy = compiled(static=["optimizer"], gives=_RESULTS)(_update)
+_update_in_place = compiled(static=["optimizer"], donated=["params", "opt_state"], gives=_RESULTS)(_update)

@@ -15,9 +15,10 @@ import safetensors.numpy
 from jaxtyping import PyTree
 
 from jaxprefix.binding import Model
+from jaxprefix.compiling import is_rehearsal
 from jaxprefix.errors import InputError
 from jaxprefix.models import Decoder, Module, build_module, from_hf_tensors, to_hf_tensors
-from jaxprefix.sharding import to_host
+from jaxprefix.sharding import Place, blank_weights, place_weight, to_host
 
 __all__ = [
     "WEIGHTS",
@@ -28,6 +29,7 @@ __all__ = [
     "read_model",
     "read_module",
     "read_tensors",
+    "read_weights",
     "write_config",
     "write_json",
     "write_tensors",
@@ -39,10 +41,11 @@ _NESTED = ["*/*.json", "*/*.py", "*/*.safetensors"]  # Of subfolders, only addit
 
 
 @functools.cache
-def download(hub_id: str) -> Path:
+def download(hub_id: str, *, weights: bool = True) -> Path:
     """Fetch a model's config, tokenizer and weights into the hub's cache."""
+    ignored = _NESTED if weights else [*_NESTED, "*.safetensors"]
     try:
-        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=_WANTED, ignore_patterns=_NESTED))
+        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=_WANTED, ignore_patterns=ignored))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{hub_id!r} is not a folder, and could not be fetched as a hub id: {cause}") from None
@@ -69,16 +72,22 @@ def read_module(folder: Path, kind: Any = Module) -> Any:
 
 def read_model(folder: Path) -> Model:
     """Load a folder of safetensors, sharded or not, as float32."""
+    return Model.create(read_module(folder), read_weights(folder))
+
+
+def read_weights(folder: Path, place: Place = place_weight) -> PyTree:
     module = read_module(folder)
     sharded = (folder / _INDEX).exists() and not (folder / WEIGHTS).exists()
     shards = set(read_json(folder / _INDEX).get("weight_map", {}).values()) if sharded else {WEIGHTS}
-    return Model.create(
-        module, read_tensors(module, jax.eval_shape(module.init_params, jax.random.key(0)), folder, shards)
-    )
+    return read_tensors(module, jax.eval_shape(module.init_params, jax.random.key(0)), folder, shards, place)
 
 
-def read_tensors(module: Module, shapes: PyTree, folder: Path, shards: Iterable[str]) -> PyTree:
+def read_tensors(
+    module: Module, shapes: PyTree, folder: Path, shards: Iterable[str], place: Place = place_weight
+) -> PyTree:
     """Read parameters like `shapes` from the safetensors files `shards`."""
+    if is_rehearsal():
+        return blank_weights(shapes, place)
     with contextlib.ExitStack() as stack:
         files: dict[Any, Any] = {}
         for shard in sorted(shards):
@@ -87,7 +96,7 @@ def read_tensors(module: Module, shapes: PyTree, folder: Path, shards: Iterable[
             files |= {module.usual_name(name): functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
         files.pop(None, None)
         with blame(folder):
-            return from_hf_tensors(module, shapes, files, lambda name: files[name]())
+            return from_hf_tensors(module, shapes, files, lambda name: files[name](), place)
 
 
 def write_json(content: Mapping[str, Any], path: Path, *, update: bool = False) -> None:

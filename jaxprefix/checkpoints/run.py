@@ -13,9 +13,10 @@ from jaxtyping import Array, PyTree
 
 from jaxprefix.binding import Model, fingerprints, leaf_names
 from jaxprefix.checkpoints import huggingface, peft
-from jaxprefix.errors import InputError, UnsupportedError
-from jaxprefix.models import base_model, init_adapter
-from jaxprefix.sharding import weight_sharding
+from jaxprefix.compiling import is_rehearsal
+from jaxprefix.errors import InputError, UnsupportedError, is_out_of_memory
+from jaxprefix.models import init_adapter
+from jaxprefix.sharding import Place, blank_weights, place_weight, weight_sharding
 
 __all__ = [
     "FORMAT",
@@ -112,7 +113,7 @@ class RunFolder:
         if model.frozen is None:
             huggingface.write_config(model.module, self.model_files)
         else:
-            base = base_model(model)
+            base = model.replace(module=model.module.with_arch(lora=None), params=model.frozen, frozen=None)
             huggingface.write_config(base.module, self.model_files)
             huggingface.write_tensors(huggingface.model_tensors(base), self.model_files / huggingface.WEIGHTS)
             huggingface.write_json(peft.adapter_config(model, source or self.model_files), self.lora_file)
@@ -156,14 +157,14 @@ class RunFolder:
         for item in ("params", "optimizer"):
             self.read(step, item)
 
-    def read_model(self, step: int | None = None) -> Model:
+    def read_model(self, step: int | None = None, place_frozen: Place = place_weight) -> Model:
         """Load a step's parameters and versions, by default the latest's, as a new lineage."""
         step = self.find(step)
         for file in self.changed_files(step, "config.json", "lora.json", "model.safetensors"):
             raise InputError(f"{file} is not the file that step {step} was trained with.")
         if self.lora_file.exists():
-            base = huggingface.read_model(self.model_files)
-            module, frozen = base.module.with_arch(lora=peft.read_lora(self.lora_file)), base.params
+            module = huggingface.read_module(self.model_files).with_arch(lora=peft.read_lora(self.lora_file))
+            frozen = huggingface.read_weights(self.model_files, place_frozen)
             init = functools.partial(init_adapter, module)
         else:
             module, frozen = huggingface.read_module(self.model_files), None
@@ -174,6 +175,8 @@ class RunFolder:
 
     def read_like(self, step: int, item: str, shapes: PyTree) -> PyTree:
         """Read an item into the structure of `shapes`, casting nothing and leaving nothing out."""
+        if is_rehearsal():
+            return blank_weights(shapes)
         arrays, wanted = self.read(step, item), by_name(shapes)
         stored, needed = ({(name, x.shape, x.dtype.name) for name, x in side.items()} for side in (arrays, wanted))
         for name, *_ in sorted(stored ^ needed):
@@ -192,6 +195,8 @@ class RunFolder:
                 arrays = checkpointer.restore(folder.resolve(), target)
             found = digests(arrays)
         except Exception as error:  # Orbax raises a bare Exception for a failed read.
+            if is_out_of_memory(error):
+                raise
             raise DamageError(f"{folder} cannot be read: {' '.join(str(error).split()):.200}") from None
         for name in (name for name in saved if found.get(name) != saved[name]["fingerprint"]):
             raise DamageError(f"{folder}: {name} does not match its fingerprint.")

@@ -5,19 +5,24 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import jax
+from jaxtyping import PyTree
 
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import huggingface, peft
 from jaxprefix.checkpoints.run import RunFolder
+from jaxprefix.compiling import is_rehearsal
 from jaxprefix.errors import InputError
-from jaxprefix.models import Decoder, merge_lora
+from jaxprefix.models import Decoder, base_model, merge_lora
+from jaxprefix.sharding import Place, as_weights
 from jaxprefix.text import user_path
 
 __all__ = [
     "copy_companions",
     "copy_model_code",
+    "has_adapter",
     "load_pretrained",
     "model_files",
+    "read_base",
     "save_adapter",
     "save_pretrained",
     "unused_folder",
@@ -58,6 +63,19 @@ def load_pretrained(source: str | Path, *, step: int | None = None, bf16: bool =
     if base := _base_of(found):
         return peft.read_adapter(found, merge_lora(load_pretrained(base)))
     return huggingface.read_model(found)
+
+
+def has_adapter(source: str | Path) -> bool:
+    found = _find(source)
+    return found.lora_file.exists() if isinstance(found, RunFolder) else _base_of(found) is not None
+
+
+def read_base(source: str | Path, place: Place) -> PyTree:
+    """A source's weights, without any adapter. A Hugging Face folder's are each placed before the next is read."""
+    found = _find(source)
+    if not isinstance(found, RunFolder) and not has_adapter(source):
+        return huggingface.read_weights(found, place)
+    return as_weights(base_model(load_pretrained(source)).params, place)
 
 
 def save_pretrained(
@@ -144,4 +162,4 @@ def _find(source: str | Path) -> Path | RunFolder:
     # What is plainly a path is not looked up on the hub.
     if path.exists() or len(path.parts) > 2 or path.is_absolute() or str(source).startswith((".", "~")):
         raise InputError(f"{source} is not a folder. Give a hub id, a Hugging Face folder or a run folder.")
-    return huggingface.download(str(source))
+    return huggingface.download(str(source), weights=not is_rehearsal())

@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from jaxprefix.cli import checkpoint
-from jaxprefix.errors import InputError, JaxprefixError
+from jaxprefix.errors import InputError, JaxprefixError, explaining_out_of_memory
 from jaxprefix.text import printable
 
 __all__ = ["main"]
@@ -27,6 +27,8 @@ app = typer.Typer(
 )
 app.add_typer(checkpoint.app, name="checkpoint")
 
+Config = Annotated[str, Argument(help="A YAML file, or the name of a bundled config such as quickstart.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Keys to change.")]
 Source = Annotated[str, Argument(metavar="MODEL", help="A hub id, a Hugging Face folder or a run folder.")]
 Depth = Annotated[int | None, Option(min=1, help="A looped model's loops; by default its config's.")]
 Manifest = Annotated[Path, Argument(help="JSON lines of audio_filepath, and optionally text, offset and duration.")]
@@ -35,14 +37,25 @@ TokenBudget = Annotated[int | None, Option(min=1, help="The most distinct tokens
 
 
 @app.command()
-def train(
-    config: Annotated[str, Argument(help="A YAML file, or the name of a bundled config such as quickstart.")],
-    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Keys to change.")] = None,
-) -> None:
+def train(config: Config, overrides: Overrides = None) -> None:
     """Train into a run folder. Run it again to resume."""
     from jaxprefix import training
 
     training.train(config, *overrides or ())
+
+
+@app.command()
+def estimate(
+    config: Config,
+    overrides: Overrides = None,
+    device: Annotated[str, Option(help="The card: h100, a100, a100-40gb, l4 or t4.")] = "h100",
+    devices: Annotated[int, Option(min=1, help="How many of them.")] = 1,
+) -> None:
+    """Say whether a run fits on a GPU, by compiling its programs for one. It needs no GPU and no weights."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # A GPU that is present may be in use.
+    from jaxprefix.estimating import estimate
+
+    _print_lines([estimate(config, *overrides or (), device=device, devices=devices)])
 
 
 @app.command()
@@ -142,7 +155,8 @@ def main(arguments: list[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     _keep_compiled_programs()
     try:
-        app(arguments, prog_name="jaxprefix")
+        with explaining_out_of_memory("Lower --token-budget or --kv-budget, where the command has them."):
+            app(arguments, prog_name="jaxprefix")
     except (JaxprefixError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
         if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():

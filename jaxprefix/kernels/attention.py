@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from jaxprefix.kernels.products import Arithmetic, product
 
 __all__ = [
+    "ATTENDED",
     "Attended",
     "KeysValues",
     "Softmax",
@@ -23,6 +24,8 @@ __all__ = [
     "scores",
     "sees",
 ]
+
+ATTENDED = "attended"  # The `checkpoint_name` of attention's output.
 
 KeysValues = tuple[Shaped[Array, "G K d"], Shaped[Array, "G K d"]]
 

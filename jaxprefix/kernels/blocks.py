@@ -1,8 +1,8 @@
 """Loops over the filled blocks of a buffer.
 
 A microbatch's arrays have a fixed capacity, and the number of tokens in them is array data. So one compiled program
-serves every tree that fits, and the unfilled part costs no arithmetic. Reverse mode cannot pass through a loop of
-unknown length, hence the custom VJPs here and in `tree_attention` and `readout`.
+serves every tree that fits, and on a CPU the unfilled part costs no arithmetic. Reverse mode cannot pass through a loop
+of unknown length, hence the custom VJPs here and in `tree_attention` and `readout`.
 """
 
 import functools
@@ -14,7 +14,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-__all__ = ["Span", "add_block", "block_size", "capacity_for", "for_blocks", "get_block", "map_rows", "set_block"]
+__all__ = [
+    "Span",
+    "add_block",
+    "block_size",
+    "capacity_for",
+    "for_blocks",
+    "get_block",
+    "map_rows",
+    "set_block",
+    "size_near",
+]
 
 Index = Int[Array, ""] | int
 Span = Int[Array, "2"] | tuple[Index, Index]
@@ -24,6 +34,12 @@ Span = Int[Array, "2"] | tuple[Index, Index]
 def capacity_for(count: int, block: int) -> int:
     """Round `count` up to whole blocks; within one block, to a power of two."""
     return 1 << (count - 1).bit_length() if count <= block else -(-count // block) * block
+
+
+def size_near(count: int, unit: int) -> int:
+    """Round `count` up to one of a few sizes: multiples of `unit`, with at most four between two powers of two."""
+    step = max(unit, (1 << (count - 1).bit_length()) // 8)
+    return max(-(-count // step), 1) * step
 
 
 def block_size(capacity: int, preferred: int) -> int:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 from jaxtyping import Array, Bool, Float
 
-from jaxprefix.kernels.attention import KeysValues, scaled
+from jaxprefix.kernels.attention import ATTENDED, KeysValues, scaled
 from jaxprefix.kernels.products import Arithmetic
 
-__all__ = ["attend", "kernel_for"]
+__all__ = ["attend", "is_kernel_output", "kernel_for"]
 
 Kernel = Callable[[Float[Array, "T H d"], Float[Array, "G K d"], Float[Array, "G K d"], Bool[Array, "T K"]], Array]
 
@@ -22,11 +23,18 @@ _TILE = 128
 
 def kernel_for(arithmetic: Arithmetic, head_size: int, lengths: Sequence[int] = ()) -> Kernel | None:
     """The platform's kernel, if it takes this precision, this head size and these numbers of queries and keys."""
-    if not arithmetic.bf16 or head_size not in (64, 128) or any(length % _TILE for length in lengths):
+    platform = arithmetic.platform
+    if not (arithmetic.bf16 and platform.has_bf16) or any(length % _TILE for length in lengths):
         return None
-    if arithmetic.platform.has_cudnn:
-        return cudnn
-    return splash if arithmetic.platform.name == "tpu" else None
+    if platform.name == "tpu":
+        return splash if head_size in (64, 128) else None
+    widest = 256 if platform.capability >= 9 else 128
+    return cudnn if head_size % 8 == 0 and head_size <= widest else None
+
+
+def is_kernel_output(primitive: Primitive, *_: object, **__: object) -> bool:
+    """A policy for `jax.checkpoint` that saves cuDNN's output and normaliser, which cannot be given a name."""
+    return primitive.name.startswith("dot_product_attention_fwd")
 
 
 def attend(
@@ -51,7 +59,9 @@ def splash(q: Array, k: Array, v: Array, mask: Array, interpret: bool = False) -
     from jax.experimental.pallas.ops.tpu import splash_attention
 
     with jax.ensure_compile_time_eval():  # It turns its own flags into arrays, and then branches on them.
-        kernel = splash_attention.make_splash_mha_single_device(mask[None], interpret=interpret)
+        kernel = splash_attention.make_splash_mha_single_device(
+            mask[None], interpret=interpret, residual_checkpoint_name=ATTENDED
+        )
     by_group = q.swapaxes(0, 1).reshape(len(k), -1, 1, len(q), q.shape[-1])
     heads = jax.vmap(jax.vmap(kernel, in_axes=(0, None, None)))(by_group, k[:, None], v[:, None])
     return heads.reshape(-1, len(q), q.shape[-1]).swapaxes(0, 1)

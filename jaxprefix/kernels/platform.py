@@ -1,11 +1,17 @@
 """The kind of device that code is compiled for, as one value that every kernel is given."""
 
+import contextlib
+import contextvars
 import dataclasses
+import os
+from collections.abc import Iterator
 from typing import Self
 
 import jax
 
 __all__ = ["Platform"]
+
+_ASSUMED = contextvars.ContextVar["Platform | None"]("assumed platform", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,20 +20,41 @@ class Platform:
 
     Attributes:
         name: "cpu", "gpu" or "tpu".
-        has_cudnn: Whether cuDNN's fused attention runs, which needs an NVIDIA GPU of compute capability 8 or more.
+        memory: The bytes that JAX may use on one device.
+        capability: An NVIDIA GPU's major compute capability: 7 for a T4, 8 for an A100 or an L4, and 9 for an H100.
     """
 
     name: str
-    has_cudnn: bool = False
+    memory: int
+    capability: int = 0
 
     @classmethod
-    def current(cls) -> Self:
-        """The platform of JAX's default device."""
-        device = jax.local_devices()[0]
+    def current(cls) -> "Platform":
+        """The platform of JAX's default device, unless another is `assumed`."""
+        return _ASSUMED.get() or cls.of(jax.local_devices()[0])
+
+    @classmethod
+    def of(cls, device: jax.Device) -> Self:
+        statistics = device.memory_stats() or {}
+        memory = statistics.get("bytes_limit") or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         major = getattr(device, "compute_capability", "").partition(".")[0]
-        return cls(device.platform, has_cudnn=major.isdecimal() and int(major) >= 8)
+        return cls(device.platform, memory, int(major) if major.isdecimal() else 0)
+
+    @contextlib.contextmanager
+    def assumed(self) -> Iterator[None]:
+        """Build the models of this block for this platform, whatever device is present."""
+        token = _ASSUMED.set(self)
+        try:
+            yield
+        finally:
+            _ASSUMED.reset(token)
 
     @property
     def is_cpu(self) -> bool:
         """On a CPU, a loop of unknown length costs nothing. An accelerator waits for the host at each of its passes."""
         return self.name == "cpu"
+
+    @property
+    def has_bf16(self) -> bool:
+        """Whether this is an accelerator that multiplies in bfloat16."""
+        return self.name == "tpu" or self.capability >= 8

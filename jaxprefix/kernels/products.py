@@ -6,20 +6,39 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Shaped
 
+from jaxprefix.compiling import compiled
 from jaxprefix.kernels.platform import Platform
 
-__all__ = ["Arithmetic", "Prepared", "dithered", "narrowed", "prepared", "product", "project", "transposed", "widened"]
+__all__ = [
+    "Arithmetic",
+    "Prepared",
+    "dithered",
+    "narrowed",
+    "prepared",
+    "product",
+    "project",
+    "rounded_weights",
+    "transposed",
+    "widened",
+]
 
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
-    """Where products are computed, and whether their operands are rounded to bfloat16."""
+    """Where products are computed, and whether their operands are rounded to bfloat16.
+
+    Attributes:
+        elementwise: Multiply and sum, with no matrix kernel. That is slow for many rows, but the compiler can then
+            gather the right operand as it goes, where a matrix kernel would need a copy of it.
+    """
 
     platform: Platform
     bf16: bool
+    elementwise: bool = False
 
 
 class Prepared(NamedTuple):
@@ -35,11 +54,22 @@ def product(
 
     Do not transpose the result: on a CPU, XLA then swaps the operands into a bfloat16 product that it cannot run.
     """
+    if arithmetic.elementwise:
+        return _elementwise_product(widened(narrowed(a, arithmetic)), widened(b), transpose_b)
     if not arithmetic.bf16:
-        return a @ (b.mT if transpose_b else b)
+        return a @ widened(b.mT if transpose_b else b)
     rows = a.reshape(-1, a.shape[-1]) if b.ndim == 2 else a
     columns = b.shape[-2 if transpose_b else -1]
     return _rounded_product(rows, b, transpose_b, arithmetic).reshape(*a.shape[:-1], columns)
+
+
+def _elementwise_product(a: Float[Array, "*batch M K"], b: Float[Array, "*batch K N"], transpose_b: bool) -> Array:
+    """One reduction has a sum for each row of `a`, so that all are taken in one pass over `b`."""
+    rows = jnp.unstack(a, axis=-2)
+    terms = [(row[..., None, :] if transpose_b else row[..., None]) * b for row in rows]
+    summed = b.ndim - (1 if transpose_b else 2)
+    sums = lax.reduce(terms, [np.float32(0)] * len(terms), lambda x, y: list(map(lax.add, x, y)), [summed])
+    return jnp.stack(sums, axis=-2)
 
 
 def project(
@@ -52,19 +82,22 @@ def project(
     """`product` with a matrix of parameters, which is rounded without bias. A `Prepared` one knows its own layout."""
     if isinstance(weights, Prepared):
         return _prepared_product(x, weights, arithmetic)
-    return product(x, dithered(weights) if arithmetic.bf16 else weights, arithmetic, transpose_b=transpose_b)
+    if arithmetic.bf16 and weights.dtype == jnp.float32:
+        weights = dithered(weights)
+    return product(x, weights, arithmetic, transpose_b=transpose_b)
 
 
 def prepared(weights: Float[Array, "K N"], arithmetic: Arithmetic, *, transpose_b: bool = False) -> Prepared:
     """Do once what `project` would do to `weights` at every decoding step. The result cannot be differentiated."""
     if arithmetic.bf16:
-        weights = _rounded_weights(weights, arithmetic)
+        weights = narrowed(rounded_weights(weights) if weights.dtype == jnp.float32 else weights, arithmetic)
     return Prepared(weights if transpose_b else weights.T)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _rounded_weights(weights: Float[Array, "..."], arithmetic: Arithmetic) -> Shaped[Array, "..."]:
-    return narrowed(dithered(weights), arithmetic)
+@compiled(gives="frozen weights")
+def rounded_weights(weights: Float[Array, "..."]) -> Float[Array, "..."]:
+    """The bfloat16 values that `project` multiplies by in place of float32 `weights`."""
+    return dithered(weights).astype(jnp.bfloat16)
 
 
 def _prepared_product(x: Float[Array, "*tokens K"], weights: Prepared, arithmetic: Arithmetic) -> Array:
@@ -96,7 +129,7 @@ def _rounded_product_backward(
     left, right = (cotangent, a) if transpose_b else (a, cotangent)
     d_a = _rounded_product(cotangent, b, not transpose_b, arithmetic)
     d_b = _rounded_product(transposed(left, arithmetic), right, False, arithmetic)
-    return d_a, d_b
+    return d_a, d_b.astype(b.dtype)
 
 
 _rounded_product.defvjp(_rounded_product_forward, _rounded_product_backward)
@@ -131,7 +164,7 @@ def narrowed(x: Float[Array, "..."], arithmetic: Arithmetic) -> Shaped[Array, ".
 
 def widened(x: Shaped[Array, "..."]) -> Float[Array, "..."]:
     """The float32 value of an array that may have been `narrowed`."""
-    return x if x.dtype == jnp.float32 else _as_bf16(x).astype(jnp.float32)
+    return (_as_bf16(x) if x.dtype == jnp.uint16 else x).astype(jnp.float32)
 
 
 def _as_bf16(x: Shaped[Array, "..."]) -> Float[Array, "..."]:

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxprefix.kernels.blocks import block_size, for_blocks, get_block, set_block
+from jaxprefix.kernels.blocks import Span, block_size, for_blocks, get_block, set_block
 from jaxprefix.kernels.filters import Filters, floor_of
 from jaxprefix.kernels.head import logits_of
 from jaxprefix.kernels.products import Arithmetic, product, project, transposed
 
 __all__ = ["Readout", "Targets", "find_floors", "read_out"]
 
-_ROWS = 256
-_WORDS = 2048
+_CPU_TILE = 256, 2048  # Rows and words.
+_ACCELERATOR_TILE = 2048, 16_384
+_FILTERED_ROWS = 256  # A filter needs the logits of the whole vocabulary at once.
 
 
 class Readout(NamedTuple):
@@ -85,13 +86,13 @@ def find_floors(
 ) -> Float[Array, " T"]:
     """The `Targets.floors` that `filters` give the first `count` rows. Which words pass has no gradient."""
     states, head = lax.stop_gradient((states, head))
-    size = block_size(len(states), _ROWS)
+    size = block_size(len(states), _FILTERED_ROWS)
 
     def find_block(block: Array, floors: Array) -> Array:
         logits = logits_of(get_block(states, block, size), head, temperature, arithmetic)
         return set_block(floors, block, floor_of(logits, filters.kept(logits)))
 
-    return for_blocks((0, count), size, find_block, jnp.full(len(states), -jnp.inf))
+    return for_blocks(_rows_to_read(states, count, arithmetic), size, find_block, jnp.full(len(states), -jnp.inf))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -106,8 +107,17 @@ def read_out(
     return _read_out_forward(states, head, targets, count, arithmetic)[0]
 
 
+def _tile_shape(arithmetic: Arithmetic) -> tuple[int, int]:
+    return _CPU_TILE if arithmetic.platform.is_cpu else _ACCELERATOR_TILE
+
+
+def _rows_to_read(states: Array, count: Array, arithmetic: Arithmetic) -> Span:
+    """An accelerator reads the padding too, so that the length of its loop is known."""
+    return 0, count if arithmetic.platform.is_cpu else len(states)
+
+
 def _tile(states: Array, head: Array, targets: Targets, index: Array, arithmetic: Arithmetic) -> _Tile:
-    size = min(_WORDS, len(head))
+    size = min(_tile_shape(arithmetic)[1], len(head))
     start = jnp.minimum(index * size, len(head) - size)
     part = lax.dynamic_slice_in_dim(head, start, size)
     logits = logits_of(states, part, targets.temperatures, arithmetic)
@@ -121,7 +131,8 @@ def _tile(states: Array, head: Array, targets: Targets, index: Array, arithmetic
 def _read_out_forward(
     states: Array, head: Array, targets: Targets, count: Array, arithmetic: Arithmetic
 ) -> tuple[Readout, tuple]:
-    size = block_size(len(states), _ROWS)
+    most_rows, words = _tile_shape(arithmetic)
+    size = block_size(len(states), most_rows)
 
     def read_block(block: Array, results: _Sums) -> _Sums:
         rows, row_targets = get_block((states, targets), block, size)
@@ -143,10 +154,11 @@ def _read_out_forward(
 
         zeros = jnp.zeros(size, states.dtype)
         empty = _Sums(zeros - 1e30, zeros, zeros, zeros, zeros)
-        return set_block(results, block, for_blocks((0, len(head)), _WORDS, absorb, empty))
+        return set_block(results, block, for_blocks((0, len(head)), words, absorb, empty))
 
     zeros = jnp.zeros_like(states[:, 0])
-    sums = for_blocks((0, count), size, read_block, _Sums(zeros, zeros + 1, zeros + 1, zeros, zeros))
+    unread = _Sums(zeros, zeros + 1, zeros + 1, zeros, zeros)
+    sums = for_blocks(_rows_to_read(states, count, arithmetic), size, read_block, unread)
     margin = sums.picked - sums.peak
     readout = Readout(margin - jnp.log(sums.kept_total), sums.entropy, (margin == 0).astype(margin.dtype))
     return readout, (states, head, targets, count, sums)
@@ -154,7 +166,8 @@ def _read_out_forward(
 
 def _read_out_backward(arithmetic: Arithmetic, saved: tuple, cotangent: Readout) -> tuple:
     states, head, targets, count, all_sums = saved
-    size = block_size(len(states), _ROWS)
+    most_rows, words = _tile_shape(arithmetic)
+    size = block_size(len(states), most_rows)
 
     def pull_block(block: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, row_targets = get_block((states, targets), block, size)
@@ -169,16 +182,17 @@ def _read_out_backward(arithmetic: Arithmetic, saved: tuple, cotangent: Readout)
             d_logits = d_readout.logprobs * jnp.where(tile.is_target, 1 - kept_p, -kept_p)
             d_logits -= d_readout.entropy * p * (log_p + sums.entropy)
             d_logits /= row_targets.temperatures[:, None]
+            d_rows += project(d_logits, tile.head, arithmetic)
             d_part = lax.dynamic_slice_in_dim(d_head, tile.start, len(tile.head))
             d_part += product(transposed(d_logits, arithmetic), rows, arithmetic)
-            d_rows += project(d_logits, tile.head, arithmetic)
             return d_rows, lax.dynamic_update_slice_in_dim(d_head, d_part, tile.start, 0)
 
-        d_rows, d_head = for_blocks((0, len(head)), _WORDS, pull_tile, (jnp.zeros_like(rows), totals[1]))
+        d_rows, d_head = for_blocks((0, len(head)), words, pull_tile, (jnp.zeros_like(rows), totals[1]))
         return set_block(totals[0], block, d_rows), d_head
 
-    d_states, d_head = for_blocks((0, count), size, pull_block, (jnp.zeros_like(states), jnp.zeros_like(head)))
-    return d_states, d_head, None, None
+    zeros = jnp.zeros_like(states), jnp.zeros(head.shape, states.dtype)
+    d_states, d_head = for_blocks(_rows_to_read(states, count, arithmetic), size, pull_block, zeros)
+    return d_states, d_head.astype(head.dtype), None, None
 
 
 read_out.defvjp(_read_out_forward, _read_out_backward)

@@ -21,9 +21,11 @@ def take(array: Shaped[Array, "*leading slots width"], slots: Int[Array, " T"]) 
 def put(
     array: Shaped[Array, "*leading slots width"], slots: Int[Array, " T"], values: Shaped[Array, "*leading T width"]
 ) -> Shaped[Array, "*leading slots width"]:
-    """Write `values` to `slots`, but for those that are -1 or past the array's last."""
+    """Write `values` to `slots`, which all differ, but for those that are -1 or past the array's last."""
     rows = _rows(array, slots)
-    return array.reshape(-1, array.shape[-1]).at[rows].set(values, mode="drop").reshape(array.shape)
+    return (
+        array.reshape(-1, array.shape[-1]).at[rows].set(values, mode="drop", unique_indices=True).reshape(array.shape)
+    )
 
 
 def take_visit(
@@ -37,9 +39,10 @@ def take_visit(
 
 
 def _rows(array: Array, slots: Int[Array, " T"]) -> Int[Array, "*leading T"]:
-    """Each slot's row in every matrix of `array`, or a row that is out of bounds."""
+    """Each slot's row in every matrix of `array`, or a row of its own that is out of bounds."""
     *leading, capacity, _ = array.shape
     matrices = math.prod(leading)
     exists = (slots >= 0) & (slots < capacity)
     rows = jnp.arange(matrices)[:, None] * capacity + slots[None]
-    return jnp.where(exists[None], rows, matrices * capacity).reshape(*leading, len(slots))
+    outside = matrices * capacity + jnp.arange(rows.size).reshape(rows.shape)
+    return jnp.where(exists[None], rows, outside).reshape(*leading, len(slots))

@@ -2,29 +2,42 @@
 
 Tokens are packed in depth-first order, so key `j`'s descendants are the slots from `j` up to `ends[j]`. A query names
 its deepest ancestor among the keys, its anchor, and sees key `j` exactly when `j <= anchor < ends[j]`.
+
+An accelerator waits for the host at each pass of a loop of unknown length. So where it has no fused kernel, it visits
+every one of a few large tiles, with no loop at all.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxprefix.kernels import fused
-from jaxprefix.kernels.attention import Attended, KeysValues, Softmax, by_group, by_token, scaled, scores, sees
+from jaxprefix.kernels.attention import (
+    ATTENDED,
+    Attended,
+    KeysValues,
+    Softmax,
+    by_group,
+    by_token,
+    scaled,
+    scores,
+    sees,
+)
 from jaxprefix.kernels.blocks import Span, add_block, block_size, for_blocks, get_block, set_block
+from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.products import Arithmetic, product, transposed
 
-__all__ = ["ATTENDED", "Reach", "attend"]
-
-ATTENDED = "attended"  # The `checkpoint_name` of attention's output.
+__all__ = ["Reach", "attend"]
 
 _TILE = 256, 128  # Queries and keys.
 _SHORT_TILE = 32, 32  # For short sequences, of which a large tile would hold mostly unrelated ones.
+_ACCELERATOR_TILE = 2048, 2048
 
 
 class Reach(NamedTuple):
@@ -41,8 +54,12 @@ class Reach(NamedTuple):
     counts: Int[Array, " query_blocks"]
 
     @classmethod
-    def of(cls, anchors: Int[Array, " T"], ends: Int[Array, " K"], *, short: bool = False) -> Self:
-        queries, size = map(block_size, (len(anchors), len(ends)), _SHORT_TILE if short else _TILE)
+    def of(cls, anchors: Int[Array, " T"], ends: Int[Array, " K"], platform: Platform, *, short: bool = False) -> Self:
+        lengths = len(anchors), len(ends)
+        if platform.is_cpu:
+            queries, size = map(block_size, lengths, _SHORT_TILE if short else _TILE)
+        else:
+            queries, size = map(_largest_part, lengths, _ACCELERATOR_TILE)
         # A key block holds an ancestor of `anchor` if one of its subtrees, all begun by then, is still open there.
         starts = jnp.arange(0, len(ends), size)
         last_ends = ends.reshape(-1, size).max(axis=1)
@@ -56,6 +73,11 @@ class Reach(NamedTuple):
 
     def mask(self) -> Bool[Array, "T K"]:
         return sees(self.anchors, jnp.arange(len(self.ends)), self.ends)
+
+
+def _largest_part(length: int, most: int) -> int:
+    """The longest of the equal parts that `length` can be cut into, up to `most`."""
+    return max(size for size in range(1, most + 1) if length % size == 0)
 
 
 def attend(
@@ -77,16 +99,33 @@ def attend(
     return _attend_tiles(arithmetic, q, sources, reaches, span, known)
 
 
+def _over_blocks(arithmetic: Arithmetic, reach: Reach, span: Span, body: Callable, state: PyTree) -> PyTree:
+    """Fold `body(block, state)` over the blocks of queries."""
+    if arithmetic.platform.is_cpu:
+        return for_blocks(span, reach.tile[0], body, state)
+    for block in range(reach.tiles.shape[0]):
+        state = body(block, state)
+    return state
+
+
+def _over_tiles(arithmetic: Arithmetic, reach: Reach, block: Array, body: Callable, state: PyTree) -> PyTree:
+    """Fold `body(tile, state)` over the blocks of keys that one block of queries visits."""
+    if arithmetic.platform.is_cpu:
+        return lax.fori_loop(0, reach.counts[block], lambda visit, state: body(reach.tiles[block, visit], state), state)
+    for tile in range(reach.tiles.shape[1]):
+        state = body(tile, state)
+    return state
+
+
 def _tile(
-    queries: Array, source: KeysValues, reach: Reach, block: Array, visit: Array, arithmetic: Arithmetic
+    queries: Array, source: KeysValues, reach: Reach, block: Array, tile: Array, arithmetic: Arithmetic
 ) -> tuple[Array, ...]:
-    """The index, keys, values and scores of the `visit`th key block that query block `block` needs."""
+    """The keys and values of the key block `tile`, and their scores for the query block `block`."""
     height, width = reach.tile
-    tile = reach.tiles[block, visit]
     k, v = get_block(source, tile, width, axis=1)
     starts = tile * width + jnp.arange(width)
     visible = sees(get_block(reach.anchors, block, height), starts, get_block(reach.ends, tile, width))
-    return tile, k, v, scores(queries, k, visible, arithmetic)
+    return k, v, scores(queries, k, visible, arithmetic)
 
 
 def _computed(
@@ -98,16 +137,17 @@ def _computed(
     def attend_block(block: Array, results: Attended) -> Attended:
         queries = scaled(by_group(get_block(q, block, size), groups))
 
-        def absorb(source: KeysValues, reach: Reach, visit: Array, softmax: Softmax) -> Softmax:
-            _, _, v, logits = _tile(queries, source, reach, block, visit, arithmetic)
+        def absorb(source: KeysValues, reach: Reach, tile: Array, softmax: Softmax) -> Softmax:
+            _, v, logits = _tile(queries, source, reach, block, tile, arithmetic)
             return softmax.absorb(logits, v, arithmetic)
 
         softmax = Softmax.empty(queries)
         for source, reach in zip(sources, reaches, strict=True):
-            softmax = lax.fori_loop(0, reach.counts[block], functools.partial(absorb, source, reach), softmax)
+            softmax = _over_tiles(arithmetic, reach, block, functools.partial(absorb, source, reach), softmax)
         return set_block(results, block, softmax.result(size))
 
-    return for_blocks(span, size, attend_block, Attended(jnp.zeros_like(q), jnp.zeros_like(q[..., :1])))
+    zeros = Attended(jnp.zeros_like(q), jnp.zeros_like(q[..., :1]))
+    return _over_blocks(arithmetic, reaches[0], span, attend_block, zeros)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -148,9 +188,9 @@ def _attend_backward(arithmetic: Arithmetic, saved: tuple, d_output: Float[Array
         queries_t = transposed(queries, arithmetic)
         d_out_t = transposed(d_out, arithmetic)
 
-        def pull_tile(source: KeysValues, reach: Reach, visit: Array, state: tuple) -> tuple:
+        def pull_tile(source: KeysValues, reach: Reach, tile: Array, state: tuple) -> tuple:
             d_queries, d_source = state
-            tile, k, v, logits = _tile(queries, source, reach, block, visit, arithmetic)
+            k, v, logits = _tile(queries, source, reach, block, tile, arithmetic)
             weights = jnp.exp(logits - normaliser)
             d_logits = weights * (product(d_out, v, arithmetic, transpose_b=True) - baseline)
             d_tile = product(queries_t, d_logits, arithmetic), product(d_out_t, weights, arithmetic)
@@ -160,12 +200,12 @@ def _attend_backward(arithmetic: Arithmetic, saved: tuple, d_output: Float[Array
         d_sources = []
         for source, reach, d_source in zip(sources, reaches, sums[1], strict=True):
             pull = functools.partial(pull_tile, source, reach)
-            d_queries, d_source = lax.fori_loop(0, reach.counts[block], pull, (d_queries, d_source))
+            d_queries, d_source = _over_tiles(arithmetic, reach, block, pull, (d_queries, d_source))
             d_sources.append(d_source)
         return set_block(sums[0], block, by_token(scaled(d_queries), size)), d_sources
 
     zeros = jnp.zeros_like(q), jax.tree.map(lambda x: jnp.zeros_like(x.mT), sources)
-    d_q, d_sources = for_blocks(span, size, pull_block, zeros)
+    d_q, d_sources = _over_blocks(arithmetic, reaches[0], span, pull_block, zeros)
     return d_q, jax.tree.map(jnp.matrix_transpose, d_sources), None, None, None
 
 

@@ -4,6 +4,7 @@ from jaxprefix.models.architecture import Architecture, Lora
 from jaxprefix.models.decoder import Decoder, as_tokens
 from jaxprefix.models.depths import DepthOptions, Depths
 from jaxprefix.models.families import Module, build_module, draw_params, resized
+from jaxprefix.models.frozen import is_unrounded_matrix, place_in_bf16
 from jaxprefix.models.latent import Latent, as_latent, is_key, latent_at
 from jaxprefix.models.layout import DenseLayout
 from jaxprefix.models.lora import add_lora, base_model, init_adapter, merge_lora
@@ -27,8 +28,10 @@ __all__ = [
     "from_hf_tensors",
     "init_adapter",
     "is_key",
+    "is_unrounded_matrix",
     "latent_at",
     "merge_lora",
+    "place_in_bf16",
     "resized",
     "to_hf_tensors",
 ]

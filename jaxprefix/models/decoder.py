@@ -12,10 +12,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from jaxprefix.binding import is_traced
+from jaxprefix.compiling import compiled, is_traced
 from jaxprefix.errors import InputError
+from jaxprefix.kernels import fused
+from jaxprefix.kernels.attention import ATTENDED
 from jaxprefix.kernels.head import logits_of
-from jaxprefix.kernels.products import Arithmetic, prepared
+from jaxprefix.kernels.products import Arithmetic, Prepared, dithered, prepared, widened
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.depths import DepthOptions, Depths, Loop
 from jaxprefix.models.latent import Latent, as_latent
@@ -80,7 +82,9 @@ class Decoder(nn.Module):
         table = nn.initializers.normal(self.arch.initializer_range), (self.arch.vocab_size, self.arch.hidden_size)
         if not self.arch.tie_word_embeddings:
             self.param("head", *table)
-        return self.param("embedding", *table).at[tokens].get(mode="fill", wrap_negative_indices=False)
+        rows = self.param("embedding", *table).at[tokens].get(mode="fill", wrap_negative_indices=False)
+        # They are rounded as every matrix is, so that a table that is held in bfloat16 gives the same rows.
+        return dithered(rows) if self.arch.bf16 and rows.dtype == jnp.float32 else widened(rows)
 
     @nn.nowrap
     def pointwise(self, name: str, module: nn.Module, layout: Layout, *like: Array) -> Callable[..., Array]:
@@ -100,7 +104,7 @@ class Decoder(nn.Module):
         layers = self._subtree(name, functools.partial(_init_layers, arch, count))
         before = with_products(BeforeAttention(arch, parent=None), layout)
         after = with_products(AfterAttention(arch, parent=None), layout)
-        policy = jax.checkpoint_policies.save_only_these_names(*layout.saved_names(is_looped=bool(arch.depth)))
+        policy = _saving(layout.saved_names(is_looped=bool(arch.depth)))
         # Past its keys and values, the model's very last layer matters only where its output is read.
         is_last = None if arch.depth else jnp.arange(count) == count - 1
 
@@ -158,7 +162,7 @@ class Decoder(nn.Module):
         """
         arithmetic = self.arch.arithmetic
         stacks = {name: part for name, part in params.items() if isinstance(part, dict) and "before" in part}
-        head = prepared(self.head(params), arithmetic, transpose_b=True)
+        head = _prepared_head(self.head(params), arithmetic) if arithmetic.bf16 else Prepared(self.head(params))
         return params | _unstacked(stacks, arithmetic) | {"head": head}
 
     @nn.nowrap
@@ -202,7 +206,12 @@ def _dense_logits(decoder: Decoder, depths: Depths, params: PyTree, tokens: Int[
     return logits_of(states if depths.all_depths else states[0], decoder.head(params), 1.0, decoder.arch.arithmetic)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@compiled(static=["arithmetic"], gives="weights for decoding")
+def _prepared_head(head: Float[Array, "V D"], arithmetic: Arithmetic) -> Prepared:
+    return prepared(head, arithmetic, transpose_b=True)
+
+
+@compiled(static=["arithmetic"], gives="weights for decoding")
 def _unstacked(stacks: dict[str, PyTree], arithmetic: Arithmetic) -> dict[str, tuple[PyTree, ...]]:
     def prepare(path: jax.tree_util.KeyPath, x: Array) -> PyTree:
         return prepared(x, arithmetic) if path[-1].key == "kernel" else x
@@ -212,6 +221,13 @@ def _unstacked(stacks: dict[str, PyTree], arithmetic: Arithmetic) -> dict[str, t
         return tuple(jax.tree.map_with_path(prepare, _element(layers, index)) for index in range(count))
 
     return {name: unstack(layers) for name, layers in stacks.items()}
+
+
+def _saving(names: Sequence[str]) -> Callable[..., bool]:
+    """The policy for `jax.checkpoint` that saves the values of these `names`."""
+    policies = jax.checkpoint_policies
+    named = policies.save_only_these_names(*names)
+    return policies.save_from_both_policies(named, fused.is_kernel_output) if ATTENDED in names else named
 
 
 def _element(stacked: PyTree, index: int) -> PyTree:

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxprefix.kernels.attention import attend_causally
+from jaxprefix.kernels.attention import ATTENDED, attend_causally
 from jaxprefix.kernels.products import Arithmetic
-from jaxprefix.kernels.tree_attention import ATTENDED
 
 __all__ = ["PROJECTED", "DenseLayout", "Layout", "Products"]
 

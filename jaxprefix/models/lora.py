@@ -9,9 +9,12 @@ from flax import traverse_util
 from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxprefix.binding import Model
+from jaxprefix.compiling import compiled
 from jaxprefix.errors import InputError, UnsupportedError
+from jaxprefix.kernels.products import widened
 from jaxprefix.models.architecture import Lora
 from jaxprefix.models.decoder import Decoder
+from jaxprefix.sharding import as_weights
 
 __all__ = ["add_lora", "base_model", "init_adapter", "merge_lora"]
 
@@ -39,7 +42,12 @@ def add_lora(
         target_modules = ["Wqkv"] if model.module.arch.fused_projections else ["q_proj", "v_proj"]
     targets = target_modules if isinstance(target_modules, str) else tuple(sorted(target_modules))
     module = model.module.with_arch(lora=Lora(r, lora_alpha, targets, use_rslora))
-    return Model.create(module, init_adapter(module, key), frozen=model.params).with_role(model.role)
+    return Model.create(module, _placed_adapter(module, key), frozen=model.params).with_role(model.role)
+
+
+@compiled(static=["module"], gives="weights")
+def _placed_adapter(module: Decoder, key: PRNGKeyArray) -> PyTree:
+    return as_weights(init_adapter(module, key))
 
 
 def init_adapter(module: Decoder, key: PRNGKeyArray) -> PyTree:
@@ -85,7 +93,8 @@ def merge_lora(model: Model) -> Model:
     """A plain model whose matrices have the adapter added in; or the model itself, if it has none."""
     if model.frozen is None:
         return model
-    weights, adapter = traverse_util.flatten_dict(model.frozen), traverse_util.flatten_dict(model.params)
+    weights = traverse_util.flatten_dict(jax.tree.map(widened, model.frozen))
+    adapter = traverse_util.flatten_dict(model.params)
     for owner in {path[:-1] for path in adapter}:
         change = jnp.matmul(adapter[*owner, "lora_A"], adapter[*owner, "lora_B"], precision="highest")
         weights[*owner, "kernel"] = weights[*owner, "kernel"] + model.module.arch.lora.scale * change

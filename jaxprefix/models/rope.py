@@ -57,7 +57,11 @@ class Rope:
 
     def turns(self, positions: Int[Array, "*tokens"]) -> Float[Array, "*tokens 2 pairs"]:
         """The cosine and sine of each position's angles."""
-        angles = jnp.einsum("...,p->...p", positions.astype(jnp.float32), jnp.array(self.frequencies, jnp.float32))
+        # A matrix product would allow an accelerator to round the positions.
+        frequencies = jnp.broadcast_to(
+            np.array(self.frequencies, np.float32), (*positions.shape, len(self.frequencies))
+        )
+        angles = positions.astype(jnp.float32)[..., None] * frequencies
         return self.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-2)
 
     def rotate(self, x: Float[Array, "*tokens H d"], turns: Float[Array, "*tokens 2 pairs"]) -> Float[Array, "..."]:

@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 from jaxprefix.binding import Model
 from jaxprefix.errors import InputError
 from jaxprefix.models.families import Module
-from jaxprefix.sharding import place_weight
+from jaxprefix.sharding import Place, place_weight
 
 __all__ = ["from_hf_tensors", "to_hf_tensors"]
 
@@ -29,9 +29,13 @@ def to_hf_tensors(model: Model, tree: PyTree | None = None) -> dict[str, Array]:
 
 
 def from_hf_tensors(
-    module: Module, shapes: PyTree, names: Collection[str], read: Callable[[str], np.ndarray]
+    module: Module,
+    shapes: PyTree,
+    names: Collection[str],
+    read: Callable[[str], np.ndarray],
+    place: Place = place_weight,
 ) -> PyTree:
-    """Assemble float32 parameters like `shapes` from the tensors `names`, reading each when it is needed.
+    """Assemble float32 parameters like `shapes` from the tensors `names`, and `place` each before the next is read.
 
     Raises:
         InputError: If a tensor is missing, misshapen, or has no place in `module`.
@@ -60,7 +64,7 @@ def from_hf_tensors(
             part[...] = tensor
         return stacked.reshape(shape)
 
-    placed = {path: place_weight("/".join(path), assemble(path, x.shape)) for path, x in leaves.items()}
+    placed = {path: place("/".join(path), assemble(path, x.shape)) for path, x in leaves.items()}
     return traverse_util.unflatten_dict(placed)
 
 

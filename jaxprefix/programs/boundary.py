@@ -1,6 +1,5 @@
 """What later tokens read of earlier ones, and the ways to move it between buffers."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, PyTree
 
+from jaxprefix.compiling import compiled
 from jaxprefix.kernels import slots as by_slot
 from jaxprefix.sharding import LANES, constrain, per_lane
 
@@ -50,18 +50,18 @@ def _in_lanes(function: Callable[..., Array], array: Array, slots: Array, *value
     return per_lane(function, (spec, P(LANES), *[spec] * len(values)), spec)(array, slots, *values)
 
 
-@jax.jit
+@compiled(gives="activations")
 def zero_boundary(boundary: Boundary) -> Boundary:
     return placed(jax.tree.map(jnp.zeros_like, boundary))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@compiled(static=["slots"], gives="activations")
 def with_capacity(boundary: Boundary, slots: int) -> Boundary:
     """A boundary of float32 zeros that is shaped like this one, but has this many `slots` over all lanes."""
     return placed(jax.tree.map(lambda x: jnp.zeros((*x.shape[:-2], slots, x.shape[-1])), boundary))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@compiled(donated=["total"], gives="activations")
 def add_taken(total: Boundary, source: Boundary, slots: Int[Array, " T"]) -> Boundary:
     """Add `take(source, slots)` to `total`, in place."""
     return placed(jax.tree.map(jnp.add, total, take(source, slots)))

@@ -1,16 +1,15 @@
 """Pack the nodes of a program that has been extended into one source, so that no further turn brings a new shape."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-import jax
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxprefix.compiling import compiled
 from jaxprefix.programs.boundary import Boundary, add_taken, placed, put, with_capacity
-from jaxprefix.programs.plan import BLOCK
 from jaxprefix.programs.rows import pad_rows
+from jaxprefix.programs.sizing import BLOCK
 from jaxprefix.programs.trie import Trie
 from jaxprefix.programs.trunk import Trunk
 
@@ -64,6 +63,6 @@ class Context(NamedTuple):
         return [self.places[:, start:stop].ravel() for start, stop in zip([0, *stops], stops, strict=False)]
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@compiled(donated=["packed"], gives="activations")
 def _write(packed: Boundary, places: Int[Array, " T"], boundary: Boundary) -> Boundary:
     return placed(put(packed, places, boundary))

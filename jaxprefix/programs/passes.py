@@ -1,7 +1,6 @@
 """One microbatch's forward and backward pass on the device."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -11,20 +10,33 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxprefix.binding import merge_weights
-from jaxprefix.kernels.attention import Attended, KeysValues
+from jaxprefix.compiling import compiled
+from jaxprefix.kernels.attention import ATTENDED, Attended, KeysValues
 from jaxprefix.kernels.blocks import block_size, map_rows
 from jaxprefix.kernels.filters import Filters
+from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.products import Arithmetic
 from jaxprefix.kernels.readout import Readout, Targets, find_floors, read_out
-from jaxprefix.kernels.tree_attention import ATTENDED, Reach, attend
+from jaxprefix.kernels.tree_attention import Reach, attend
 from jaxprefix.models import Decoder, Depths, Latent
 from jaxprefix.models.layout import PROJECTED, Layout
 from jaxprefix.programs.boundary import Boundary, placed
-from jaxprefix.programs.plan import BLOCK, Microbatch
+from jaxprefix.programs.plan import Microbatch
 from jaxprefix.programs.pullback import SavedPullback
-from jaxprefix.sharding import LANES, as_weights, constrain, per_lane
+from jaxprefix.programs.sizing import BLOCK, Size
+from jaxprefix.sharding import LANES, as_weights, constrain, lane_count, per_lane, resize_lanes
 
-__all__ = ["Method", "TreeLayout", "add_pullback", "backward", "forward", "reaches_of", "run", "zero_weights"]
+__all__ = [
+    "Method",
+    "TreeLayout",
+    "add_pullback",
+    "backward",
+    "forward",
+    "reaches_of",
+    "read_targets",
+    "run",
+    "zero_weights",
+]
 
 _BY_LANE = P(LANES)
 _STATES = P(None, LANES)
@@ -38,13 +50,16 @@ class Method:
 
     Attributes:
         checkpointing: Recompute a layer's products in the backward pass, in place of keeping them.
+        in_blocks: Loop over its filled blocks, in place of one product over all its slots. They are then recomputed.
         filters: Those of the distribution that targets are scored under.
         short: Whether all sequences through it are short.
         reads: Whether it has targets to score.
     """
 
     depths: Depths
+    size: Size
     checkpointing: bool
+    in_blocks: bool = False
     filters: Filters = dataclasses.field(default_factory=Filters)
     short: bool = False
     reads: bool = True
@@ -61,13 +76,13 @@ class Reaches(NamedTuple):
     span: Int[Array, " 2*lanes"]
 
 
-def reaches_of(batch: Microbatch, ends: list[Int[Array, " _"]], short: bool) -> Reaches:
+def reaches_of(batch: Microbatch, ends: list[Int[Array, " _"]], platform: Platform, short: bool) -> Reaches:
     """Work out, once for all layers, what `batch` sees of the sources that have these `ends`."""
 
     def lane(anchors: list[Array], ends: list[Array], size: Array) -> Reaches:
         slots = jnp.arange(len(ends[-1]))
         pairs = zip([*anchors, jnp.where(slots < size, slots, -1)], ends, strict=True)
-        return Reaches([Reach.of(*pair, short=short) for pair in pairs], jnp.pad(size, (1, 0)))
+        return Reaches([Reach.of(*pair, platform, short=short) for pair in pairs], jnp.pad(size, (1, 0)))
 
     return per_lane(lane, _BY_LANE, _BY_LANE)(list(batch.anchors), [*ends, batch.ends], batch.size)
 
@@ -97,12 +112,10 @@ class TreeLayout(Layout):
         return [boundary.keys_values[stage] for boundary in self.boundaries]
 
     def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: PyTree) -> PyTree:
-        # A CPU loops over the filled blocks. An accelerator is better served by one product, padding and all.
-        in_blocks = self.method.checkpointing and self.module.arch.platform.is_cpu
-
         def lane(params: PyTree, rows: tuple, span: Array) -> PyTree:
             capacity = len(rows[-1])
-            return map_rows(function, block_size(capacity, BLOCK) if in_blocks else capacity, params, rows, span)
+            size = block_size(capacity, BLOCK) if self.method.in_blocks else capacity
+            return map_rows(function, size, params, rows, span)
 
         return per_lane(lane, (P(), _BY_LANE, _BY_LANE), _BY_LANE)(as_weights(params), inputs, self.reaches.span)
 
@@ -122,28 +135,46 @@ def run(layout: TreeLayout, weights: PyTree, latent: Latent, targets: Targets) -
     module = layout.module
     method = layout.method
     batch = layout.batch
-    arithmetic = module.arch.arithmetic
-
-    def read(head: Array, states: list[Array], read_from: Array, targets: Targets, reads: Array) -> tuple:
-        parents = jnp.concatenate(states, axis=1)[:, read_from]
-        depths = len(parents)
-        if method.filters:
-            floors = find_floors(parents[-1], head, targets.temperatures[0], reads[0], method.filters, arithmetic)
-            targets = targets._replace(floors=floors)
-        # With each target's depths side by side, the rows to read are again the first ones.
-        rows = parents.swapaxes(0, 1).reshape(-1, parents.shape[-1])
-        readout = read_out(rows, head, _at_each_depth(targets, depths), reads[0] * depths, arithmetic)
-        return jax.tree.map(lambda x: x.reshape(-1, depths).T, readout), parents
-
     states, keys_values = module.states(weights, constrain(batch.tokens, LANES), layout, method.depths, latent)
     boundary = placed(Boundary(keys_values, states))
     if not method.reads:
         return boundary, None
+
+    def parents_in_lane(states: list[Array], read_from: Array) -> Float[Array, "Z T D"]:
+        return jnp.concatenate(states, axis=1)[:, read_from]
+
     all_states = [each.states for each in (*layout.boundaries, boundary)]
-    read_lanes = per_lane(read, (P(), _STATES, _BY_LANE, _BY_LANE, _BY_LANE), _STATES)
-    readout, parents = read_lanes(module.head(weights), all_states, batch.read_from, targets, batch.reads)
-    exits = module.exit_distribution(weights, parents) if method.depths.all_depths else None
-    return boundary, readout._replace(exit_distribution=exits)
+    parents = per_lane(parents_in_lane, (_STATES, _BY_LANE), _STATES)(all_states, batch.read_from)
+    readout, _ = read_targets(module, method.depths, method.filters, weights, parents, targets, batch.reads)
+    return boundary, readout
+
+
+def read_targets(
+    module: Decoder,
+    depths: Depths,
+    filters: Filters,
+    weights: PyTree,
+    parents: Float[Array, "Z T D"],
+    targets: Targets,
+    counts: Int[Array, " lanes"],
+) -> tuple[Readout, Float[Array, " T"] | None]:
+    """Score each lane's first `counts` of `targets` from their parents' states. Also give the floors that were used."""
+    arithmetic = module.arch.arithmetic
+
+    def lane(head: Array, parents: Array, targets: Targets, counts: Array) -> tuple[Readout, Array | None]:
+        read = len(parents)
+        if filters:
+            floors = find_floors(parents[-1], head, targets.temperatures[0], counts[0], filters, arithmetic)
+            targets = targets._replace(floors=floors)
+        # With each target's depths side by side, the rows to read are again the first ones.
+        rows = parents.swapaxes(0, 1).reshape(-1, parents.shape[-1])
+        readout = read_out(rows, head, _at_each_depth(targets, read), counts[0] * read, arithmetic)
+        return jax.tree.map(lambda x: x.reshape(-1, read).T, readout), targets.floors
+
+    by_lane = per_lane(lane, (P(), _STATES, _BY_LANE, _BY_LANE), (_STATES, _BY_LANE))
+    readout, floors = by_lane(module.head(weights), parents, targets, counts)
+    exits = module.exit_distribution(weights, parents) if depths.all_depths else None
+    return readout._replace(exit_distribution=exits), floors
 
 
 def _at_each_depth(targets: Targets, depths: int) -> Targets:
@@ -155,7 +186,7 @@ def _at_each_depth(targets: Targets, depths: int) -> Targets:
     return repeated._replace(floors=jnp.where(is_last, repeated.floors, -jnp.inf))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@compiled(static=["module", "method"], gives="activations")
 def forward(
     module: Decoder,
     method: Method,
@@ -167,19 +198,36 @@ def forward(
     latent: Latent,
     temperature: Float[Array, ""],
 ) -> tuple[Boundary, Readout | None, SavedPullback]:
-    """Run `batch` below the microbatches that have these `boundaries` and `ends`."""
-    reaches = reaches_of(batch, ends, method.short)
+    """Run `batch` below the microbatches that have these `boundaries` and `ends`.
+
+    Only `method.size` of its slots are computed. The results are padded to its capacity again, so that what reads them
+    is compiled for one shape.
+    """
+    capacity = len(batch.tokens) // lane_count()
+    batch = _trimmed(batch, method.size)
+    latent = latent if latent is None or not latent.ndim else resize_lanes(latent, method.size.slots, axis=0)
+    reaches = reaches_of(batch, ends, module.arch.platform, method.short)
     targets = Targets(batch.targets, jnp.full(len(batch.targets), temperature))
 
     def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout | None]:
         layout = TreeLayout(module, method, batch, boundaries, reaches)
-        return run(layout, merge_weights(params, frozen), latent, targets)
+        boundary, readout = run(layout, merge_weights(params, frozen), latent, targets)
+        boundary = placed(jax.tree.map(lambda x: resize_lanes(x, capacity, axis=-2), boundary))
+        return boundary, jax.tree.map(lambda x: resize_lanes(x, capacity), readout)
 
     outputs, pullback = jax.vjp(differentiated, params, boundaries)
-    return *outputs, SavedPullback.strip(pullback, (params, frozen, boundaries), outputs)
+    return *outputs, SavedPullback.strip(pullback, (params, frozen, boundaries), outputs, method)
 
 
-@functools.partial(jax.jit, donate_argnames="sums")
+def _trimmed(batch: Microbatch, size: Size) -> Microbatch:
+    for_tokens = {
+        name: resize_lanes(getattr(batch, name), size.slots) for name in ("tokens", "positions", "ends", "anchors")
+    }
+    for_targets = {name: resize_lanes(getattr(batch, name), size.targets) for name in ("targets", "read_from")}
+    return batch._replace(**for_tokens, **for_targets)
+
+
+@compiled(donated=["sums"], gives=("gradient", "activations"))
 def backward(
     pullback: SavedPullback,
     inputs: tuple[PyTree, PyTree, list[Boundary]],
@@ -208,6 +256,6 @@ def add_pullback(
     return as_weights(grads), list(map(placed, boundaries))
 
 
-@jax.jit
+@compiled(gives="gradient")
 def zero_weights(params: PyTree) -> PyTree:
     return as_weights(jax.tree.map(jnp.zeros_like, params))

@@ -6,16 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxprefix.errors import InputError
-from jaxprefix.kernels.blocks import capacity_for
 from jaxprefix.programs.lanes import deal
+from jaxprefix.programs.sizing import Size, Sizing
 from jaxprefix.programs.trie import Trie
 
-__all__ = ["BLOCK", "Microbatch", "Plan", "plan_tree"]
-
-BLOCK = 256  # Tokens in one matrix product.
-_SMALLEST_CAPACITY = 32
-_LARGEST_CAPACITY = 8192  # Unless a token budget is given.
+__all__ = ["Microbatch", "Plan", "plan_tree"]
 
 
 class Microbatch(NamedTuple):
@@ -53,6 +48,7 @@ class Plan(NamedTuple):
         origins: For each microbatch, the row and the position that each of its tokens comes from.
         tips: Each row's deepest token in each microbatch and lane, or -1. It is meant for rows that are run whole.
         homes: The lanes that run each row.
+        sizes: How much of each microbatch is computed. Their arrays all have one capacity, which holds the largest.
     """
 
     microbatches: list[Microbatch]
@@ -61,35 +57,31 @@ class Plan(NamedTuple):
     origins: list[Int[np.ndarray, "2 T"]]
     tips: Int[np.ndarray, "microbatches lanes B"]
     homes: Bool[np.ndarray, "lanes B"]
+    sizes: list[Size]
 
 
 def plan_tree(
     tokens: Int[np.ndarray, "B S"],
     lengths: Int[np.ndarray, " B"],
     scored: Bool[np.ndarray, "B S"] | None,
-    token_budget: int | None,
+    sizing: Sizing,
     *,
     kinds: Int[np.ndarray, "#B #S"] | int = 0,
     allowed: Bool[np.ndarray, "lanes B"] | None = None,
-    snug: bool = False,
 ) -> Plan:
     """Plan to run each distinct prefix of a lane's rows once.
 
     Args:
         scored: The positions to read out. With None the rows are run whole, to be continued later.
-        token_budget: The most tokens that a lane has in a microbatch, as in `score`.
         kinds: Tells apart positions that hold the same token but not the same input.
         allowed: The lanes that may run each row; by default there is one.
-        snug: Give the microbatches no more blocks than they fill, at the price of more shapes to compile.
     """
-    if token_budget is not None and token_budget < 1:
-        raise InputError(f"token_budget must be at least 1, got {token_budget}.")
     inputs = tokens + (np.asarray(kinds, np.int64) << 32)
     homes = deal(inputs, lengths, np.ones((1, len(tokens)), bool) if allowed is None else allowed, open=scored is None)
     tries = [Trie.merge(inputs, lengths * home, scored) for home in homes]
-    needed = max(1, *(int(max(trie.runs_before[-1], trie.reads_before[-1])) for trie in tries))
-    budget = token_budget or min(capacity_for(needed, _LARGEST_CAPACITY), _LARGEST_CAPACITY)
-    capacity = max(capacity_for(min(budget, needed) if snug else budget, BLOCK), _SMALLEST_CAPACITY)
+    needed = max(1, *(trie.count_from(0) for trie in tries))
+    budget = sizing.budget(needed, longest=tokens.shape[1])
+    capacity = sizing.size(budget, min(budget, needed)).slots
     cuts = [trie.cut(budget) for trie in tries]
     count = max(map(len, cuts))
     lanes = [
@@ -108,7 +100,9 @@ def plan_tree(
             places = lane.targets(stride=len(lanes) * capacity)
             results = np.where(scored & (places >= 0), number * capacity + places, results)
     tips = [[lane.tips(index, lengths) for lane in lanes] for index in range(count)]
-    return Plan(microbatches, sources, _int32(results), origins, _int32(tips).reshape(count, *homes.shape), homes)
+    sizes = [sizing.size(budget, int(batch.size.max()), int(batch.reads.max())) for batch in microbatches]
+    all_tips = _int32(tips).reshape(count, *homes.shape)
+    return Plan(microbatches, sources, _int32(results), origins, all_tips, homes, sizes)
 
 
 @dataclasses.dataclass(frozen=True)

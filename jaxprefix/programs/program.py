@@ -9,18 +9,18 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxprefix.binding import Gradients, Model, Stamp, is_traced, refusal
+from jaxprefix.binding import Gradients, Model, Stamp, refusal
+from jaxprefix.compiling import is_traced
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.kernels.filters import Filters
 from jaxprefix.kernels.readout import Readout
 from jaxprefix.models import Architecture, DepthOptions, Depths, Latent, as_latent, as_tokens, is_key, latent_at
 from jaxprefix.programs.boundary import Boundary
-from jaxprefix.programs.passes import Method
 from jaxprefix.programs.plan import Plan
 from jaxprefix.programs.replay import Replay
 from jaxprefix.programs.rows import Prompts, as_rows, plan_rows
 from jaxprefix.programs.targets import from_targets, to_targets
-from jaxprefix.programs.tree import Tree
+from jaxprefix.programs.tree import Options, Tree
 from jaxprefix.programs.trunk import Trunk
 from jaxprefix.sharding import lane_count
 
@@ -38,7 +38,6 @@ class Program(struct.PyTreeNode):
     _stamp: Stamp
     _tree: Tree
     _trunk: Trunk
-    _token_budget: int | None = struct.field(pytree_node=False)
     _keys: Latent = None
 
     def __call__(
@@ -75,7 +74,7 @@ class Program(struct.PyTreeNode):
         return self._checked(model, "program", **options)._extend(model, tokens, latent)
 
     def _checked(self, model: Model, work: str, **options: Any) -> Self:
-        stamp, made = self._stamp.check(Stamp.of(model), work), self._tree.method.depths
+        stamp, made = self._stamp.check(Stamp.of(model), work), self._tree.options.depths
         asked = Depths.choose(model.module.arch, **dataclasses.asdict(made) | options) if options else made
         for name in options:
             if getattr(asked, name) != getattr(made, name):
@@ -99,8 +98,8 @@ class Program(struct.PyTreeNode):
     ) -> tuple[Self, list[Readout], Plan]:
         arch, rows = model.module.arch, as_tokens(tokens, ndim=2)
         trunk, own = self._trunk.for_rows(len(rows)), self._latent(arch, latent, rows.shape)
-        sizes = {"token_budget": self._token_budget, "snug": not self._tree.method.checkpointing}
-        plan, sound = plan_rows(arch, rows, mask, own, trunk=trunk, read=read, gaps=gaps, **sizes)
+        sizing = self._tree.options.sizing(arch.platform)
+        plan, sound = plan_rows(arch, rows, mask, own, trunk=trunk, read=read, gaps=gaps, sizing=sizing)
         tree, readouts = self._tree.grow(model, plan, trunk, own, read=read)
         stamp = self._stamp if sound is True else self._stamp.replace(valid=self._stamp.valid & sound)
         keys = own if own is not None and is_key(own) else None
@@ -120,7 +119,7 @@ class Program(struct.PyTreeNode):
         self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, *, gaps: bool
     ) -> Replay:
         grown, readouts, plan = self._grow(model, tokens, mask, latent, read=True, gaps=gaps)
-        depths = self._tree.method.depths
+        depths = self._tree.options.depths
         gated = depths.all_depths and model.module.arch.exit_threshold is not None
         readout = from_targets(readouts, plan.results, (depths.depth,) if depths.all_depths else (), gated)
         readout = grown._stamp.poison(readout)
@@ -153,14 +152,14 @@ def prefix_program(
     top_p: float = 1.0,
     min_p: float = 0.0,
     token_budget: int | None = None,
-    activation_checkpointing: bool = True,
+    activation_checkpointing: bool | None = None,
     latent: ArrayLike | None = None,
     **options: Unpack[DepthOptions],
 ) -> Program:
     """Run `prompt`, or a list of prompts, once, and bind the result to `model` as it is now. See `score`'s options."""
     depths = Depths.choose(model.module.arch, **options)
-    method = Method(depths, bool(activation_checkpointing), Filters.of(top_k, top_p, min_p))
-    return _empty_program(model, method, temperature, token_budget)._extend(model, prompt, latent)
+    chosen = Options(depths, Filters.of(top_k, top_p, min_p), token_budget, activation_checkpointing)
+    return _empty_program(model, chosen, temperature)._extend(model, prompt, latent)
 
 
 def score(
@@ -173,7 +172,7 @@ def score(
     top_p: float = 1.0,
     min_p: float = 0.0,
     token_budget: int | None = None,
-    activation_checkpointing: bool = True,
+    activation_checkpointing: bool | None = None,
     latent: ArrayLike | None = None,
     **options: Unpack[DepthOptions],
 ) -> Replay:
@@ -185,17 +184,17 @@ def score(
         temperature: Divides the logits. Use the one that the tokens were sampled at.
         top_k, top_p, min_p: Score under the distribution that `sample` draws from with these filters. A scored token
             that they would drop is added to those that pass, so its log-probability stays finite.
-        token_budget: The most tokens in one microbatch, on each data shard. Setting it also fixes the shapes that are
-            compiled. By default, the smallest power of two that holds the tree, up to 8192.
-        activation_checkpointing: Recompute each layer's products in the backward pass. Keeping them is faster, takes
-            about five times the activations, and compiles anew for each multiple of 256 tokens.
+        token_budget: The most tokens in one microbatch, on each data shard. It is only a cap: a microbatch takes one of
+            a few sizes near its own. By default 8192 on a CPU, and 2048 on an accelerator.
+        activation_checkpointing: Recompute each layer's products in the backward pass, which is slower and takes a
+            fifth of the activations. By default they are recomputed only if there is no memory to keep them.
         latent: For Huginn: a key, one key for each row, or each position's initial state; by default the key of seed
             0. Rows share a prefix only where they share its latent.
         options: `depth`, `backprop_depth`, `all_depths`, `readout` and `threshold`; see `DepthOptions`.
     """
     depths = Depths.choose(model.module.arch, **options)
-    method = Method(depths, bool(activation_checkpointing), Filters.of(top_k, top_p, min_p))
-    return _empty_program(model, method, temperature, token_budget)._replay(model, tokens, scored, latent, gaps=True)
+    chosen = Options(depths, Filters.of(top_k, top_p, min_p), token_budget, activation_checkpointing)
+    return _empty_program(model, chosen, temperature)._replay(model, tokens, scored, latent, gaps=True)
 
 
 class Prefill(NamedTuple):
@@ -207,7 +206,7 @@ class Prefill(NamedTuple):
     """
 
     stamp: Stamp
-    method: Method
+    options: Options
     temperature: Float[Array, ""]
     boundaries: list[Boundary]
     ends: list[Int[np.ndarray, " _"]]
@@ -222,7 +221,7 @@ def prefill_of(program: Program, model: Model, **options: Any) -> Prefill:
     nodes = program._tree.nodes
     return Prefill(
         stamp=program._checked(model, "program", **options)._stamp,
-        method=program._tree.method,
+        options=program._tree.options,
         temperature=program._tree.temperature,
         boundaries=[node.boundary for node in nodes if node.boundary],
         ends=[np.asarray(node.batch.ends) for node in nodes],
@@ -231,7 +230,7 @@ def prefill_of(program: Program, model: Model, **options: Any) -> Prefill:
     )
 
 
-def _empty_program(model: Model, method: Method, temperature: float, token_budget: int | None) -> Program:
+def _empty_program(model: Model, options: Options, temperature: float) -> Program:
     if not is_traced(temperature) and not 0 < temperature < math.inf:
         raise InputError(f"Scoring needs a positive, finite temperature, got {temperature}.")
-    return Program(Stamp.of(model), Tree(method, jnp.asarray(temperature, jnp.float32)), Trunk.empty(), token_budget)
+    return Program(Stamp.of(model), Tree(options, jnp.asarray(temperature, jnp.float32)), Trunk.empty())

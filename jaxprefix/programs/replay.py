@@ -1,8 +1,8 @@
 """Scored sequences, and the way from their cotangents to the gradient."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -72,10 +72,11 @@ class Replay(struct.PyTreeNode):
         )
         return self._work.gradient(model, cotangents)
 
-    def _checked(self, cotangent: ArrayLike | None) -> Array:
+    def _checked(self, cotangent: ArrayLike | None) -> Any:
+        """A cotangent from the host stays there. JAX would compile a program for each new shape to move it."""
         shape = self.logprobs.shape
         if cotangent is None:
             cotangent = np.zeros(shape, np.float32)
         if np.shape(cotangent) != shape:
             raise InputError(f"A cotangent must have the shape {shape}, got {np.shape(cotangent)}.")
-        return jnp.asarray(cotangent)
+        return cotangent if isinstance(cotangent, jax.Array) else np.asarray(cotangent, np.float32)

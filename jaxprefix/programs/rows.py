@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from jaxprefix.binding import is_traced
+from jaxprefix.compiling import is_traced
 from jaxprefix.errors import InputError
 from jaxprefix.kernels.blocks import capacity_for
 from jaxprefix.models import Architecture, Latent, as_tokens, is_key

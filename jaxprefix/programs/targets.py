@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxprefix.compiling import compiled
 from jaxprefix.kernels.readout import Readout
 from jaxprefix.sharding import constrain
 
 __all__ = ["from_targets", "to_targets"]
 
 
-@jax.jit(static_argnums=(2, 3))
+@compiled(static=["leading", "gated"])
 def from_targets(readouts: list[Readout], results: Int[Array, "B S"], leading: tuple[int, ...], gated: bool) -> Readout:
     """Hand each position its target's readout. The index -1 of an unscored position finds the 0 put last."""
 
@@ -22,7 +23,7 @@ def from_targets(readouts: list[Readout], results: Int[Array, "B S"], leading: t
     return constrain(jax.tree.map(gather, *readouts, Readout(*jnp.zeros((3 + gated, math.prod(leading), 1)))))
 
 
-@jax.jit
+@compiled()
 def to_targets(cotangent: Readout, results: Int[Array, "B S"], targets: list[Int[Array, " T"]]) -> list[Readout]:
     """The transpose of `from_targets`: sum the cotangents of the positions that share a target."""
     leading, gated = cotangent.logprobs.shape[:-2], cotangent.exit_distribution is not None

@@ -9,20 +9,38 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, PyTree
 
-from jaxprefix.binding import Model, is_traced
+from jaxprefix.binding import Model
+from jaxprefix.compiling import is_traced
+from jaxprefix.kernels.filters import Filters
+from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.readout import Readout
-from jaxprefix.models import Latent, latent_at
+from jaxprefix.models import Depths, Latent, latent_at
 from jaxprefix.programs import passes
 from jaxprefix.programs.boundary import Boundary, with_capacity, zero_boundary
 from jaxprefix.programs.context import Context
+from jaxprefix.programs.memory import kept_slots
 from jaxprefix.programs.passes import Method
 from jaxprefix.programs.plan import Microbatch, Plan
 from jaxprefix.programs.pullback import SavedPullback
+from jaxprefix.programs.sizing import Sizing
 from jaxprefix.programs.trunk import Trunk
 
-__all__ = ["SHORT", "Node", "Tree"]
+__all__ = ["SHORT", "Node", "Options", "Tree"]
 
 SHORT = 64  # Tokens. It is judged by the width of the rows, and not by the tree, which changes more often.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A caller's static choices; see `score`."""
+
+    depths: Depths
+    filters: Filters
+    token_budget: int | None
+    checkpointing: bool | None
+
+    def sizing(self, platform: Platform) -> Sizing:
+        return Sizing(platform, self.token_budget, in_blocks=platform.is_cpu and bool(self.checkpointing))
 
 
 class Node(struct.PyTreeNode):
@@ -54,7 +72,7 @@ class Tree(struct.PyTreeNode):
         is_nested: Whether the nodes come from several calls of `grow`.
     """
 
-    method: Method = struct.field(pytree_node=False)
+    options: Options = struct.field(pytree_node=False)
     temperature: Float[Array, ""]
     nodes: tuple[Node, ...] = ()
     is_nested: bool = struct.field(pytree_node=False, default=False)
@@ -68,7 +86,8 @@ class Tree(struct.PyTreeNode):
         nodes = list(self.nodes)
         first = len(nodes)
         short = plan.results.shape[1] <= SHORT and all(node.method.short for node in nodes)
-        method = dataclasses.replace(self.method, short=short, reads=read)
+        checkpointing = self._must_recompute(model, plan)
+        in_blocks = checkpointing and model.module.arch.platform.is_cpu
         ends: list[np.ndarray | Array] = [node.batch.ends for node in nodes]
         context = None
         if self.is_nested and not is_traced(trunk, ends):
@@ -77,14 +96,14 @@ class Tree(struct.PyTreeNode):
         capacities = [len(each) // len(trunk.lanes) for each in ends]
         last_reader = {source: index for index, sources in enumerate(plan.sources) for source in sources}
         readouts = []
-        for index, (batch, sources, (rows, positions)) in enumerate(
-            zip(plan.microbatches, plan.sources, plan.origins, strict=True)
+        for index, (batch, sources, (rows, positions), size) in enumerate(
+            zip(plan.microbatches, plan.sources, plan.origins, plan.sizes, strict=True)
         ):
             node = Node(
                 batch=trunk.graft(batch, rows, capacities),
                 latent=latent_at(latent, rows, positions),
                 sources=(*range(first), *(first + source for source in sources)),
-                method=method,
+                method=Method(self.options.depths, size, checkpointing, in_blocks, self.options.filters, short, read),
                 context=context,
                 packed=first if context else 0,
             )
@@ -109,11 +128,16 @@ class Tree(struct.PyTreeNode):
         grads = passes.zero_weights(model.params)
         path: dict[int, Node] = {}
         owed: dict[int, Boundary] = {}  # The cotangent of each node's boundary, from its readers so far.
+        room = kept_slots(model, self.options.depths, self.options.checkpointing) - _kept(self.nodes)
         for index, node in enumerate(self.nodes):
-            path[index] = self._run(model, path, node)[0] if readers[index] and node.boundary is None else node
+            if readers[index] and node.boundary is None:
+                node = self._run_again(model, path, node, room)
+            path[index] = node
             while finished := [i for i in path if not readers[i]]:
                 done = finished[-1]
                 node = path.pop(done)
+                if node.pullback is None:
+                    node = self._run_again(model, path, node, room)
                 sums = [owed.get(source) or zero_boundary(path[source].boundary) for source in node.sources]
                 grads, sums = self._pull_node(model, path, node, (owed.pop(done, None), given.get(done)), grads, sums)
                 owed.update(zip(node.sources, sums, strict=True))
@@ -121,11 +145,27 @@ class Tree(struct.PyTreeNode):
                 del node, sums
         return grads
 
+    def _must_recompute(self, model: Model, plan: Plan) -> bool:
+        """By default, the deepest path may take half of the room for activations. `pull_back` needs the rest."""
+        if self.options.checkpointing is not None:
+            return self.options.checkpointing
+        paths = [(*sources, index) for index, sources in enumerate(plan.sources)]
+        deepest = max((sum(plan.sizes[index].slots for index in path) for path in paths), default=0)
+        earlier = sum(node.method.size.slots for node in self.nodes)
+        return 2 * (earlier + deepest) > kept_slots(model, self.options.depths, checkpointing=None)
+
+    def _run_again(self, model: Model, path: Mapping[int, Node], node: Node, room: int) -> Node:
+        """Run a node that was let go. While there is `room` it keeps its products, or it would need a third pass."""
+        run_again = [above for index, above in path.items() if self.nodes[index].pullback is None]
+        if _kept(run_again) + node.method.size.slots <= room:
+            node = node.replace(method=dataclasses.replace(node.method, checkpointing=False, in_blocks=False))
+        return self._run(model, path, node)[0]
+
     def _pull_node(
         self, model: Model, nodes: Nodes, node: Node, cotangents: tuple, grads: PyTree, sums: list[Boundary]
     ) -> tuple[PyTree, list[Boundary]]:
         """Add the node's share to `grads`, and to `sums`, the cotangents of its sources' boundaries."""
-        pullback = node.pullback or self._run(model, nodes, node)[0].pullback
+        pullback = node.pullback
         inputs = model.params, model.frozen, _boundaries(nodes, node)
         if node.context is None:
             return passes.backward(pullback, inputs, *cotangents, (grads, sums))
@@ -147,6 +187,11 @@ class Tree(struct.PyTreeNode):
             self.temperature,
         )
         return node.replace(boundary=boundary, pullback=pullback), readout
+
+
+def _kept(nodes: Sequence[Node]) -> int:
+    """How many of the nodes' slots hold all their activations."""
+    return sum(node.method.size.slots for node in nodes if node.pullback and not node.method.checkpointing)
 
 
 def _boundaries(nodes: Nodes, node: Node) -> list:

@@ -97,7 +97,7 @@ class Trie:
         """
         cuts = [0]
         while (start := cuts[-1]) < len(self.ends):
-            stop = self._furthest(start, budget)
+            stop = self.furthest(start, budget)
             if stop < len(self.ends) and self.depths[start]:
                 parent_start = cuts[np.searchsorted(cuts, self.ancestors(start)[-1], "right") - 1]
                 unfinished = (above := self.ancestors(stop))[above >= parent_start]
@@ -105,18 +105,16 @@ class Trie:
             cuts.append(stop)
         return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
 
-    def cut_anywhere(self, budget: int) -> list[range]:
-        """Cut the nodes into the fewest runs that each have at most `budget` to run and as many to score."""
-        cuts = [0]
-        while cuts[-1] < len(self.ends):
-            cuts.append(self._furthest(cuts[-1], budget))
-        return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
-
     @staticmethod
     def counted(before: Int[np.ndarray, " N+1"], span: range) -> Int[np.ndarray, " n"]:
         """The nodes of `span` that `before`, which is `runs_before` or `reads_before`, counts."""
         return span.start + np.flatnonzero(np.diff(before[span.start : span.stop + 1]))
 
-    def _furthest(self, start: int, budget: int) -> int:
+    def count_from(self, start: int) -> int:
+        """How many of the nodes from `start` on are run, or how many are scored, whichever is more."""
+        return max(int(sums[-1] - sums[start]) for sums in (self.runs_before, self.reads_before))
+
+    def furthest(self, start: int, budget: int) -> int:
+        """The stop of the longest run of nodes from `start` that has at most `budget` to run and as many to score."""
         totals = self.runs_before, self.reads_before
         return min(int(np.searchsorted(sums, sums[start] + budget, "right")) - 1 for sums in totals)

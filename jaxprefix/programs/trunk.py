@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
-from jaxprefix.binding import is_traced
+from jaxprefix.compiling import is_traced
 from jaxprefix.errors import InputError
 from jaxprefix.programs.plan import Microbatch, Plan
 from jaxprefix.sharding import lane_count

@@ -1,5 +1,7 @@
 """Describe, on the host, the new tokens of one pass through the model and the stored ancestors that they see."""
 
+import bisect
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,13 +9,11 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxprefix.kernels.cached_attention import TILE, Tables
-from jaxprefix.programs.trie import shared_with_previous
 from jaxprefix.sampling.index import Path, SlotIndex
 from jaxprefix.sampling.rows import token_ids
+from jaxprefix.sampling.sizes import power_of_two
 
-__all__ = ["GROUP", "Batch", "Run", "plan_batch", "unwritten_runs"]
-
-GROUP = 8  # The rows of a decoding step that read their common ancestors together.
+__all__ = ["Batch", "Run", "plan_batch", "unwritten_runs"]
 
 
 class Run(NamedTuple):
@@ -38,13 +38,17 @@ class Batch(NamedTuple):
     tables: Tables
 
 
-class _Ancestors(NamedTuple):
-    """One group's entries of `Tables`, before they are padded."""
+class _Stretch(NamedTuple):
+    """Consecutive tokens of a path, which the group's new tokens from `start` up to `end` descend from.
 
-    slots: Int[np.ndarray, " n"]
-    starts: Int[np.ndarray, " n"]
-    ends: Int[np.ndarray, " n"]
-    own_ends: Int[np.ndarray, " tokens"]
+    Attributes:
+        stored: The slots of those that are stored. They are followed by `new` of the group's own.
+    """
+
+    stored: Path
+    new: int
+    start: int
+    end: int
 
 
 def unwritten_runs(index: SlotIndex, paths: Sequence[Path], size: int) -> Iterator[list[Run]]:
@@ -69,13 +73,20 @@ def unwritten_runs(index: SlotIndex, paths: Sequence[Path], size: int) -> Iterat
 
 
 def plan_batch(
-    indices: Sequence[SlotIndex], runs: Sequence[Sequence[Run]], size: int, group: int, width: int | None
+    indices: Sequence[SlotIndex],
+    runs: Sequence[Sequence[Run]],
+    size: int,
+    group: int,
+    width: int | None,
+    *,
+    apart: bool,
 ) -> Batch:
     """Lay out each lane's `runs` in `size` tokens.
 
     Args:
         group: The tokens in a group. Unless that is all of a lane's, every run must be a single token.
-        width: That of the tables; by default a power of two that holds them.
+        width: That of the tables; by default one of a few that holds them.
+        apart: List the ancestors that only one token has apart from the others. Every run must be a single token.
     """
     fields = np.zeros((4, len(indices), size), np.int32)
     tokens, positions, kinds, slots = fields
@@ -90,42 +101,59 @@ def plan_batch(
             positions[own] = np.arange(len(path) - count, len(path))
             kinds[own] = np.maximum(token_ids(index.inputs[path[0]])[0], 0)
             start += count
-        groups += [_ancestors(lane_runs[first : first + group]) for first in range(0, size, group)]
-    return Batch._make([*fields.reshape(4, -1), _tables(groups, group, width)])
+        groups += [_stretches(lane_runs[first : first + group]) for first in range(0, size, group)]
+    return Batch._make([*fields.reshape(4, -1), _tables(groups, group, width, apart)])
 
 
-def _ancestors(runs: Sequence[Run]) -> _Ancestors:
-    """List each token on the runs' paths once for every stretch of neighbouring runs that has it."""
-    if not runs:
-        return _Ancestors(*np.zeros((4, 0), int))
-    lengths = np.array([len(run.path) for run in runs])
-    counts = np.array([run.size for run in runs])
-    depths = np.arange(lengths.max())
-    paths = np.zeros((len(runs), len(depths)), np.int32)
-    for row, run in zip(paths, runs, strict=True):
-        row[: len(run.path)] = run.path
-
-    # A stretch begins at each run that does not share this depth with the run before it, and ends at the next such.
-    begins = depths >= shared_with_previous(paths, lengths)[:, None]
-    firsts = np.cumsum(counts) - counts
-    beginnings = np.where(begins, firsts[:, None], counts.sum())
-    after_last = np.full((1, len(depths)), counts.sum())
-    ends = np.minimum.accumulate(np.vstack([after_last, beginnings[:0:-1]]), axis=0)[::-1]
-
-    is_stored = depths < (lengths - counts)[:, None]
-    is_new = ~is_stored & (depths < lengths[:, None])
-    listed = begins & is_stored
-    return _Ancestors(paths[listed], beginnings[listed], ends[listed], ends[is_new])
+def _stretches(runs: Sequence[Run]) -> list[_Stretch]:
+    """List each token on the runs' paths once for every series of neighbouring runs that has it."""
+    shared = [0, *(_shared_length(a.path, b.path) for a, b in itertools.pairwise(runs)), 0]
+    firsts = [0, *itertools.accumulate(run.size for run in runs)]
+    stretches = []
+    for number, (path, size) in enumerate(runs):
+        # Going up the path, each later run that leaves it ends the descendants of the tokens below that point.
+        own = []
+        bottom = len(path)
+        for later in range(number + 1, len(runs) + 1):
+            top = max(shared[later], shared[number])
+            if top < bottom:
+                stored = path[top : min(bottom, len(path) - size)]
+                own.append(_Stretch(stored, bottom - top - len(stored), firsts[number], firsts[later]))
+                bottom = top
+            if bottom == shared[number]:
+                break
+        stretches += reversed(own)
+    return stretches
 
 
-def _tables(groups: Sequence[_Ancestors], group: int, width: int | None) -> Tables:
-    sizes = np.array([len(each.slots) for each in groups], np.int32)
-    width = width or 1 << (max(int(sizes.max()), TILE) - 1).bit_length()
+def _shared_length(a: Path, b: Path) -> int:
+    """Two paths that have parted never meet again."""
+    return bisect.bisect(range(min(len(a), len(b))), False, key=lambda depth: bool(a[depth] != b[depth]))
+
+
+def _tables(groups: Sequence[Sequence[_Stretch]], group: int, width: int | None, apart: bool) -> Tables:
+    def is_private(stretch: _Stretch) -> bool:
+        return apart and stretch.end - stretch.start == 1
+
+    sizes = np.array([sum(len(each.stored) for each in own if not is_private(each)) for own in groups], np.int32)
+    # Prompts are often cut to a power of two, and rows that continue one may share a few tokens more.
+    width = width or TILE + power_of_two(max(sizes.max() - TILE, TILE))
     slots, starts, ends = np.zeros((3, len(groups), width), np.int32)
     own_ends = np.zeros((len(groups), group), np.int32)
-    for number, each in enumerate(groups):
-        slots[number, : sizes[number]] = each.slots
-        starts[number, : sizes[number]] = each.starts
-        ends[number, : sizes[number]] = each.ends
-        own_ends[number, : len(each.own_ends)] = each.own_ends
-    return Tables(slots, starts, ends, sizes, own_ends)  # type: ignore[arg-type]
+    longest = max((len(each.stored) for own in groups for each in own if is_private(each)), default=0)
+    private = np.full((len(groups), group, power_of_two(max(longest, TILE))), -1, np.int32) if apart else None
+    for number, stretches in enumerate(groups):
+        listed = 0
+        seen = 0
+        for stretch in stretches:
+            own_ends[number, seen : seen + stretch.new] = stretch.end
+            seen += stretch.new
+            if private is not None and is_private(stretch):
+                private[number, stretch.start, : len(stretch.stored)] = stretch.stored
+                continue
+            where = number, slice(listed, listed + len(stretch.stored))
+            slots[where] = stretch.stored
+            starts[where] = stretch.start
+            ends[where] = stretch.end
+            listed += len(stretch.stored)
+    return Tables(slots, starts, ends, sizes, own_ends, private)  # type: ignore[arg-type]

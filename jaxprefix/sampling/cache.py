@@ -11,7 +11,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxprefix.binding import Gradients, Model, Stamp, is_traced
+from jaxprefix.binding import Gradients, Model, Stamp
+from jaxprefix.compiling import is_traced
 from jaxprefix.errors import BindingError, InputError, UnsupportedError
 from jaxprefix.kernels.filters import Filters
 from jaxprefix.kernels.readout import Readout
@@ -22,6 +23,7 @@ from jaxprefix.sampling.completions import TokenRows
 from jaxprefix.sampling.gradient import pull_back
 from jaxprefix.sampling.rows import Rows, checked_rows, kinds_of, lanes_for
 from jaxprefix.sampling.scheduler import Request, sample_turn
+from jaxprefix.sampling.scoring import score_turn
 from jaxprefix.sampling.sizes import Budgets, Workload
 from jaxprefix.sampling.step import Sampler
 from jaxprefix.sampling.stops import Stops, StopTokens
@@ -29,7 +31,7 @@ from jaxprefix.sampling.storage import Storage
 from jaxprefix.sampling.tokens import as_temperature
 from jaxprefix.sharding import lane_count, to_host
 
-__all__ = ["PrefixCache", "Turn", "open_cache", "prefix_cache"]
+__all__ = ["PrefixCache", "Turn", "open_cache", "prefix_cache", "with_given_turn"]
 
 
 class Turn(NamedTuple):
@@ -300,6 +302,17 @@ def open_cache(
     storage = Storage(model, depths, keys, budgets, workload, recycled)
     _check_lengths(storage, rows.lengths, "Prompt")
     return PrefixCache(_Shared(storage, Stamp.of(model), as_temperature(temperature)), rows), storage
+
+
+def with_given_turn(cache: PrefixCache, turns: Sequence[Sequence[int]], filters: Filters) -> PrefixCache:
+    """Go on as if `generate` had drawn `turns`, one for each row, at the cache's temperature and under `filters`."""
+    cache._check_latest()
+    storage = cache._shared.storage
+    counts = np.array([len(turn) for turn in turns])
+    _reserve(storage, cache._rows, counts)
+    with storage.in_use():
+        records = score_turn(storage, cache._rows, turns, cache._shared.temperature, filters)
+    return cache._next(cache._rows.with_records(records, counts), cache._dropped)
 
 
 def _prefill(storage: Storage, rows: Rows) -> None:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxprefix.binding import Model, is_traced
+from jaxprefix.binding import Model
+from jaxprefix.compiling import is_traced
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.kernels.filters import Filters
 from jaxprefix.models import DepthOptions, Depths, Latent, latent_at
@@ -108,7 +109,7 @@ def generate(
         prefill = prefill_of(prompts, model, **options)
         starts = _starts_below(prefill, model, num_generations)
         default_temperature = prefill.temperature
-        default_filters = prefill.method.filters
+        default_filters = prefill.options.filters
     else:
         starts = starts_of_prompts(model, prompts, num_generations, latent, **options)
     given: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
@@ -192,7 +193,7 @@ def _starts_below(prefill: Prefill, model: Model, each: int) -> Starts:
     keys = latent_at(prefill.keys, np.arange(len(trunk.lengths)))
     keys, kinds = kinds_of(model.module.arch, keys, len(trunk.lengths))
     inputs = [as_inputs(paths[lane][prompt], kinds[prompt]) for lane, prompt in zip(lanes, prompts, strict=True)]
-    return Starts(inputs, lanes, each, dataclasses.replace(prefill.method.depths, all_depths=False), keys, prefill)
+    return Starts(inputs, lanes, each, dataclasses.replace(prefill.options.depths, all_depths=False), keys, prefill)
 
 
 def _adopt(storage: Storage, starts: Starts, prefill: Prefill) -> None:
@@ -204,5 +205,5 @@ def _adopt(storage: Storage, starts: Starts, prefill: Prefill) -> None:
     for (lane, _), inputs in distinct.items():
         slots[lane, inputs.astype(np.int32)] = storage.indices[lane].claim(inputs)
     for boundary, own in zip(prefill.boundaries, np.split(slots, np.cumsum(sizes)[:-1], axis=1), strict=True):
-        keys_values = storage.model.module.of_last_depth(boundary.keys_values, prefill.method.depths)
+        keys_values = storage.model.module.of_last_depth(boundary.keys_values, prefill.options.depths)
         storage.adopt(boundary._replace(keys_values=keys_values, states=boundary.states[-1:]), own.ravel())

@@ -5,7 +5,8 @@ the pieces are pulled back from the last to the first. A piece reads its ancesto
 none is run for another's sake, and its own activations too where the pool still has them.
 """
 
-import itertools
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +16,11 @@ from jaxtyping import Bool, Float, Int, PyTree
 from jaxprefix.kernels.blocks import capacity_for
 from jaxprefix.kernels.readout import Readout
 from jaxprefix.programs import passes
-from jaxprefix.programs.boundary import with_capacity
+from jaxprefix.programs.boundary import Boundary, with_capacity
+from jaxprefix.programs.memory import kept_slots
 from jaxprefix.programs.passes import Method
-from jaxprefix.programs.plan import BLOCK, Microbatch
+from jaxprefix.programs.plan import Microbatch
+from jaxprefix.programs.sizing import BLOCK, Size
 from jaxprefix.programs.tree import SHORT
 from jaxprefix.programs.trie import Trie
 from jaxprefix.sampling import pullback
@@ -30,6 +33,7 @@ from jaxprefix.sampling.storage import Storage
 __all__ = ["pull_back"]
 
 _LEAST_PATH = 128  # Tokens; one tile of a fused kernel.
+_LARGE_PIECE = 3 * BLOCK  # Tokens. On a CPU the products of a weight's gradient are slow over fewer.
 
 
 def pull_back(storage: Storage, rows: Rows, cotangent: Readout) -> PyTree:
@@ -42,24 +46,72 @@ def pull_back(storage: Storage, rows: Rows, cotangent: Readout) -> PyTree:
         return grads
 
     lanes = [_Lane(rows, is_wanted & (rows.lanes == lane)[:, None], cotangent) for lane in range(len(storage.indices))]
-    budget, size = storage.pass_size(max(len(lane.trie.ends) for lane in lanes))
+    cuts = list(_cuts(storage, [lane.trie for lane in lanes]))
     longest = storage.workload.longest if storage.workload else power_of_two(rows.lengths.max())
-    path_size = max(capacity_for(longest, BLOCK), _LEAST_PATH)
-    method = Method(storage.network.depths, checkpointing=True, short=longest <= SHORT)
+    # On an accelerator an empty path costs as much as a full one.
+    needs_path = storage.is_cpu or len(cuts) > 1
+    path_size = max(capacity_for(longest, BLOCK), _LEAST_PATH) if needs_path else _LEAST_PATH
     owed = with_capacity(storage.pool.boundary, path_size * len(lanes))
-    cuts = itertools.zip_longest(*(lane.trie.cut_anywhere(budget) for lane in lanes), fillvalue=range(0))
-    for spans in reversed(list(cuts)):
-        parts = list(zip(lanes, storage.indices, spans, strict=True))
-        paths = [index.claim(lane.inputs_above(span)) for lane, index, span in parts]
-        storage.fill([[path] for path in paths])
-        pieces = []
-        for (lane, index, span), path in zip(parts, paths, strict=True):
-            slots = lane.recorded_slots(span, index, path, storage)
-            pieces.append(lane.piece(span, path, slots, size, path_size))
-            index.release(path)
-        arguments = model.params, model.frozen, storage.pool, _joined(pieces), storage.latent, grads, owed
-        grads, owed = pullback.pull_piece(model.module, method, *arguments)
+    room = _room_for_products(storage, owed)
+
+    def arguments(spans: Sequence[range], size: Size) -> tuple:
+        piece = _piece(storage, lanes, spans, size, path_size)
+        checkpointing = piece.slots is not None or size.slots > room
+        method = Method(storage.network.depths, size, checkpointing, short=longest <= SHORT)
+        return model.module, method, model.params, model.frozen, storage.pool, piece, storage.latent, grads, owed
+
+    for size in _sizes_to_come(storage):
+        pullback.pull_piece.precompile(*arguments([range(0)] * len(lanes), size))
+    for spans, size in reversed(cuts):
+        grads, owed = pullback.pull_piece(*arguments(spans, size))
     return grads
+
+
+def _cuts(storage: Storage, tries: Sequence[Trie]) -> Iterator[tuple[list[range], Size]]:
+    """Each piece's nodes in every lane, and its size."""
+    starts = [0] * len(tries)
+    while any(start < len(trie.ends) for start, trie in zip(starts, tries, strict=True)):
+        budget = _budget(storage, max(map(Trie.count_from, tries, starts)))
+        spans = [range(start, trie.furthest(start, budget)) for start, trie in zip(starts, tries, strict=True)]
+        tokens = max(len(trie.counted(trie.runs_before, span)) for trie, span in zip(tries, spans, strict=True))
+        targets = max(len(trie.counted(trie.reads_before, span)) for trie, span in zip(tries, spans, strict=True))
+        yield spans, storage.sizing.size(budget, budget if storage.is_cpu else tokens, targets)
+        starts = [span.stop for span in spans]
+
+
+def _budget(storage: Storage, tokens: int) -> int:
+    """The most that the next piece takes of `tokens`. A CPU has two sizes, and wastes less than a block in all."""
+    budget = storage.sizing.budget(_LARGE_PIECE, longest=0)
+    if not storage.is_cpu:
+        return budget
+    return _LARGE_PIECE if budget >= _LARGE_PIECE and tokens > _LARGE_PIECE - BLOCK else min(budget, BLOCK)
+
+
+def _sizes_to_come(storage: Storage) -> list[Size]:
+    """A size may first be needed long after the other, and a run should not stop to compile then."""
+    if not (storage.is_cpu and storage.workload):
+        return []
+    budgets = {_budget(storage, tokens) for tokens in (1, storage.workload.tokens)}
+    return [storage.sizing.size(budget, budget) for budget in budgets] if len(budgets) > 1 else []
+
+
+def _room_for_products(storage: Storage, owed: Boundary) -> int:
+    """The most slots of a piece that can keep their products, beside the pool, its path and that path's cotangents."""
+    held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((storage.pool, [owed] * 3))) // len(storage.indices)
+    return kept_slots(storage.model, storage.network.depths, storage.budgets.activation_checkpointing, beside=held)
+
+
+def _piece(storage: Storage, lanes: Sequence["_Lane"], spans: Sequence[range], size: Size, path_size: int) -> Piece:
+    """Describe one piece, having run again whatever has been evicted of its path."""
+    parts = list(zip(lanes, storage.indices, spans, strict=True))
+    paths = [index.claim(lane.inputs_above(span)) for lane, index, span in parts]
+    storage.fill([[path] for path in paths])
+    pieces = []
+    for (lane, index, span), path in zip(parts, paths, strict=True):
+        slots = lane.recorded_slots(span, index, path, storage)
+        pieces.append(lane.piece(span, path, slots, size, path_size))
+        index.release(path)
+    return _joined(pieces)
 
 
 def _joined(pieces: list[Piece]) -> Piece:
@@ -110,16 +162,18 @@ class _Lane:
             slots.append(slot)
         return slots
 
-    def piece(self, span: range, path: Path, slots: list[int] | None, size: int, path_size: int) -> Piece:
+    def piece(self, span: range, path: Path, slots: list[int] | None, size: Size, path_size: int) -> Piece:
         trie = self.trie
         run = trie.counted(trie.runs_before, span)
         read = trie.counted(trie.reads_before, span)
         targets = self._records[trie.rows[read], trie.depths[read]]
 
-        def padded(values: Any, fill: float = 0, dtype: Any = np.int32, length: int = size) -> Any:
+        def padded(values: Any, fill: float = 0, dtype: Any = np.int32, length: int = size.slots) -> Any:
             result = np.full((*np.shape(values)[:-1], length), fill, dtype)
             result[..., : np.shape(values)[-1]] = values
             return result
+
+        for_targets = functools.partial(padded, length=size.targets)
 
         def place_of(nodes: np.ndarray) -> np.ndarray:
             return trie.runs_before[nodes] - trie.runs_before[span.start]
@@ -134,8 +188,8 @@ class _Lane:
             anchors=padded(anchors[None], fill=-1),
             size=padded([len(run)], length=1),
             outputs=padded([0, len(run)], length=2),
-            targets=padded(targets["id"]),
-            read_from=padded(np.where(parents < span.start, trie.depths[parents], path_size + place_of(parents))),
+            targets=for_targets(targets["id"]),
+            read_from=for_targets(np.where(parents < span.start, trie.depths[parents], path_size + place_of(parents))),
             reads=padded([len(read)], length=1),
         )
         return Piece(
@@ -144,9 +198,9 @@ class _Lane:
             slots=None if slots is None else padded(slots),
             kinds=padded(self._kinds[trie.rows[run]]),
             continued=padded(np.where(trie.ends[run] > span.stop, trie.depths[run], -1), fill=-1),
-            temperatures=padded(targets["temperature"], fill=1, dtype=np.float32),
-            floors=padded(targets["floor"], fill=-np.inf, dtype=np.float32),
-            cotangent=jax.tree.map(lambda x: padded(x[:, read], dtype=np.float32), self._cotangent),
+            temperatures=for_targets(targets["temperature"], fill=1, dtype=np.float32),
+            floors=for_targets(targets["floor"], fill=-np.inf, dtype=np.float32),
+            cotangent=jax.tree.map(lambda x: for_targets(x[:, read], dtype=np.float32), self._cotangent),
         )
 
 

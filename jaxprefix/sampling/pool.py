@@ -1,6 +1,5 @@
 """The device memory of a prefix cache: a slot for each token, which holds what the model left of it."""
 
-import functools
 import math
 from typing import Literal, NamedTuple, Self
 
@@ -9,8 +8,9 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int, PyTree
 
+from jaxprefix.compiling import compiled
 from jaxprefix.programs.boundary import Boundary, placed, put
-from jaxprefix.sharding import LANES, constrain, lane_count
+from jaxprefix.sharding import LANES, constrain, resize_lanes
 
 __all__ = ["NORMALISER", "OUTPUT", "Pool", "Recording", "Visit", "bytes_per_token", "resized"]
 
@@ -65,16 +65,12 @@ def resized(pool: Pool | None, shapes: Pool, capacity: int, recorded: int) -> Po
     return _resized(pool, structure, tuple(leaves), capacity, recorded)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@compiled(static=["structure", "leaves", "capacity", "recorded"], gives="prefix cache")
 def _resized(pool: Pool | None, structure: PyTree, leaves: tuple, capacity: int, recorded: int) -> Pool:
-    def widen(slots: int, x: Array) -> Array:
-        by_lane = x.reshape(*x.shape[:-2], lane_count(), x.shape[-2] // lane_count(), x.shape[-1])
-        padding = [(0, 0)] * (x.ndim - 1) + [(0, slots - by_lane.shape[-2]), (0, 0)]
-        return jnp.pad(by_lane, padding).reshape(*x.shape[:-2], -1, x.shape[-1])
-
     pool = pool or jax.tree.unflatten(structure, [jnp.zeros((*x.shape[:-2], 0, x.shape[-1]), x.dtype) for x in leaves])
-    boundary = jax.tree.map(functools.partial(widen, capacity), pool.boundary)
-    return _placed(Pool(boundary, jax.tree.map(functools.partial(widen, recorded), pool.activations)))
+    boundary = jax.tree.map(lambda x: resize_lanes(x, capacity, axis=-2), pool.boundary)
+    activations = jax.tree.map(lambda x: resize_lanes(x, recorded, axis=-2), pool.activations)
+    return _placed(Pool(boundary, activations))
 
 
 def _placed(pool: Pool) -> Pool:

@@ -1,7 +1,6 @@
 """One microbatch of a prefix cache's backward pass, on the device."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxprefix.binding import merge_weights
+from jaxprefix.compiling import compiled
 from jaxprefix.kernels.attention import Attended, KeysValues
 from jaxprefix.kernels.products import Arithmetic, widened
 from jaxprefix.kernels.readout import Readout, Targets
@@ -81,7 +81,7 @@ class _RecalledLayout(TreeLayout):
         return per_lane(take_visit, (P(None, LANES), P(), P(LANES)), P(LANES))(by_visit, visit.number, self.slots)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames=("grads", "owed"))
+@compiled(static=["module", "method"], donated=["grads", "owed"], gives=("gradient", "activations"))
 def pull_piece(
     module: Decoder,
     method: Method,
@@ -102,7 +102,7 @@ def pull_piece(
     batch = piece.batch
     path = placed(jax.tree.map(widened, take(pool.boundary, piece.path)))
     path_ends = jnp.where(piece.path < 0, 0, len(piece.path) // lane_count())
-    reaches = passes.reaches_of(batch, [path_ends], method.short)
+    reaches = passes.reaches_of(batch, [path_ends], module.arch.platform, method.short)
     targets = Targets(batch.targets, piece.temperatures, piece.floors)
 
     def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout | None]:

@@ -13,10 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from jaxprefix.sampling.batches import GROUP, Run
+from jaxprefix.sampling.batches import Run
 from jaxprefix.sampling.index import Path, SlotIndex
 from jaxprefix.sampling.rows import record_type
-from jaxprefix.sampling.sizes import power_of_two
 from jaxprefix.sampling.step import Draws, Sampler
 from jaxprefix.sampling.stops import Stops
 from jaxprefix.sampling.storage import Storage
@@ -24,8 +23,9 @@ from jaxprefix.sampling.storage import Storage
 __all__ = ["Drawn", "Request", "sample_turn"]
 
 _DRAWS = 16  # The most rows in a branch.
-_CPU_WIDTHS = (8, 32)  # Branches in a step. A CPU pays for each place, used or not.
-_ACCELERATOR_WIDTH = 256
+# Branches in a step. An empty place costs a CPU its products, and an accelerator its attention.
+_CPU_WIDTHS = (8, 32)
+_ACCELERATOR_WIDTHS = (16, 32, 64, 128, 256)
 _LEAST_LOOKAHEAD = 64  # Tokens.
 
 
@@ -66,8 +66,8 @@ def sample_turn(storage: Storage, request: Request, sampler: Sampler) -> Drawn:
     shape = len(request.inputs), request.limits.max()
     records = np.zeros(shape, record_type(storage.network.depths))
     queues = [_Queue(index, request, lane) for lane, index in enumerate(storage.indices)]
-    widths = _widths(storage, np.bincount(request.lanes).max())
-    if len(widths) > 1:
+    widths = _widths(storage)
+    if storage.is_cpu and len(widths) > 1:
         # A width may first be needed long after the others, and a run should not stop to compile then.
         for width in widths:
             storage.compile_step(_draws([[] for _ in queues], width), sampler)
@@ -88,10 +88,10 @@ def sample_turn(storage: Storage, request: Request, sampler: Sampler) -> Drawn:
     return Drawn(records, records["sampled"].sum(axis=1))
 
 
-def _widths(storage: Storage, rows: int) -> tuple[int, ...]:
-    """The numbers of places that a step may have. An accelerator, whose padding is nearly free, compiles only one."""
+def _widths(storage: Storage) -> tuple[int, ...]:
+    """The numbers of places that a step may have."""
     if not storage.is_cpu:
-        return (min(max(power_of_two(rows), GROUP), _ACCELERATOR_WIDTH),)
+        return _ACCELERATOR_WIDTHS
     if storage.workload and storage.workload.rows <= _CPU_WIDTHS[0]:
         return _CPU_WIDTHS[:1]
     return _CPU_WIDTHS

@@ -1,18 +1,15 @@
 """How large a prefix cache's pool is made, and which activations it stores for the backward pass."""
 
 import dataclasses
-import os
 from collections.abc import Callable
 from typing import NamedTuple, Self
-
-import jax
 
 from jaxprefix.binding import Model
 from jaxprefix.errors import InputError
 from jaxprefix.kernels.blocks import capacity_for
-from jaxprefix.programs.plan import BLOCK
+from jaxprefix.programs.memory import cache_bytes
+from jaxprefix.programs.sizing import BLOCK
 from jaxprefix.sampling.pool import Pool, Recording, bytes_per_token
-from jaxprefix.sharding import axis_sizes
 
 __all__ = ["Budgets", "Sizes", "Workload", "power_of_two"]
 
@@ -85,7 +82,7 @@ class Sizes:
         cls, model: Model, shapes: Callable[[Recording], Pool], budgets: Budgets, workload: Workload | None
     ) -> Self:
         """Keys and values get the cache's share of the memory first, and activations get what they leave."""
-        memory = _share_of_memory(model)
+        memory = cache_bytes(model)
         state_bytes = bytes_per_token(shapes("nothing"))
         affordable = min(memory // state_bytes, _MOST_SLOTS[model.module.arch.platform.is_cpu])
         limit = budgets.kv_budget or max(affordable, workload.longest if workload else 1)
@@ -129,18 +126,3 @@ def _recording(budgets: Budgets, workload: Workload | None, fits: Callable[[Reco
     if budgets.activation_checkpointing is None and fits("products"):
         return "products"
     return "stream" if fits("stream") else "nothing"
-
-
-def _share_of_memory(model: Model) -> int:
-    """The bytes that a cache may take on each device: half of what training leaves, and at most a quarter of all.
-
-    It does not depend on what is in use at the moment, which would change the pool's shape from step to step.
-    """
-    statistics = jax.local_devices()[0].memory_stats() or {}
-    total = statistics.get("bytes_limit") or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    shards = axis_sizes().get("fsdp", 1) * axis_sizes().get("tensor", 1)
-    trained = 4 * sum(x.size for x in jax.tree.leaves(model.params))
-    frozen = 4 * sum(x.size for x in jax.tree.leaves(model.frozen))
-    # A trained weight has a gradient and two moments, and every weight has a copy for decoding.
-    taken = (5 * trained + 2 * frozen) // shards
-    return min(max((total - taken) // 2, total // 16), total // 4)

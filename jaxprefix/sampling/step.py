@@ -7,27 +7,33 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
+from jaxprefix.compiling import compiled
 from jaxprefix.kernels import cached_attention, fused
 from jaxprefix.kernels.attention import Attended
 from jaxprefix.kernels.filters import Filters, floor_of
 from jaxprefix.kernels.head import logits_of
 from jaxprefix.kernels.products import Arithmetic, Prepared, narrowed
+from jaxprefix.kernels.readout import Targets
 from jaxprefix.models import Decoder, Depths, Latent, latent_at
 from jaxprefix.models.layers import BRANCH_OUTPUTS
 from jaxprefix.models.layout import Layout, Products
 from jaxprefix.programs.boundary import Boundary, take
+from jaxprefix.programs.passes import read_targets
 from jaxprefix.sampling.batches import Batch
 from jaxprefix.sampling.pool import NORMALISER, OUTPUT, Pool, Recording, Visit
 from jaxprefix.sampling.sizes import power_of_two
 from jaxprefix.sampling.tokens import as_temperature, draw
 from jaxprefix.sharding import LANES, constrain, lane_count, per_lane
 
-__all__ = ["Draws", "Network", "Sampler", "fill", "pool_shapes", "step"]
+__all__ = ["Draws", "Network", "Sampler", "fill", "pool_shapes", "read", "step"]
 
 _LEAST_ROWS = 512  # Up to this many rows, a turn with more of them than the last compiles nothing.
+# XLA would join the matrices that multiply the same rows, and would copy them at every step to do so.
+_STEP_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +137,14 @@ def _run(network: Network, weights: PyTree, pool: Pool | None, batch: Batch, lat
     return Pool(Boundary(keys_values, states), activations)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+def _with_batch(network: Network, weights: PyTree, pool: Pool, batch: Batch, latent: Latent) -> Pool:
+    new = _run(network, weights, pool, batch, latent)
+    # Unless the writes wait for the last layer's reads, a GPU's compiler copies the pool to keep them apart.
+    slots, states = lax.optimization_barrier((batch.slots, new.boundary.states))
+    return pool.written(slots, new._replace(boundary=new.boundary._replace(states=states)))
+
+
+@compiled(static=["network"])
 def _one_token(network: Network, weights: PyTree, latent: Latent) -> Pool:
     zeros = jnp.zeros(lane_count(), jnp.int32)
     return _run(network, weights, None, Batch(zeros, zeros, zeros, zeros, None), latent)  # type: ignore[arg-type]
@@ -143,13 +156,13 @@ def pool_shapes(network: Network, weights: PyTree, latent: Latent) -> Pool:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="pool")
+@compiled(static=["network"], donated=["pool"], gives="prefix cache")
 def fill(network: Network, weights: PyTree, pool: Pool, batch: Batch, latent: Latent) -> Pool:
     """Run tokens that are given, such as a prompt's, and store them."""
-    return pool.written(batch.slots, _run(network, weights, pool, batch, latent))
+    return _with_batch(network, weights, pool, batch, latent)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="pool")
+@compiled(static=["network"], donated=["pool"], gives=("prefix cache", "other"), options=_STEP_OPTIONS)
 def step(
     network: Network, weights: PyTree, pool: Pool, batch: Batch, latent: Latent, draws: Draws, sampler: Sampler
 ) -> tuple[Pool, dict[str, Array]]:
@@ -160,9 +173,31 @@ def step(
     """
     if not isinstance(network.module.head(weights), Prepared):
         weights = network.module.for_decoding(weights)
-    pool = pool.written(batch.slots, _run(network, weights, pool, batch, latent))
+    pool = _with_batch(network, weights, pool, batch, latent)
     states = take(pool.boundary.states, draws.slots)
-    return pool, constrain(_drawn(network, weights, states, draws, sampler))
+    return pool, _for_the_host(_drawn(network, weights, states, draws, sampler))
+
+
+@compiled(static=["network", "filters"])
+def read(
+    network: Network,
+    filters: Filters,
+    weights: PyTree,
+    states: Float[Array, "Z slots D"],
+    slots: Int[Array, " T"],
+    targets: Targets,
+    counts: Int[Array, " lanes"],
+) -> dict[str, Array]:
+    """Score `targets`, which follow the stored tokens of `slots`, and give the fields of `record_type` that result."""
+    parents = take(states, slots)
+    readout, floors = read_targets(network.module, network.depths, filters, weights, parents, targets, counts)
+    fields = {name: x.T for name, x in readout._asdict().items() if x is not None}
+    return _for_the_host(fields | {"floor": jnp.full(len(slots), -jnp.inf) if floors is None else floors})
+
+
+def _for_the_host(fields: dict[str, Array]) -> dict[str, Array]:
+    """One process reads each lane's results where they lie. Several must each be sent them all."""
+    return constrain(fields) if jax.process_count() > 1 else constrain(fields, LANES)
 
 
 def _drawn(

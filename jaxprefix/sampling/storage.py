@@ -1,7 +1,6 @@
 """A pool on the device with its index on the host, for one state of one model. Nothing here checks the model."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Self
@@ -11,24 +10,27 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from jaxprefix.binding import Model, merge_weights
+from jaxprefix.compiling import compiled
 from jaxprefix.kernels.blocks import capacity_for
 from jaxprefix.kernels.cached_attention import TILE
+from jaxprefix.kernels.filters import Filters
 from jaxprefix.kernels.products import Arithmetic, narrowed
+from jaxprefix.kernels.readout import Targets
 from jaxprefix.models import Depths, Latent
 from jaxprefix.programs.boundary import Boundary, placed, put
-from jaxprefix.programs.plan import BLOCK
+from jaxprefix.programs.sizing import BLOCK, Sizing
 from jaxprefix.sampling import step as device
-from jaxprefix.sampling.batches import GROUP, Batch, Run, plan_batch, unwritten_runs
+from jaxprefix.sampling.batches import Batch, Run, plan_batch, unwritten_runs
 from jaxprefix.sampling.index import Path, SlotIndex
 from jaxprefix.sampling.pool import Pool, Recording, resized
-from jaxprefix.sampling.sizes import Budgets, Sizes, Workload, power_of_two
+from jaxprefix.sampling.sizes import Budgets, Sizes, Workload
 from jaxprefix.sampling.step import Draws, Network, Sampler
+from jaxprefix.sampling.weights import decoding_weights
 from jaxprefix.sharding import lane_count
 
 __all__ = ["Storage"]
 
-_LEAST_PASS = 32  # Tokens.
-_ACCELERATOR_PASS = 2048  # Tokens, unless a token budget is given.
+_GROUP = {True: 8, False: 16}  # The rows of a step that read their common ancestors together, on a CPU or not.
 
 
 class Storage:
@@ -56,10 +58,15 @@ class Storage:
         self.sizes = Sizes.choose(model, self._shapes, budgets, workload)
         self.network = Network(model.module, depths, self.sizes.recording)
         self.indices = [SlotIndex(self.sizes.capacity) for _ in range(lane_count())]
+        self.sizing = Sizing(model.module.arch.platform, budgets.token_budget)
+        self.group = _GROUP[self.is_cpu]
+        self._opening: Int[np.ndarray, " _"] | None = None
+        self._recycled_opening: Int[np.ndarray, " _"] | None = None
         self._pool: Pool | None = None
         self._decoding_weights: PyTree = None
         if recycled and (recycled.network, recycled.sizes) == (self.network, self.sizes):
             self._pool = recycled._pool
+            self._recycled_opening = recycled._opening if recycled.model is model and latent is None else None
         if recycled:
             recycled.forget()
 
@@ -74,11 +81,8 @@ class Storage:
         return self.model.module.arch.platform.is_cpu
 
     def decoding_weights(self) -> PyTree:
-        """The weights as `step` takes them. An accelerator multiplies by float32 ones where they lie."""
         if self._decoding_weights is None:
-            weights = self._weights()
-            is_worth_a_copy = self.is_cpu or self.model.module.arch.bf16
-            self._decoding_weights = self.model.module.for_decoding(weights) if is_worth_a_copy else weights
+            self._decoding_weights = decoding_weights(self.model)
         return self._decoding_weights
 
     def drop_decoding_weights(self) -> None:
@@ -87,6 +91,8 @@ class Storage:
     def forget(self) -> None:
         """Let go of everything that is stored."""
         self._pool = None
+        self._opening = None
+        self._recycled_opening = None
         self._decoding_weights = None
         self.indices = [SlotIndex(self.sizes.capacity) for _ in self.indices]
 
@@ -110,22 +116,31 @@ class Storage:
             index.grow(sizes.capacity)
         self.sizes = sizes
 
-    def pass_size(self, tokens: int) -> tuple[int, int]:
-        """The most tokens that a pass over `tokens` in all may take at once, and its number of slots."""
-        budget = self.budgets.token_budget or _ACCELERATOR_PASS
-        budget = min(budget, BLOCK if self.is_cpu else max(power_of_two(tokens), BLOCK))
-        return budget, max(capacity_for(budget, BLOCK), _LEAST_PASS)
+    def pass_slots(self, tokens: int) -> int:
+        """The slots of a pass that takes as many of `tokens` as it can."""
+        return self.sizing.size(self._pass_budget, min(tokens, self._pass_budget)).slots
+
+    def begin_with(self, opening: Int[np.ndarray, " _"]) -> None:
+        """Hold tokens that all rows begin with, in the first slots. They are not run if the recycled storage had them.
+
+        Nothing else is taken over, because how a pass rounds depends on what it finds stored, and a resumed run must
+        round as the first did.
+        """
+        paths = [index.claim(opening) for index in self.indices]
+        if self._recycled_opening is not None and np.array_equal(self._recycled_opening, opening):
+            self._mark_written(np.concatenate(paths))
+        self.fill([[path] for path in paths])
+        self._opening = opening
 
     def fill(self, paths: Sequence[Sequence[Path]]) -> None:
         """Run and store whatever is unwritten on each lane's `paths`, which the caller holds."""
         lanes = list(zip(self.indices, paths, strict=True))
-        due = max(sum(np.count_nonzero(~index.is_written[path]) for path in own) for index, own in lanes)
-        if not due:
+        if all(index.is_written[path].all() for index, own in lanes for path in own):
             return
-        budget, size = self.pass_size(int(due))
-        passes = [unwritten_runs(index, own, budget) for index, own in lanes]
+        passes = [unwritten_runs(index, own, self._pass_budget) for index, own in lanes]
         for runs in itertools.zip_longest(*passes, fillvalue=list[Run]()):
-            batch = self.plan(runs, size, group=size)
+            size = self.pass_slots(max(sum(run.size for run in own) for own in runs))
+            batch = self._plan(runs, size, group=size, apart=False)
             self._pool = device.fill(self.network, self._weights(), self.pool, batch, self.latent)
             self._mark_written(batch.slots)
 
@@ -137,7 +152,22 @@ class Storage:
         return jax.device_get(drawn)
 
     def compile_step(self, draws: Draws, sampler: Sampler) -> None:
-        device.step.lower(*self._step_arguments([[] for _ in self.indices], draws, sampler)).compile()
+        device.step.precompile(*self._step_arguments([[] for _ in self.indices], draws, sampler))
+
+    def read(
+        self,
+        slots: Int[np.ndarray, "lanes T"],
+        tokens: Int[np.ndarray, "lanes T"],
+        temperature: float,
+        filters: Filters,
+    ) -> dict[str, np.ndarray]:
+        """Score `tokens` from the states that are stored in `slots`, which are padded with -1."""
+        targets = Targets(tokens.ravel(), np.full(tokens.size, temperature, np.float32))  # type: ignore[arg-type]
+        counts = (slots >= 0).sum(axis=1, dtype=np.int32)
+        states = self.pool.boundary.states
+        return jax.device_get(
+            device.read(self.network, filters, self._weights(), states, slots.ravel(), targets, counts)
+        )
 
     def adopt(self, boundary: Boundary, slots: Int[np.ndarray, " T"]) -> None:
         """Store in `slots` the tokens that a program has run."""
@@ -145,13 +175,22 @@ class Storage:
         self._pool = self.pool._replace(boundary=stored)
         self._mark_written(slots)
 
-    def plan(self, runs: Sequence[Sequence[Run]], size: int, group: int) -> Batch:
+    def plan_step(self, runs: Sequence[Sequence[Run]], size: int) -> Batch:
+        return self._plan(runs, size, self.group, apart=not self.is_cpu)
+
+    @property
+    def _pass_budget(self) -> int:
+        budget = self.sizing.budget(BLOCK, longest=0)
+        return min(budget, BLOCK) if self.is_cpu else budget
+
+    def _plan(self, runs: Sequence[Sequence[Run]], size: int, group: int, *, apart: bool) -> Batch:
         """On a CPU the tables have one width, the greatest, because only the part of them that is used costs time."""
         widest = min(self.sizes.capacity, group * self.model.module.arch.max_length)
-        return plan_batch(self.indices, runs, size, group, capacity_for(widest, TILE) if self.is_cpu else None)
+        width = capacity_for(widest, TILE) if self.is_cpu else None
+        return plan_batch(self.indices, runs, size, group, width, apart=apart)
 
     def _step_arguments(self, runs: Sequence[Sequence[Run]], draws: Draws, sampler: Sampler) -> tuple:
-        batch = self.plan(runs, len(draws.slots) // len(self.indices), GROUP)
+        batch = self.plan_step(runs, len(draws.slots) // len(self.indices))
         return self.network, self.decoding_weights(), self.pool, batch, self.latent, draws, sampler
 
     def _mark_written(self, slots: Int[np.ndarray | Array, " T"]) -> None:
@@ -165,7 +204,7 @@ class Storage:
         return device.pool_shapes(Network(self.model.module, self._depths, recording), self._weights(), self.latent)
 
 
-@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+@compiled(static=["arithmetic"], donated=["stored"], gives="prefix cache")
 def _adopted(stored: Boundary, slots: Int[Array, " T"], boundary: Boundary, arithmetic: Arithmetic) -> Boundary:
     keys_values = jax.tree.map(lambda x: narrowed(x, arithmetic), boundary.keys_values)
     return placed(put(stored, slots, Boundary(keys_values, boundary.states)))

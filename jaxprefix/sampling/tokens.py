@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxprefix.binding import is_traced
+from jaxprefix.compiling import is_traced
 from jaxprefix.errors import InputError
 from jaxprefix.kernels.filters import Filters
 

@@ -4,13 +4,16 @@ Every row is given all its slots beforehand, and the scheduler's step runs in a 
 prompts, and a row that has ended keeps its place.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxprefix.kernels.cached_attention import Tables
 from jaxprefix.sampling import step as device
-from jaxprefix.sampling.batches import GROUP, Run
+from jaxprefix.sampling.batches import Run
 from jaxprefix.sampling.pool import Pool
 from jaxprefix.sampling.scheduler import Request
 from jaxprefix.sampling.step import Draws, Sampler
@@ -26,7 +29,7 @@ def sample_traced(storage: Storage, request: Request, sampler: Sampler) -> Turn:
     """The tokens, lengths and entropies that `sample_turn` gives. The storage must have room for all rows at once."""
     lanes = len(storage.indices)
     limit = int(request.limits.max())
-    width = -(-np.bincount(request.lanes).max() // GROUP) * GROUP
+    width = -(-np.bincount(request.lanes).max() // storage.group) * storage.group
     rows = np.full((lanes, width), -1, np.int32)
     # Column `t` has the slot of the token that the draw of step `t` follows.
     tips = np.full((lanes, width, limit), -1, np.int32)
@@ -42,9 +45,16 @@ def sample_traced(storage: Storage, request: Request, sampler: Sampler) -> Turn:
         runs[lane].append(Run(path, 1))
     storage.fill([[run.path[:-limit] for run in own] for own in runs])
 
-    last = storage.plan(runs, width, GROUP)
-    table_slots = np.reshape(last.tables.slots, (lanes, -1))
-    seen_from = np.take_along_axis(first_seen, table_slots, axis=1).reshape(last.tables.slots.shape)
+    last = storage.plan_step(runs, width)
+
+    def are_seen(slots: Any, step: Array) -> Bool[Array, "..."]:
+        return step >= np.take_along_axis(first_seen, slots.reshape(lanes, -1), axis=1).reshape(slots.shape)
+
+    def tables_at(step: Array) -> Tables:
+        tables = last.tables
+        private = None if tables.private is None else jnp.where(are_seen(tables.private, step), tables.private, -1)
+        return tables._replace(ends=jnp.where(are_seen(tables.slots, step), tables.ends, 0), private=private)
+
     all_tips = jnp.asarray(tips.reshape(-1, limit))
     weights = storage.decoding_weights()
 
@@ -54,7 +64,7 @@ def sample_traced(storage: Storage, request: Request, sampler: Sampler) -> Turn:
             tokens=tokens[:, step - 1],
             positions=last.positions - limit + step,
             slots=jnp.where(step > 0, all_tips[:, step], -1),
-            tables=last.tables._replace(ends=jnp.where(seen_from <= step, last.tables.ends, 0)),
+            tables=tables_at(step),
         )
         draws = Draws(all_tips[:, step], jnp.full(len(tokens), step), jnp.asarray(rows.reshape(-1, 1)))
         pool, fields = device.step(storage.network, weights, pool, batch, storage.latent, draws, sampler)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pydantic
 
+from jaxprefix.compiling import is_rehearsal
 from jaxprefix.data import Prompt, Tokenizer
 from jaxprefix.errors import InputError
 from jaxprefix.models import Architecture
@@ -56,7 +57,11 @@ class Completer:
         kv_budget: int | None = None,
     ) -> None:
         self.max_new_tokens = max_new_tokens
-        self.stops = Stops(tokenizer.end_tokens, test=self._has_just_stopped if stop_strings else None)
+        end_tokens = tokenizer.end_tokens
+        if is_rehearsal():  # Every completion then reaches its limit.
+            end_tokens = frozenset()
+            stop_strings = ()
+        self.stops = Stops(end_tokens, test=self._has_just_stopped if stop_strings else None)
         self._arch = arch
         self._tokenizer = tokenizer
         self._budgets = Budgets(kv_budget)

@@ -38,7 +38,7 @@ def score_file(source: str, path: Path, **options: Any) -> Iterator[dict[str, An
             check_ids(model.module.arch, prompt + ids, row.place, "the prompt with a completion")
         return [(prompt, ids) for ids in completions]
 
-    scorer = Scorer(model, **options)
+    scorer = Scorer(model, activation_checkpointing=True, **options)
     for batch in _batches([encode(row) for row in rows], _ROWS_PER_BATCH):
         pairs = [pair for row in batch for pair in row]
         sums = iter(Scored(scorer, *zip(*pairs, strict=True)).read().sum(axis=1, dtype=float) if pairs else ())
@@ -73,7 +73,10 @@ def choose_file(
     model, tokenizer, trained = _load(source)
     delimiter = trained["data"]["target_delimiter"] if trained else " "
     compiler = CandidateCompiler(model.module.arch, tokenizer, stop or trained.get("stop_strings", ()), delimiter)
-    questions, scorer = [compiler(e, texts, **_options(e, trained)) for e in examples], Scorer(model, **options)
+    questions, scorer = (
+        [compiler(e, texts, **_options(e, trained)) for e in examples],
+        Scorer(model, activation_checkpointing=True, **options),
+    )
     for batch in _batches(questions, max(_CANDIDATES_PER_BATCH // len(texts), 1)):
         for shares in ScoredCandidates(scorer, batch).probabilities:
             yield {

@@ -1,6 +1,7 @@
 """What all language tasks do alike: start, order their rows, keep a reference, and take a loss's cotangents."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxprefix.binding import Model
-from jaxprefix.checkpoints import RunFolder, checksum, digests
+from jaxprefix.checkpoints import RunFolder, checksum
+from jaxprefix.compiling import compiled
 from jaxprefix.data import Example, batch_indices, prefix_groups
 from jaxprefix.data.order import WORTH_SHARING, shared_length
 from jaxprefix.errors import BindingError
-from jaxprefix.models import base_model
 from jaxprefix.tasks.language_config import LanguageConfig
 from jaxprefix.tasks.scorer import Ids, Scorer
 from jaxprefix.tasks.start import StartingPoint
@@ -40,7 +41,8 @@ class LanguageTask:
         self.data_checksum = checksum([checksum([example.prompt, example.columns]) for example in train])
         self._start = StartingPoint.open(config, model_files, (text for part in (own, texts) for text in part))
         self._tokenizer, self._arch = self._start.tokenizer, self._start.module.arch
-        self._frozen: tuple[Model, dict[str, str]] | None = None
+        self._reference_model: Model | None = None
+        self._reference_digests: dict[str, str] | None = None
         self._reference_scorer: Scorer | None = None
         self._num_tokens = 0
 
@@ -51,14 +53,27 @@ class LanguageTask:
         self._start.save(run, model)
 
     def state(self, step: int) -> dict[str, Any]:
-        return {"num_tokens": self._num_tokens, "reference": self._frozen and self._frozen[1]}
+        return {"num_tokens": self._num_tokens, "reference": self._reference_digests}
 
     def restore(self, state: dict[str, Any], model: Model) -> Model:
         model = self._start.in_precision(model)
-        if state["reference"] and digests(self._reference(model).params) != state["reference"]:
-            raise BindingError("The weights of model.source have changed since this run took them as its reference.")
+        # Under a new adapter the reference is the base, whose file the run folder checks.
+        if state["reference"] and not self._start.config.use_peft:
+            self._reference(model)
+            if self._reference_digests != state["reference"]:
+                raise BindingError(
+                    "The weights of model.source have changed since this run took them as its reference."
+                )
         self._num_tokens = state["num_tokens"]
         return model
+
+    def heaviest_steps(self) -> list[int]:
+        """Those of the first epoch's batch with the most tokens, and of its batch with the longest row."""
+        count = math.ceil(min(self._steps_per_epoch, max(self.max_steps, 1)) / self._steps_per_batch)
+        lengths = [self._row_lengths[self._batch(batch)] for batch in range(count)]
+        batches = {int(np.argmax([measure(own) for own in lengths])) for measure in (np.sum, np.max)}
+        repeats = range(min(self._steps_per_batch, 2))
+        return [batch * self._steps_per_batch + repeat for batch in sorted(batches) for repeat in repeats]
 
     def _schedule(
         self, rows: Sequence[np.ndarray], prompts: Sequence[np.ndarray], rows_per_batch: int, steps_per_batch: int = 1
@@ -74,6 +89,8 @@ class LanguageTask:
         seed = config.seed if config.shuffle_dataset else None
         self._batch = functools.partial(batch_indices, len(rows), rows_per_batch, seed=seed, groups=groups)
         self._steps_per_epoch = len(rows) / rows_per_batch * steps_per_batch
+        self._steps_per_batch = steps_per_batch
+        self._row_lengths = np.array([len(row) for row in rows])
         self.max_steps = config.steps(self._steps_per_epoch)
         common = min(config.token_budget, *(shared_length(prompts[0], prompt) for prompt in prompts))
         self._opening = prompts[0][: common if common >= WORTH_SHARING else 0]
@@ -82,13 +99,10 @@ class LanguageTask:
         return {"num_tokens": self._num_tokens, "epoch": (step + 1) / self._steps_per_epoch}
 
     def _reference(self, actor: Model) -> Model:
-        """The model of step 0, in arrays that no update donates. Under a new adapter, those are the actor's base."""
-        if not self._frozen:
-            start = (
-                base_model(actor) if self._start.config.use_peft else self._start.model().replace(frozen=actor.frozen)
-            )
-            self._frozen = start.with_role("reference"), digests(start.params)
-        return self._frozen[0]
+        if self._reference_model is None:
+            start, self._reference_digests = self._start.reference(actor)
+            self._reference_model = start.with_role("reference")
+        return self._reference_model
 
     def _latent(self, batch: int) -> Array | None:
         """The key of a batch's latent, for a model that has one. Evaluation uses the default key."""
@@ -101,7 +115,7 @@ class LanguageTask:
         options = {
             "token_budget": config.token_budget,
             "backprop_depth": config.backprop_depth,
-            "activation_checkpointing": config.activation_checkpointing is not False,
+            "activation_checkpointing": config.activation_checkpointing,
         }
         return Scorer(model, opening, **options | more)
 
@@ -140,6 +154,6 @@ def differentiate(
     return {name: float(x) for name, x in {"loss": value, **metrics}.items()}, cotangents
 
 
-@jax.jit(static_argnums=0)
+@compiled(static=["loss"])
 def _value_and_grad(loss: Callable[..., Any], readouts: dict[str, Any], constants: dict[str, Any]) -> Any:
     return jax.value_and_grad(lambda readouts: loss(**readouts, **constants), has_aux=True)(readouts)

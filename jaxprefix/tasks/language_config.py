@@ -1,11 +1,14 @@
 """The config keys that all language tasks share."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxprefix.data import DataConfig
+from jaxprefix.kernels.platform import Platform
+from jaxprefix.models import place_in_bf16
 from jaxprefix.settings import Section, Several
 from jaxprefix.tasks.task import RunConfig
 
@@ -49,11 +52,11 @@ class LanguageConfig(RunConfig):
     per_device_eval_batch_size: PositiveInt = 64
     """Rows evaluated together."""
     token_budget: PositiveInt = 2048
-    """The most distinct tokens in a microbatch, on each data shard. A step that fits in one is fastest."""
+    """A cap on the distinct tokens in a microbatch, on each data shard. A step that fits in one is fastest."""
     activation_checkpointing: bool | None = None
-    """Recompute each layer's products in the backward pass. By default only rollouts keep theirs, if memory allows."""
-    bf16: bool = False
-    """Multiply matrices in bfloat16. Weights, sums, softmax and the optimizer stay in float32."""
+    """Recompute each layer's products in the backward pass. By default, only if there is no memory to keep them."""
+    bf16: bool | Literal["auto"] = "auto"
+    """Multiply matrices, and hold frozen ones, in bfloat16. `auto`: in a new run, if its GPU or TPU has bfloat16."""
     shuffle_dataset: bool = True
     """Shuffle the training rows anew for each epoch."""
     group_by_prefix: bool = True
@@ -78,6 +81,29 @@ class LanguageConfig(RunConfig):
     @property
     def rows_per_step(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+    @property
+    def uses_bf16(self) -> bool:
+        return Platform.current().has_bf16 if self.bf16 == "auto" else bool(self.bf16)
+
+    def place_frozen(self, name: str, x: Any) -> Any:
+        return place_in_bf16(name, x) if self.uses_bf16 else super().place_frozen(name, x)
+
+    def resolved(self, saved: Mapping[str, Any] | None) -> Self:
+        if self.bf16 != "auto":
+            return self
+        return self.model_copy(update={"bf16": self.uses_bf16 if saved is None else saved.get("bf16", False)})
+
+    def memory_keys(self) -> list[str]:
+        return ["token_budget", "per_device_eval_batch_size"]
+
+    @pydantic.field_validator("bf16", mode="wrap")
+    @classmethod
+    def _name_the_choices(cls, value: object, parse: pydantic.ValidatorFunctionWrapHandler) -> object:
+        try:
+            return parse(value)
+        except pydantic.ValidationError:
+            raise ValueError(f"expected true, false or auto, got {value!r}.") from None
 
     @pydantic.field_validator("chat_template_kwargs")
     @classmethod

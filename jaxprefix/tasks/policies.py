@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxprefix.binding import Gradients, Model
-from jaxprefix.models import Latent, latent_at
+from jaxprefix.models import Latent
 from jaxprefix.objectives import constrained_logprobs
 from jaxprefix.programs import pad_rows
 from jaxprefix.sampling import PrefixCache, sample
 from jaxprefix.tasks.candidates import Question, ScoredCandidates
 from jaxprefix.tasks.completer import Completion
-from jaxprefix.tasks.continuations import Continuations, Scored
+from jaxprefix.tasks.continuations import Continuations
 from jaxprefix.tasks.rollout_sampler import RolloutSampler
 from jaxprefix.tasks.scorer import Scorer, tokens_saved
 
@@ -60,22 +60,13 @@ class FreePolicy:
 
     def score(self, completions: Sequence[list[int]]) -> Scores:
         """What this policy has sampled is read from its cache. Another policy's completions are run."""
-        length = self.sampler.completer.max_new_tokens
-        owners = np.arange(len(self.questions)).repeat(self.group)
-        prompts = [self.questions[owner].ids for owner in owners.tolist()]
-        if self._cache is None:
-            scored = Scored(
-                self.scorer,
-                prompts,
-                completions,
-                length=length,
-                longest_prompt=self.sampler.longest_prompt,
-                latent=latent_at(self.latent, owners),
-            )
-            return Scores(scored.read, scored.backward, scored.tokens_saved)
-        replay = self._cache.replay(self.scorer.model)
-        sampled = Continuations(replay, np.array(list(map(len, prompts))), pad_rows(completions, length)[1])
-        return Scores(sampled.read, sampled.backward, tokens_saved(replay, self._cache.sampled))
+        model = self.scorer.model
+        prompts = [question.ids for question in self.questions]
+        cache = self._cache or self.sampler.follow(model, prompts, self.group, self.latent, completions)
+        replay = cache.replay(model)
+        starts = np.repeat([len(prompt) for prompt in prompts], self.group)
+        sampled = Continuations(replay, starts, pad_rows(completions, self.sampler.completer.max_new_tokens)[1])
+        return Scores(sampled.read, sampled.backward, tokens_saved(replay, cache.sampled))
 
 
 @dataclasses.dataclass

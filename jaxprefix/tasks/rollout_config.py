@@ -14,6 +14,10 @@ from jaxprefix.tasks.rewards import RewardFunction, function_name
 __all__ = ["RolloutConfig"]
 
 
+def _all_different(completions: list, **_: object) -> list[float]:
+    return [number**0.5 for number in range(len(completions))]
+
+
 class RolloutConfig(LanguageConfig, StopConfig):
     reward_funcs: Several[str | RewardFunction]
     """`exact_match`, `numeric_answer`, `file.py:function` or, in Python, the function. The first decides accuracy."""
@@ -47,6 +51,14 @@ class RolloutConfig(LanguageConfig, StopConfig):
         """The sampling filters that are switched on."""
         off = {"top_k": 0, "top_p": 1, "min_p": 0}
         return {name: value for name in off if (value := getattr(self, name)) not in (None, off[name])}
+
+    def at_its_heaviest(self) -> Self:
+        """Every completion has a gradient, and no reward of the user's is called."""
+        keys = {"reward_funcs": (_all_different,), "reward_weights": None, "mask_truncated_completions": False}
+        return self.model_copy(update=keys)
+
+    def memory_keys(self) -> list[str]:
+        return ["kv_budget", *super().memory_keys()]
 
     @pydantic.field_validator("scale_rewards", mode="before")
     @classmethod

@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxprefix.binding import Model
-from jaxprefix.data.order import shared_length
+from jaxprefix.data.order import WORTH_SHARING, shared_length
 from jaxprefix.kernels.filters import Filters
 from jaxprefix.models import Latent
 from jaxprefix.sampling import PrefixCache
-from jaxprefix.sampling.cache import open_cache
+from jaxprefix.sampling.cache import open_cache, with_given_turn
 from jaxprefix.sampling.completions import complete, starts_of_prompts
 from jaxprefix.sampling.sizes import Budgets, Workload
 from jaxprefix.sampling.step import Sampler
@@ -36,32 +36,30 @@ class RolloutSampler:
         self, config: RolloutConfig, completer: Completer, prompts: Sequence[np.ndarray], all_depths: bool
     ) -> None:
         self.completer = completer
-        self.longest_prompt = max(map(len, prompts))
+        self._longest_prompt = max(map(len, prompts))
         self._config = config
         self._all_depths = all_depths
         self._opening = min(shared_length(prompts[0], prompt) for prompt in prompts)
         self._last_storage: Storage | None = None
+        self._reference_storage: Storage | None = None
 
     def roll_out(
         self, key: PRNGKeyArray, model: Model, prompts: Sequence[np.ndarray], group: int, latent: Latent
     ) -> tuple[PrefixCache, list[Completion]]:
         """Sample `group` completions for each prompt, and give the cache that holds them."""
         config = self._config
-        cache, self._last_storage = open_cache(
-            model,
-            prompts,
-            config.temperature,
-            Budgets(config.kv_budget, config.token_budget, config.activation_checkpointing),
-            latent,
-            self._workload(group, shares_opening=latent is None or not latent.ndim),
-            self._last_storage,
-            backprop_depth=config.backprop_depth,
-            all_depths=self._all_depths,
-        )
+        cache = self._open(model, prompts, group, latent)
         options: dict[str, Any] = config.filters | {"stop_tokens": self.completer.stops}
-        cache = cache.select(np.arange(len(prompts)).repeat(group))
         cache, turn = cache.generate(key, model, max_new_tokens=config.max_completion_length, **options)
         return cache, self.completer.read(turn)
+
+    def follow(
+        self, model: Model, prompts: Sequence[np.ndarray], group: int, latent: Latent, completions: Sequence[list[int]]
+    ) -> PrefixCache:
+        """The cache that `roll_out` would have given, had `model` drawn these `completions`."""
+        open_for_role = self._open_for_reference if model.role == "reference" else self._open
+        filters: dict[str, Any] = self._config.filters
+        return with_given_turn(open_for_role(model, prompts, group, latent), completions, Filters.of(**filters))
 
     def complete_greedily(self, model: Model, prompts: Sequence[np.ndarray], progress: Progress) -> list[Completion]:
         """Complete any number of prompts. As one ends, another takes its room."""
@@ -79,11 +77,46 @@ class RolloutSampler:
         )
         return self.completer.read(drawn)
 
-    def _workload(self, group: int, shares_opening: bool) -> Workload:
+    def _open(self, model: Model, prompts: Sequence[np.ndarray], group: int, latent: Latent) -> PrefixCache:
         config = self._config
+        cache, self._last_storage = open_cache(
+            model,
+            prompts,
+            config.temperature,
+            Budgets(config.kv_budget, config.token_budget, config.activation_checkpointing),
+            latent,
+            self._workload(group, latent),
+            self._last_storage,
+            backprop_depth=config.backprop_depth,
+            all_depths=self._all_depths,
+        )
+        return cache.select(np.arange(len(prompts)).repeat(group))
+
+    def _open_for_reference(
+        self, model: Model, prompts: Sequence[np.ndarray], group: int, latent: Latent
+    ) -> PrefixCache:
+        """A reference needs room for little more than one row, and runs the prompts' common opening once in a run."""
+        config = self._config
+        workload = self._workload(group, latent)
+        cache, self._reference_storage = open_cache(
+            model,
+            prompts,
+            config.temperature,
+            Budgets(config.kv_budget, config.token_budget, differentiated=False),
+            latent,
+            workload._replace(tokens=min(workload.tokens, workload.longest + config.token_budget)),
+            self._reference_storage,
+        )
+        if latent is None and self._opening >= WORTH_SHARING:
+            self._reference_storage.begin_with(prompts[0][: self._opening])
+        return cache.select(np.arange(len(prompts)).repeat(group))
+
+    def _workload(self, group: int, latent: Latent) -> Workload:
+        config = self._config
+        shares_opening = latent is None or not latent.ndim
         # `Rows.balanced` lets a lane have up to half as many rows again as its share.
         rows = min(config.rows_per_step, math.floor(1.5 * math.ceil(config.rows_per_step / lane_count())))
         prompts = min(config.rows_per_step // group, math.ceil(rows / group) + 1)
         opening = self._opening if shares_opening else 0
-        tokens = opening + prompts * (self.longest_prompt - opening) + rows * config.max_completion_length
-        return Workload(rows, tokens, self.longest_prompt + config.max_completion_length)
+        tokens = opening + prompts * (self._longest_prompt - opening) + rows * config.max_completion_length
+        return Workload(rows, tokens, self._longest_prompt + config.max_completion_length)

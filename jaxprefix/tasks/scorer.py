@@ -1,5 +1,6 @@
 """How tasks call a model: under their options, and below the tokens that all their rows begin with."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from jaxtyping import Bool, Int
 
 from jaxprefix.binding import Model
 from jaxprefix.models import Latent
-from jaxprefix.programs import Replay, prefix_program, score
+from jaxprefix.programs import Program, Replay, prefix_program, score
 
 __all__ = ["Ids", "Scorer", "tokens_saved"]
 
@@ -19,12 +20,18 @@ class Scorer:
     """A model with the `options` of `score`.
 
     Args:
-        opening: Tokens that every row begins with, and that none scores. They are run here, once for all calls.
+        opening: Tokens that every row begins with, and that none scores. They are run once for all calls.
     """
 
     def __init__(self, model: Model, opening: Ids = (), **options: Any) -> None:
-        self.model, self.skipped, self._options = model, len(opening), options
-        self._root = prefix_program(model, opening, **options) if self.skipped else None
+        self.model = model
+        self.skipped = len(opening)
+        self._opening = opening
+        self._options = options
+
+    @functools.cached_property
+    def _root(self) -> Program | None:
+        return prefix_program(self.model, self._opening, **self._options) if self.skipped else None
 
     def score(self, tokens: Int[np.ndarray, "B S"], scored: Bool[np.ndarray, "B S"], latent: Latent = None) -> Replay:
         """Score whole rows. The replay leaves out their first `skipped` positions."""

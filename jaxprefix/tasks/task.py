@@ -1,7 +1,7 @@
 """What the training loop asks of a task, and the config keys that all tasks share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.checkpoints import RunFolder
 from jaxprefix.settings import Section
+from jaxprefix.sharding import place_weight
 
 __all__ = ["MeshConfig", "Progress", "Report", "RunConfig", "Task"]
 
@@ -78,10 +79,28 @@ class RunConfig(Section):
     """Added to Adam's denominator."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this L2 norm; 0 does not clip."""
+    full_determinism: bool = False
+    """On a GPU, use only kernels that repeat their results bit for bit, so that a resumed run does. They are slower."""
     mesh: MeshConfig = MeshConfig()
 
     def steps(self, steps_per_epoch: float) -> int:
         return math.ceil(self.num_train_epochs * steps_per_epoch) if self.max_steps is None else self.max_steps
+
+    def resolved(self, saved: Mapping[str, Any] | None) -> Self:
+        """Settle the keys that depend on the device: for a new run by the device, and else as they were `saved`."""
+        return self
+
+    def at_its_heaviest(self) -> Self:
+        """The config that a rehearsal walks, under which no work is left out."""
+        return self
+
+    def memory_keys(self) -> list[str]:
+        """The keys to lower when the device runs out of memory."""
+        return ["per_device_train_batch_size"]
+
+    def place_frozen(self, name: str, x: Any) -> Any:
+        """Put a weight that is never trained on the device, as this run holds it."""
+        return place_weight(name, x)
 
     def decays(self, name: str) -> bool:
         """Whether weight decay acts on the parameter of this name."""
@@ -116,6 +135,9 @@ class Task(Protocol):
 
     def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
         """Evaluate on the held-out data, if any, telling `progress` how many rows are done, of how many."""
+
+    def heaviest_steps(self) -> list[int]:
+        """The few values of `step` for which `gradients` takes the most memory, in order."""
 
     def state(self, step: int) -> dict[str, Any]:
         """What a resume after `step` updates cannot work out again, as JSON."""

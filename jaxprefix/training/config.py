@@ -16,7 +16,7 @@ __all__ = ["bundled_configs", "check_resumable", "load_config"]
 _FREE_ON_RESUME = {
     *("output_dir", "max_steps", "num_train_epochs", "save_steps", "save_total_limit", "token_budget"),
     *("activation_checkpointing", "kv_budget", "mesh.data", "mesh.fsdp", "mesh.tensor", "mesh.timeout"),
-    *("eval_steps", "per_device_eval_batch_size", "logging_steps", "log_completions"),
+    *("eval_steps", "per_device_eval_batch_size", "logging_steps", "log_completions", "full_determinism"),
     *("data.train", "data.eval", "data.max_eval_rows", "data.origin"),
 }
 
@@ -45,7 +45,7 @@ def load_config(config: str | Path | Mapping[str, Any], overrides: Sequence[str]
 def check_resumable(config: RunConfig, saved: Mapping[str, Any]) -> None:
     """Refuse to continue a run under settings that would make it another one."""
     # Parsing gives a key that is newer than the checkpoint its default.
-    was, now = (flatten(c.model_dump(mode="json")) for c in (load_config(saved), config))
+    was, now = (flatten(c.model_dump(mode="json")) for c in (load_config(saved).resolved(saved), config))
     free = set(_FREE_ON_RESUME)
     if now.get("data.hold_out") and None in (was["data.eval"], now["data.eval"]):
         free.remove("data.eval")  # It decides whether the last rows are trained on.

@@ -1,21 +1,43 @@
 """Start a run's processes, and set its mesh."""
 
 import contextlib
+import logging
+import math
+import os
 import re
 from collections.abc import Iterator
 
 import jax
 import numpy as np
+from jax._src.xla_bridge import backends_are_initialized
 from jax.experimental import mesh_utils
 
 from jaxprefix.errors import InputError, JaxprefixError
-from jaxprefix.sharding import AXES
+from jaxprefix.kernels.platform import Platform
+from jaxprefix.sharding import AXES, axis_sizes
 from jaxprefix.tasks import MeshConfig
 
-__all__ = ["on_mesh"]
+__all__ = ["make_deterministic", "mesh_shape", "on_mesh"]
+
+logger = logging.getLogger(__name__)
 
 # How a collective says that its peer is gone. A silent loss is caught by JAX's heartbeat, which ends the process.
 _LOST = re.compile("gloo|nccl", re.IGNORECASE)
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+
+
+def make_deterministic() -> None:
+    """Have XLA choose a GPU's kernels without timing them, and use none that adds in a changing order."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if {_DETERMINISTIC, _DETERMINISTIC.removesuffix("=true")} & set(flags.split()):
+        return
+    if not backends_are_initialized():
+        os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
+    elif Platform.current().name == "gpu":
+        raise InputError(
+            "full_determinism cannot be switched on once JAX has used the GPU. "
+            f"Call jp.train first, or set XLA_FLAGS={_DETERMINISTIC} before Python starts."
+        )
 
 
 @contextlib.contextmanager
@@ -24,6 +46,14 @@ def on_mesh(config: MeshConfig) -> Iterator[None]:
     if config.distributed and not jax.distributed.is_initialized():
         _join(config)
     mesh = _build(config)
+    axis_sizes()  # This refuses a caller's mesh that has other axes.
+    outer = jax.sharding.get_abstract_mesh()
+    if outer.size > 1 and outer.shape != mesh.shape:
+        logger.warning(
+            "The run takes the mesh %s from the config's mesh keys, in place of the mesh %s that jax.set_mesh has set.",
+            dict(mesh.shape),
+            dict(outer.shape),
+        )
     try:
         with jax.set_mesh(mesh if mesh.size > 1 else None):
             yield
@@ -48,13 +78,21 @@ def _join(config: MeshConfig) -> None:
         raise InputError(f"mesh.distributed: {error} {remedy}") from None
 
 
-def _build(config: MeshConfig) -> jax.sharding.Mesh:
-    count, others = jax.device_count(), config.data * config.tensor
+def mesh_shape(config: MeshConfig, count: int) -> tuple[int, int, int]:
+    """The sizes of `AXES` on `count` devices."""
+    others = config.data * config.tensor
     shape = config.data, config.fsdp or max(count // others, 1), config.tensor
-    needed, must_fill = others * shape[1], jax.process_count() > 1 or not config.fsdp
+    needed = math.prod(shape)
+    must_fill = jax.process_count() > 1 or not config.fsdp
     if needed > count or (must_fill and needed < count):
         sizes = ", ".join(f"{axis}={size}" for axis, size in zip(AXES, shape, strict=True))
         raise InputError(f"mesh: {sizes} takes {needed} devices, and there are {count}.")
+    return shape
+
+
+def _build(config: MeshConfig) -> jax.sharding.Mesh:
+    shape = mesh_shape(config, jax.device_count())
+    if math.prod(shape) < jax.device_count():
+        return jax.sharding.Mesh(np.reshape(jax.devices()[: math.prod(shape)], shape), AXES)
     # Over whole slices and hosts, this puts the last axes on the fastest links.
-    devices = mesh_utils.create_device_mesh(shape) if needed == count else np.reshape(jax.devices()[:needed], shape)
-    return jax.sharding.Mesh(devices, AXES)
+    return jax.sharding.Mesh(mesh_utils.create_device_mesh(shape), AXES)

@@ -1,7 +1,6 @@
 """The one training loop."""
 
 import contextlib
-import functools
 import logging
 import tempfile
 import time
@@ -11,17 +10,18 @@ from typing import Any
 
 import jax
 
-from jaxprefix.binding import Model, apply_gradients
+from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, Saver
-from jaxprefix.errors import InputError
+from jaxprefix.errors import InputError, explaining_out_of_memory
 from jaxprefix.tasks import TASKS, Report, RunConfig, Task
 from jaxprefix.text import user_path
 from jaxprefix.training import recovery
 from jaxprefix.training.config import check_resumable, load_config
-from jaxprefix.training.devices import on_mesh
+from jaxprefix.training.devices import make_deterministic, on_mesh
 from jaxprefix.training.logs import Logs
-from jaxprefix.training.optimizer import build_optimizer, build_schedule, initial_state, step_metrics
+from jaxprefix.training.optimizer import initial_state
 from jaxprefix.training.reporter import Reporter
+from jaxprefix.training.step import Stepper
 
 __all__ = ["train"]
 
@@ -38,8 +38,12 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str, **keys: Any) 
     """
     settings = load_config(config, overrides, **keys)
     run = RunFolder(user_path(settings.output_dir))
-    with on_mesh(settings.mesh), _own_folder(run) as own:
-        if (saved_step := recovery.latest_whole_step(run)) is None:
+    if settings.full_determinism:
+        make_deterministic()
+    with explaining_out_of_memory(_ways_to_fit(settings)), on_mesh(settings.mesh), _own_folder(run) as own:
+        saved_step = recovery.latest_whole_step(run)
+        settings = settings.resolved(None if saved_step is None else run.record(saved_step)["trainer"]["config"])
+        if saved_step is None:
             _check_unused(own)
             task = TASKS[settings.task](settings, None)
             model = task.initial_model()
@@ -62,6 +66,13 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str, **keys: Any) 
     return model
 
 
+def _ways_to_fit(config: RunConfig) -> str:
+    return (
+        f"Lower {' or '.join(config.memory_keys())}, and run again. "
+        "`jaxprefix estimate` says what holds the memory, and which settings would fit."
+    )
+
+
 @contextlib.contextmanager
 def _own_folder(run: RunFolder) -> Iterator[RunFolder]:
     """Where this process writes all but checkpoints. The others' files repeat the first's, and are thrown away."""
@@ -81,7 +92,7 @@ def _resume(config: RunConfig, run: RunFolder, step: int) -> tuple[Task, Model]:
         raise InputError(
             f"The training rows have changed since {run.path} began. Set another output_dir, or undo that."
         )
-    return task, task.restore(saved["task"], run.read_model(step))
+    return task, task.restore(saved["task"], run.read_model(step, config.place_frozen))
 
 
 def _run(
@@ -94,23 +105,19 @@ def _run(
     interrupted: Callable[[], bool],
 ) -> tuple[Model, int]:
     """Go from `first_step` to the end or to a signal, and say which step that was. Step 0 only evaluates."""
-    schedule = build_schedule(config, task.max_steps)
-    optimizer = build_optimizer(config, schedule)
+    take_step = Stepper(config, task)
+    optimizer = take_step.optimizer
     if first_step:
         opt_state = run.read_like(first_step - 1, "optimizer", jax.eval_shape(optimizer.init, model.params))
     else:
         opt_state = initial_state(optimizer, model.params)
-    measure = jax.jit(functools.partial(step_metrics, schedule))
 
     with Saver(run, config.save_total_limit, model, opt_state) as saver:
         for step in range(first_step, task.max_steps + 1):
             if step:
                 started = time.perf_counter()
-                grads, (metrics, samples) = task.gradients(model, step - 1)
-                metrics = metrics | measure(grads.params, opt_state)
-                model, opt_state, metrics["applied"] = apply_gradients(model, grads, optimizer, opt_state, donate=True)
-                del grads
-                reporter.update(step, started, Report(metrics, samples))
+                model, opt_state, report = take_step(model, opt_state, step - 1)
+                reporter.update(step, started, report)
             is_last = step == task.max_steps
             evaluates = not step or is_last or (config.eval_steps and step % config.eval_steps == 0)
             reporter.finish(step, task.evaluate(model, step, reporter.evaluating) if evaluates else Report({}, []))

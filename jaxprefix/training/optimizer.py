@@ -6,6 +6,7 @@ import optax
 from jaxtyping import Array, Float, PyTree
 
 from jaxprefix.binding import leaf_names
+from jaxprefix.compiling import compiled
 from jaxprefix.numerics import reduce_sum_square
 from jaxprefix.sharding import as_weights
 from jaxprefix.tasks import RunConfig
@@ -53,11 +54,12 @@ def build_optimizer(config: RunConfig, schedule: optax.Schedule) -> optax.Gradie
     )
 
 
-@jax.jit(static_argnums=0)
+@compiled(static=["optimizer"], gives="optimizer state")
 def initial_state(optimizer: optax.GradientTransformation, params: PyTree) -> optax.OptState:
     return as_weights(optimizer.init(params))
 
 
+@compiled(static=["schedule"])
 def step_metrics(schedule: optax.Schedule, grads: PyTree, opt_state: PyTree) -> dict[str, Array]:
     """The gradient's norm, and the rate that the next update from `opt_state` takes."""
     with jax.numpy_dtype_promotion("standard"):  # optax's schedules divide an integer by a float.

@@ -50,16 +50,9 @@ def compare(ours, peers, repeats=15):
 
 
 def torch_ctc(logits, labels):
-    import torch
+    import torch_peers
 
-    logits, labels = torch.tensor(np.asarray(logits), requires_grad=True), torch.tensor(labels)
-    lengths = [logits.shape[1]] * len(logits), [labels.shape[1]] * len(logits)
-
-    def run():
-        loss = torch.nn.functional.ctc_loss(logits.log_softmax(-1).transpose(0, 1), labels, *lengths, reduction="sum")
-        return loss.item(), torch.autograd.grad(loss, logits)[0].numpy()
-
-    return run
+    return torch_peers.ctc(logits, labels)
 
 
 def ctc(_):

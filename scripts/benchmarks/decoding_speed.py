@@ -23,13 +23,15 @@ Rows = Iterator[list[str]]
 KEYS = map(jax.random.key, itertools.count())
 
 
-def prompt_for(model: jp.Model) -> np.ndarray:
-    return np.random.default_rng(0).integers(10, model.module.arch.vocab_size, PROMPT)
+def prompt_for(model: jp.Model, length: int = PROMPT) -> np.ndarray:
+    return np.random.default_rng(0).integers(10, model.module.arch.vocab_size, length)
 
 
-def decoder(model: jp.Model, limits: np.ndarray, kv_budget: int | None = None) -> Callable[[], None]:
+def decoder(
+    model: jp.Model, limits: np.ndarray, kv_budget: int | None = None, prompt_length: int = PROMPT
+) -> Callable[[], None]:
     """A function that samples one row for each of `limits`, after a prompt that has been run."""
-    cache = jp.prefix_cache(model, [prompt_for(model)], kv_budget)
+    cache = jp.prefix_cache(model, [prompt_for(model, prompt_length)], kv_budget)
 
     def decode() -> None:
         nonlocal cache

@@ -58,8 +58,8 @@ def gradient(source: str, repeats: int) -> Rows:
         batch = group(model.module.arch.vocab_size, PROMPT, ROWS, LENGTH)
         ways = {"torch, packed row": peer.packed, "torch, differentiable cache": peer.cached} if peer else {}
         contenders = {
-            "recomputed": functools.partial(shared, model, *batch),
-            "kept": functools.partial(shared, model, *batch, activation_checkpointing=False),
+            "by default": functools.partial(shared, model, *batch),
+            "recomputed": functools.partial(shared, model, *batch, activation_checkpointing=True),
             **{name: functools.partial(way, *batch, PROMPT, bf16) for name, way in ways.items()},
         }
         rates = list[float]()
@@ -68,21 +68,21 @@ def gradient(source: str, repeats: int) -> Rows:
         seconds |= rounds({"dense": dense(model, *batch)}, 1, results)
         if not bf16:
             exact = results["dense"]
-            for name in ("recomputed", "kept"):
+            for name in ("by default", "recomputed"):
                 assert_close(results[name], exact, 2e-5)
             for way in ways.values():
                 way(*batch, PROMPT, bf16)
                 assert_close(jp.to_hf_tensors(model, exact), peer.gradient(), 2e-4)
             rate = max(rates)
             limit = [necessary_flops(model.module.arch) / rate] * repeats
-            yield race(f"{work}, activations kept", f"The limit, at {rate / 1e9:.0f} GFLOP/s", seconds["kept"], limit)
-        for name in ("kept", "recomputed") if ways else ():
+            yield race(f"{work}, by default", f"The limit, at {rate / 1e9:.0f} GFLOP/s", seconds["by default"], limit)
+        for name in ("by default", "recomputed") if ways else ():
             theirs = fastest(seconds, list(ways))
-            yield race(f"{work}, activations {name}", theirs, seconds[name], seconds[theirs])
-        yield race(
-            f"{work}, activations recomputed", "Dense", [statistics.median(seconds["recomputed"])], seconds["dense"]
-        )
-    errors = (f"{name} {distance(results[key], exact):.2e}" for name, key in (("shared", "kept"), ("dense", "dense")))
+            yield race(f"{work}, {name}", theirs, seconds[name], seconds[theirs])
+        yield race(f"{work}, recomputed", "Dense", [statistics.median(seconds["recomputed"])], seconds["dense"])
+    errors = (
+        f"{name} {distance(results[key], exact):.2e}" for name, key in (("shared", "by default"), ("dense", "dense"))
+    )
     yield [f"Distance of the bfloat16 gradient from the float32 one: {', '.join(errors)}", *[""] * 5]
 
 

@@ -14,6 +14,8 @@ import jax
 from shapes import save_random_checkpoint
 from timing import alone
 
+from jaxprefix.kernels.platform import Platform
+
 # Each script's arguments, and the GB of device memory that it needs.
 BENCHMARKS = {
     "prefix_speed": (["{model}"], 8),
@@ -24,7 +26,7 @@ BENCHMARKS = {
     "run_costs": (["{model}"], 6),
     "looped_speed": ([], 2),
     "ouro_size": ([], 16),
-    "mesh_memory": ([], 0),
+    "gpu_counts": ([], 0),
     "automata_speed": (["ctc", "sparse", "dense", "scaling"], 4),
     "speech_speed": (["{clips}"], 4),
 }
@@ -35,10 +37,12 @@ ENVIRONMENT = {
 }
 
 
-def describe_device() -> tuple[str, float]:
-    device = jax.local_devices()[0]
-    size = (device.memory_stats() or {}).get("bytes_limit") or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return f"{device.device_kind}, {size / 1e9:.0f} GB, {os.cpu_count()} cores, jax {jax.__version__}", size / 1e9
+def describe_device() -> tuple[str, float, str]:
+    """The device in words, the GB that JAX may use on it, and its platform."""
+    platform = Platform.current()
+    gigabytes = platform.memory / 1e9
+    kind = jax.local_devices()[0].device_kind
+    return f"{kind}, {gigabytes:.0f} GB, {os.cpu_count()} cores, jax {jax.__version__}", gigabytes, platform.name
 
 
 def main() -> None:
@@ -51,7 +55,8 @@ def main() -> None:
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     os.environ.update(ENVIRONMENT | os.environ)
     # Asked in another process, so that this one holds no accelerator.
-    (device, gigabytes), failed = alone(describe_device), []
+    device, gigabytes, _ = alone(describe_device)
+    failed = []
     print(device)
     Path(arguments.picture).parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as model:

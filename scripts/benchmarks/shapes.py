@@ -22,17 +22,26 @@ SMOLLM2_135M = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
+QWEN3_0_6B = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
     "num_key_value_heads": 8,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 5e5,
-    "max_position_embeddings": 8192,
+    "head_dim": 128,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "max_position_embeddings": 40_960,
+    "tie_word_embeddings": True,
+}
+QWEN3_1_7B = QWEN3_0_6B | {"hidden_size": 2048, "intermediate_size": 6144}
+QWEN3_8B = QWEN3_0_6B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
     "tie_word_embeddings": False,
 }
 OURO_1_4B = {
@@ -63,10 +72,10 @@ def random_model(config: dict, *, bf16: bool = False) -> jp.Model:
     return jp.Model.create(module, draw_params(module, jax.random.key(0)))
 
 
-def save_random_checkpoint(folder: Path) -> None:
-    """SmolLM2-135M's shapes, with a chat template and a token for each of the words `w0`, `w1`, ..."""
-    jp.save_pretrained(random_model(SMOLLM2_135M | {"eos_token_id": 0, "bos_token_id": None}), folder)
-    words = ["<end>", *(f"w{n}" for n in range(SMOLLM2_135M["vocab_size"] - 1))]
+def save_random_checkpoint(folder: Path, config: dict = SMOLLM2_135M) -> None:
+    """Save random weights, with a chat template and a token for each of the words `w0`, `w1`, ..."""
+    jp.save_pretrained(random_model(config | {"eos_token_id": 0, "bos_token_id": None}), folder)
+    words = ["<end>", *(f"w{n}" for n in range(config["vocab_size"] - 1))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     template = "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"

@@ -46,7 +46,7 @@ def race(work: str, peer: str, ours: Sequence[float], theirs: Sequence[float]) -
         [y / x for x, y in zip(ours, theirs, strict=True)],
     )
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else ""
-    return [work, peer, f"{a:.2f}", f"{b:.2f}", f"{b / a:.2f}", spread]
+    return [work, peer, f"{a:.3g}", f"{b:.3g}", f"{b / a:.2f}", spread]
 
 
 def alone(function: Callable[..., Any], *arguments: object) -> Any:
@@ -76,9 +76,16 @@ def device_bytes(*, peak: bool = False) -> int:
     return resident_bytes("VmHWM" if peak else "VmRSS")
 
 
+def table_row(cells: Sequence[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |\n"
+
+
+def table_head(header: Sequence[str]) -> str:
+    return f"\n{table_row(header)}|{'---|' * len(header)}\n"
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a Markdown table, a row at a time as they are measured."""
-    print("\n|", " | ".join(header), "|")
-    print("|" + "---|" * len(header), flush=True)
+    print(table_head(header), end="", flush=True)
     for row in rows:
-        print("|", " | ".join(map(str, row)), "|", flush=True)
+        print(table_row(row), end="", flush=True)

@@ -1,8 +1,8 @@
-"""What a skilled PyTorch user would write to share a prompt by hand, with transformers."""
+"""What a skilled PyTorch user would write to share a prompt by hand, with transformers, and for CTC."""
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -17,6 +17,21 @@ USABLE = jax.default_backend() == "cpu" or (DEVICE == "cuda" and torch.cuda.is_a
 def _running(bf16: bool = False) -> Iterator[None]:
     with torch.device(DEVICE), torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
         yield
+
+
+def ctc(logits: np.ndarray, labels: np.ndarray) -> Callable[[], tuple[float, torch.Tensor]]:
+    """A function that gives the summed loss and its gradient. Reading the loss last waits for the device."""
+    scores = torch.tensor(np.asarray(logits), device=DEVICE, requires_grad=True)
+    targets = torch.tensor(labels, device=DEVICE)
+    lengths = [logits.shape[1]] * len(logits), [labels.shape[1]] * len(logits)
+
+    def run() -> tuple[float, torch.Tensor]:
+        log_p = scores.log_softmax(-1).transpose(0, 1)
+        loss = torch.nn.functional.ctc_loss(log_p, targets, *lengths, reduction="sum")
+        (gradient,) = torch.autograd.grad(loss, scores)
+        return loss.item(), gradient
+
+    return run
 
 
 class Peer:

@@ -54,7 +54,7 @@ def ours(source: str, task: str, rows: list, keys: dict[str, Any], folder: str) 
 
 
 def trl(source: str, task: str, rows: list, keys: dict[str, Any], folder: str) -> list[float]:
-    """Apart from `keys` and float32, it is at TRL's defaults, which rematerialise each layer as jaxprefix's do."""
+    """Apart from `keys` and float32, it is at TRL's defaults, which recompute each layer in the backward pass."""
     import datasets
     import torch
     import transformers

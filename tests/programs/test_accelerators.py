@@ -1,115 +1,112 @@
-"""What can be known of GPUs and TPUs without one: that each step lowers, and that the fused kernels are fed rightly."""
+"""The code that only accelerators take, run on the CPU. `tests/estimating` compiles it for a GPU."""
 
 import functools
-import re
-import sys
-import types
 
 import jax
 import numpy as np
 import optax
 import pytest
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import jaxprefix as jp
-from jaxprefix.binding import Stamp, is_traced
+from jaxprefix.compiling import standing_in
 from jaxprefix.kernels import fused
-from tests.runs import TINY, task_of
-from tests.speech.tones import speech_config
-from tests.tiny import dense_gradient, normal, relative_error, tiny_model
+from jaxprefix.kernels.platform import Platform
+from jaxprefix.programs.plan import plan_tree
+from jaxprefix.programs.sizing import Sizing
+from tests.every_task import TASKS, config_of
+from tests.runs import task_of
+from tests.sampling.episodes import Episode
+from tests.tiny import dense_gradient, normal, random_tree, relative_error, tiny_looped, tiny_model
 
-CUDNN_CALLS = "__cudnn$fmhaScaleBiasSoftmax", "__cudnn$fmhaScaleBiasSoftmaxBackward"
-WIDE = TINY | {"hidden_size": 64, "num_attention_heads": 1}
-ROWS = [
-    {"prompt": "x" * 140 + letter, "completion": "a", "chosen": "a", "rejected": "b", "answer": "a"} for letter in "cd"
-]
-ROLLOUTS = {"reward_funcs": [lambda prompts, **_: range(len(prompts))], "max_completion_length": 3}
-TASKS = {
-    "grpo": ROLLOUTS | {"beta": 0.1},
-    "rltt": ROLLOUTS | {"model": WIDE | {"family": "ouro", "depth": 2}},
-    "sft": {"use_peft": True},
-    "dpo": {},
-    "choice": {"choices": ["a", "b"]},
-    "ctc": None,
-    "hmm": None,
-    "lfmmi": None,
-}
+H100 = Platform("gpu", 2**26, capability=9)
+T4 = Platform("gpu", 2**26, capability=7)
+TPU = Platform("tpu", 2**26)
 
 
-def pretend(platform, monkeypatch):
-    card = types.SimpleNamespace(platform=platform, compute_capability="9.0" if platform == "gpu" else "")
-    monkeypatch.setattr("jaxprefix.kernels.platform.jax", types.SimpleNamespace(local_devices=lambda: [card]))
-
-
-@pytest.fixture
-def exported(platform, monkeypatch):
-    """Export each of the package's jitted functions when it is called, in place of running it, and keep the texts."""
-    texts, name = {}, {"gpu": "cuda"}.get(platform, platform)
-    # A compiled kernel's calling convention is promised only to the jaxlib that lowered it.
-    kernels = [jax.export.DisabledSafetyCheck.custom_call(call) for call in CUDNN_CALLS]
-
-    def export(jitted, *args, **kwargs):
-        if is_traced(args):
-            return jitted(*args, **kwargs)
-        text = jax.export.export(jitted, platforms=[name], disabled_checks=kernels)(*args, **kwargs).mlir_module()
-        texts[jitted.__name__] = texts.get(jitted.__name__, "") + text
-        return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), jitted.eval_shape(*args, **kwargs))
-
-    modules = [module for name, module in sys.modules.items() if name.startswith("jaxprefix.")]
-    for owner, attribute, value in [(m, *item) for m in modules for item in vars(m).items()] + [
-        (Stamp, "of", Stamp.of)
-    ]:
-        if isinstance(value, jax.stages.Wrapped):
-            exporting = functools.partial(export, value)
-            exporting.eval_shape = value.eval_shape
-            monkeypatch.setattr(owner, attribute, exporting)
-    pretend(platform, monkeypatch)
-    # JAX asks the installed cuDNN for its version while it traces.
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_100)
-    return texts
-
-
-@pytest.mark.parametrize("platform", ["gpu", "tpu"])
 @pytest.mark.parametrize("name", TASKS)
-def test_every_program_of_a_training_step_lowers_with_no_host_callback(name, platform, exported, tmp_path):
-    language = {"task": name, "model": WIDE, "data": {"train": ROWS}, "output_dir": "", "bf16": True}
-    task = task_of(speech_config(tmp_path, name) if TASKS[name] is None else language | TASKS[name])
-    model, optimizer = task.initial_model(), optax.adamw(1e-3)
-    jp.apply_gradients(model, task.gradients(model, 0)[0], optimizer, optimizer.init(model.params), donate=True)
-    if TASKS[name] is None:
-        attending = set()
-        assert "_gradient" in exported
-    elif name in ("grpo", "rltt"):
-        attending = {"fill", "pull_piece"}
-        assert "step" in exported
-    else:
-        attending = {"forward", "backward"}
-    assert {"of", "_update"} <= exported.keys()
-    assert not any(re.search(r"custom_call @\S*callback|stablehlo.(send|recv)", text) for text in exported.values())
-    for program in attending:
-        assert {"gpu": "__cudnn$fmha", "tpu": "tpu_custom_call"}[platform] in exported[program]
+def test_every_program_of_a_training_step_exports_for_a_tpu(name, tmp_path, monkeypatch):
+    """There is no compiler for a TPU that is absent. An export refuses any call back to the host."""
+    exported = set()
+    calls = []
+    splash = fused.splash
+    monkeypatch.setattr(fused, "splash", lambda *arrays: calls.append(name) or splash(*arrays))
+
+    def export(program, arguments):
+        jax.export.export(program.jitted, platforms=["tpu"])(*arguments.values())
+        exported.add(program.name)
+        return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), program.eval_shape(*arguments.values()))
+
+    with TPU.assumed(), standing_in(export):
+        task = task_of(config_of(name, tmp_path))
+        model = task.initial_model()
+        optimizer = optax.adamw(1e-3)
+        jp.apply_gradients(model, task.gradients(model, 0)[0], optimizer, optimizer.init(model.params), donate=True)
+    assert exported >= {"update", *TASKS[name].programs}
+    assert bool(calls) == (TASKS[name].keys is not None)
 
 
-@pytest.mark.parametrize("platform", ["gpu", "tpu"])
-def test_a_decoding_step_is_one_program_with_no_loop_and_a_bfloat16_cache(exported):
-    model = tiny_model()
-    model = model.replace(module=model.module.with_arch(bf16=True))
-    jp.generate(jax.random.key(0), model, [[1, 2, 3], [1, 4]], max_new_tokens=1, num_generations=20)
-    assert "stablehlo.while" not in exported["step"]
-    assert re.search(r"tensor<2x2x\d+x8xbf16>", exported["step"])
-    assert not re.search(r"tensor<2x2x\d{4,}x8xf32>", exported["step"])
+@pytest.mark.parametrize("platform", [H100, T4], ids=["h100", "t4"])
+def test_a_cache_equals_dense_replay(platform):
+    with platform.assumed():
+        model = tiny_model()
+        for seed in range(3):
+            Episode(model, seed, token_budget=8, kv_budget=52 if seed == 2 else None).play().check()
+
+
+def test_a_looped_models_cache_equals_dense_replay():
+    with H100.assumed():
+        Episode(tiny_looped("ouro", depth=2), seed=0, all_depths=True).play().check(all_depths=True)
+
+
+def test_many_rows_draw_what_they_draw_on_a_cpu_also_when_traced():
+    def draw(model):
+        prompts = [[1, 2, 3], [1, 4]]
+        return jp.generate(jax.random.key(0), model, prompts, max_new_tokens=6, num_generations=20).tokens
+
+    wanted = draw(tiny_model())
+    with H100.assumed():
+        np.testing.assert_array_equal(draw(tiny_model()), wanted)
+        np.testing.assert_array_equal(jax.jit(draw)(tiny_model()), wanted)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tree_without_a_fused_kernel_gives_the_dense_gradient(seed):
+    random = np.random.default_rng(seed)
+    tokens, scored = random_tree(random)
+    cotangent = normal(random, tokens.shape)
+    with T4.assumed():
+        model = tiny_model()
+    grads = jp.score(model, tokens, scored, token_budget=48).backward(model, cotangent).params
+    assert relative_error(grads, dense_gradient(tiny_model(), tokens, scored, cotangent)) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("prompt", "group", "length", "budget"),
+    [(512, 8, 32, 2048), (200, 8, 256, 2048), (200, 16, 2048, 2048), (2048, 16, 2048, 2048), (2048, 16, 2048, 32768)],
+)
+def test_a_program_and_its_continuations_take_few_more_slots_than_tokens(prompt, group, length, budget):
+    random = np.random.default_rng(0)
+    sizing = Sizing(H100, budget)
+    rows = random.integers(0, 40_000, (group, length))
+    plans = (
+        plan_tree(random.integers(0, 40_000, (1, prompt)), np.array([prompt]), None, sizing),
+        plan_tree(rows, np.full(group, length), rows >= 0, sizing),
+    )
+    slots = sum(size.slots for plan in plans for size in plan.sizes)
+    assert 1 <= slots / (prompt + group * (length - 1)) <= 1.25
 
 
 @pytest.mark.parametrize(
     ("platform", "name", "options"),
-    [("gpu", "cudnn", {"implementation": "xla"}), ("tpu", "splash", {"interpret": True})],
+    [(H100, "cudnn", {"implementation": "xla"}), (TPU, "splash", {"interpret": True})],
 )
 def test_a_fused_kernel_gives_the_trees_gradient(platform, name, options, monkeypatch):
     """The splash kernel is interpreted; cuDNN is stood in for by XLA's form of the same call."""
     kernel, calls = functools.partial(getattr(fused, name), **options), []
     monkeypatch.setattr(fused, name, lambda *arrays: calls.append(arrays[3].shape) or kernel(*arrays))
-    pretend(platform, monkeypatch)
-    model, random = tiny_model(head_dim=64, num_hidden_layers=1), np.random.default_rng(0)
+    with platform.assumed():
+        model = tiny_model(head_dim=64, num_hidden_layers=1)
+    random = np.random.default_rng(0)
     tokens = np.hstack([np.tile(random.integers(0, 23, 100), (4, 1)), random.integers(0, 23, (4, 25))])
     scored, cotangent = tokens * 0 + np.arange(125) >= 100, normal(random, tokens.shape)
     rounded = model.replace(module=model.module.with_arch(bf16=True))

@@ -5,10 +5,14 @@ import itertools
 import numpy as np
 import pytest
 
+from jaxprefix.kernels.platform import Platform
 from jaxprefix.programs.lanes import deal
 from jaxprefix.programs.plan import plan_tree
+from jaxprefix.programs.sizing import Sizing
 from jaxprefix.programs.trie import depth_first
 from tests.tiny import random_tree
+
+CPU = Platform.current()
 
 
 def load(tokens, lengths, rows):
@@ -29,7 +33,9 @@ def test_no_other_cut_of_the_depth_first_order_has_a_lighter_fullest_lane(seed):
 def test_each_lane_gets_whole_groups_and_no_prompt_runs_twice():
     tokens = np.hstack([np.arange(8).repeat(4)[:, None] * np.ones(50, int), np.arange(32)[:, None] * np.ones(6, int)])
     tokens = np.random.default_rng(0).permutation(tokens)
-    plan = plan_tree(tokens, np.full(32, 56), tokens * 0 + np.arange(56) >= 50, None, allowed=np.ones((4, 32), bool))
+    plan = plan_tree(
+        tokens, np.full(32, 56), tokens * 0 + np.arange(56) >= 50, Sizing(CPU), allowed=np.ones((4, 32), bool)
+    )
     assert [batch.size.tolist() for batch in plan.microbatches] == [[2 * (50 + 4 * 5)] * 4]
 
 
@@ -43,7 +49,7 @@ def test_microbatches_form_a_tree_in_depth_first_order(seed):
     random = np.random.default_rng(seed)
     tokens, scored = random_tree(random, rows=30)
     lengths = np.where(scored, np.arange(tokens.shape[1]) + 1, 0).max(axis=1)
-    sources = plan_tree(tokens, lengths, scored, int(random.integers(1, 30))).sources
+    sources = plan_tree(tokens, lengths, scored, Sizing(CPU, int(random.integers(1, 30)))).sources
     assert sources[0] == ()
     for index, (before, after) in enumerate(itertools.pairwise(sources)):
         assert after == (*before, index)[: len(after)]

@@ -118,7 +118,9 @@ def test_another_loop_keeps_only_its_visits_caches_and_inputs(family):
     arch = model.module.arch
 
     def floats_per_token(depth):
-        program = jax.eval_shape(lambda: jp.prefix_program(model, np.ones(32, int), depth=depth))
+        program = jax.eval_shape(
+            lambda: jp.prefix_program(model, np.ones(32, int), depth=depth, activation_checkpointing=True)
+        )
         return sum(x.size for x in jax.tree.leaves(program)) / 32
 
     per_visit = 2 * arch.num_key_value_heads * arch.head_dim + arch.hidden_size

@@ -88,7 +88,7 @@ def test_a_reference_and_an_evaluation_run_the_common_opening_once(tokens_run):
     assert tokens_run == [40, 3, 43, 3, 43]
     tokens_run.clear()
     losses.append(task.evaluate(model, 0, lambda *_: None).metrics["eval/loss"])
-    assert tokens_run == [40, 6, 6, 6, 6]
+    assert tokens_run == [6, 40, 6, 6, 6]
     assert losses == pytest.approx([np.log(2)] * 3, abs=1e-5)
 
 
@@ -124,7 +124,7 @@ def test_continuations_are_sorted_by_prompt_whatever_their_first_tokens():
 
 def test_the_last_layer_is_finished_only_where_it_is_read():
     prompt = np.arange(600) % 23
-    (node,) = jp.prefix_program(MODEL, prompt)._tree.nodes
+    (node,) = jp.prefix_program(MODEL, prompt, activation_checkpointing=True)._tree.nodes
     assert (np.abs(node.boundary.states[0, :600]).sum(axis=1) > 0).tolist() == [False] * 512 + [True] * 88
 
 

@@ -49,7 +49,7 @@ def test_a_program_serves_many_replays_and_their_gradients_add():
 
 def test_a_child_holds_its_parents_arrays_and_no_weights():
     model = tiny_model(hidden_size=128, intermediate_size=2048)
-    parent = jp.prefix_program(model, PROMPT)
+    parent = jp.prefix_program(model, PROMPT, activation_checkpointing=True)
     child = parent.extend(model, PROMPT)
     large = [x for x in jax.tree.leaves(parent) if x.size > 100]
     assert large

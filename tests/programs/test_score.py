@@ -17,7 +17,9 @@ from tests.tiny import (
     tiny_model,
 )
 
-MODEL, ADAM = tiny_model(), optax.adam(1e-3)
+MODEL = tiny_model()
+# At the default epsilon, Adam would take a whole step on a gradient that is nothing but rounding error.
+ADAM = optax.adam(1e-3, eps=1e-4)
 
 
 def assert_matches_dense(model, tokens, scored, random, temperature=1.0, **options):
@@ -75,7 +77,7 @@ def test_two_adam_updates_match_dense_ones(seed):
         with jax.numpy_dtype_promotion("standard"):
             updates, dense_state = optimizer.update(gradient, dense_state)
         dense = optax.apply_updates(dense, updates)
-    assert relative_error(optax.tree.sub(shared.params, MODEL.params), optax.tree.sub(dense, MODEL.params)) < 1e-3
+    assert relative_error(optax.tree.sub(shared.params, MODEL.params), optax.tree.sub(dense, MODEL.params)) < 3e-4
     assert relative_error(shared.params, dense) < 2e-5
     assert relative_error(state[0].mu, dense_state[0].mu) < 2e-5
     assert relative_error(state[0].nu, dense_state[0].nu) < 2e-5

@@ -90,7 +90,7 @@ def test_a_prefix_is_run_once_and_the_gradient_starts_from_what_sampling_stored(
             run.append(np.count_nonzero(arguments[3].slots >= 0))
             return function(*arguments)
 
-        counted.lower = function.lower
+        counted.precompile = function.precompile
         return counted
 
     monkeypatch.setattr(step, "fill", counting(fill))

@@ -52,7 +52,7 @@ def test_a_finished_rows_place_goes_to_one_that_waits(monkeypatch):
         rows_in_step.append(np.count_nonzero(arguments[5].rows >= 0))
         return advance(*arguments)
 
-    spy.lower = advance.lower
+    spy.precompile = advance.precompile
     monkeypatch.setattr(step, "step", spy)
     limits = np.tile([64, 2, 2, 2, 2, 2, 2, 2], 8)
     drawn([[1, 2]] * 64, kv_budget=2 + 8 * 64, max_new_tokens=limits)
@@ -74,7 +74,7 @@ def test_memory_follows_the_budget_and_not_the_rows(monkeypatch):
         jp.generate(KEY, MODEL, [[1, 2]], max_new_tokens=50, num_generations=rows, kv_budget=kv_budget, stop_tokens=[4])
         return max(held) - before
 
-    spy.lower = advance.lower
+    spy.precompile = advance.precompile
     monkeypatch.setattr(step, "step", spy)
     assert peak(200, kv_budget=500) == pytest.approx(peak(20, kv_budget=500), rel=0.01)
     bytes_per_token = 4 * (2 * 2 * 2 * 8 + 16)  # Keys and values of two heads in two layers, and the final state.

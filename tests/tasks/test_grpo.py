@@ -64,7 +64,7 @@ def test_equal_or_missing_rewards_give_no_gradient(reward, tmp_path):
 def test_the_reference_stays_frozen_while_the_actor_is_donated(tmp_path):
     jp.train(grpo_config(tmp_path, beta=0.1))
     first, *later = [line["kl"] for line in read_lines(tmp_path / "run/metrics.jsonl")[1:]]
-    assert first == 0
+    assert first < 1e-12  # The square of a rounding error: the actor ran a token at a time, and the reference did not.
     assert min(later) > 1e-4
 
 

@@ -122,3 +122,12 @@ def test_weights_load_into_their_shards_and_the_optimizer_follows(tmp_path):
 def test_a_mesh_that_does_not_fit_is_named():
     with pytest.raises(jp.InputError, match="data=3, fsdp=2, tensor=1 takes 6 devices, and there are 8"), mesh(data=3):
         pass
+
+
+def test_a_mesh_with_other_axes_is_refused(tmp_path):
+    model = tiny_model()
+    with jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices(), (4, 2)), ("fsdp", "tp"))):
+        with pytest.raises(jp.UnsupportedError, match=r"has the axes \('fsdp', 'tp'\)"):
+            jp.score(model, np.ones((2, 3), int), np.eye(2, 3, 1, bool))
+        with pytest.raises(jp.UnsupportedError, match="has the axes"):
+            jp.train(grpo_config(tmp_path))

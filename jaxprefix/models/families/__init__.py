@@ -7,9 +7,9 @@ keys for a depth and for sizes that are named as Llama names them.
 from types import ModuleType
 from typing import Any
 
-import jax
 from jaxtyping import PRNGKeyArray, PyTree
 
+from jaxprefix.compiling import compiled
 from jaxprefix.errors import UnsupportedError
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.families import huginn, llama, mistral, nanbeige, ouro, qwen2, qwen3
@@ -41,7 +41,7 @@ def build_module(config: dict[str, Any]) -> Any:
     return family.build({"architectures": [f"{config['model_type'].capitalize()}ForCausalLM"], **config})
 
 
-@jax.jit(static_argnums=0)
+@compiled(static=["module"], gives="weights")
 def draw_params(module: Module, key: PRNGKeyArray) -> PyTree:
     """Draw random parameters, each device its own part. Their values do not depend on the mesh."""
     return as_weights(module.init_params(key))

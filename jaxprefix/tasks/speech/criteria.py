@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxprefix import automata
 from jaxprefix.automata import Automaton
 from jaxprefix.automata.buckets import bucket
+from jaxprefix.compiling import compiled
 from jaxprefix.data.speech.batches import padded
 from jaxprefix.data.speech.units import Units
 from jaxprefix.errors import InputError
@@ -65,8 +66,8 @@ class Criterion:
         """The mean loss of the rows that have a path, how many those are, and its gradient."""
         blank = self._units.tokens.get(self._units.blank or "")
         prior = self._config.prior_scale if self._config.task == "hmm" else 0
-        options = blank, self._config.leak, prior, self._config.freeze_feature_encoder
-        return _gradient(self._module, *options, params, inputs, lengths, targets, self._denominator)
+        options = self._module, blank, self._config.leak, prior, self._config.freeze_feature_encoder
+        return _gradient(options, params, (inputs, lengths, targets, self._denominator))
 
     def _build_numerator(self, words: Words) -> Automaton:
         """Under LF-MMI, the denominator's own paths that say `words`, so that the loss is never negative."""
@@ -76,9 +77,10 @@ class Criterion:
         return frames if self._denominator is None else automata.restrict(self._denominator, frames)
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3, 4))
-def _gradient(*arguments: Any) -> tuple[Array, Array, PyTree]:
-    (loss, count), grads = jax.value_and_grad(_mean_loss, argnums=5, has_aux=True)(*arguments)
+@compiled(static=["options"], gives=("other", "other", "gradient"))
+def _gradient(options: tuple, params: PyTree, batch: tuple) -> tuple[Array, Array, PyTree]:
+    loss_of = functools.partial(_mean_loss, *options)
+    (loss, count), grads = jax.value_and_grad(loss_of, has_aux=True)(params, *batch)
     return loss, count, as_weights(grads)
 
 

@@ -5,7 +5,6 @@ import itertools
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
@@ -13,6 +12,7 @@ from jaxprefix import automata
 from jaxprefix.automata.buckets import bucket
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import read_json, read_module, write_json
+from jaxprefix.compiling import compiled
 from jaxprefix.data.speech.audio import Recording, model_inputs
 from jaxprefix.data.speech.batches import padded
 from jaxprefix.data.speech.grammars import Grammar
@@ -39,7 +39,7 @@ class Word(NamedTuple):
     confidence: float
 
 
-@jax.jit(static_argnums=0)
+@compiled(static=["module"])
 def log_probabilities(module: AcousticModel, params: PyTree, inputs: Array, lengths: Int[Array, " B"]) -> Array:
     logits = module.logits(params, inputs, lengths)
     return logits - reduce_log_sum_exp(logits, axes=-1, keepdims=True)

@@ -117,6 +117,10 @@ class Speech:
             metrics["eval/wer"] = speech_library("jiwer").wer(wanted, got)
         return Report(metrics | ({"eval/skipped_rows": len(recordings) - len(rows)} if recordings else {}), rows)
 
+    def heaviest_steps(self) -> list[int]:
+        """The first epoch's step with the longest recording."""
+        return [int(np.argmax([max(self._train[index].frames for index in batch) for batch in self._epoch(0)]))]
+
     def state(self, step: int) -> dict[str, Any]:
         return {}
 

@@ -1,0 +1,97 @@
+"""Count the slots that a rehearsal's steps compute, and what their decoding does for each token."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxprefix.estimating.hlo import Hlo
+from jaxprefix.estimating.rehearsal import Call
+from jaxprefix.programs.passes import Method
+from jaxprefix.programs.plan import Microbatch
+from jaxprefix.sharding import lane_count
+
+__all__ = ["Counts"]
+
+_BACKWARD = 2  # A backward pass has twice the products of a forward one.
+
+
+@dataclasses.dataclass
+class Counts:
+    """Sums over all lanes, and over every pass but a decoding step.
+
+    Attributes:
+        tokens, slots: Those that were run, and those that were computed for them.
+        work: Slots, each counted once for a forward pass and twice for a backward one.
+        cache_capacity: The most slots of a prefix cache in one lane.
+    """
+
+    tokens: int = 0
+    slots: int = 0
+    work: int = 0
+    cache_capacity: int = 0
+    _fullest_step: tuple[int, Call] | None = None
+
+    def observe(self, call: Call) -> None:
+        arguments = call.arguments
+        if call.name == "forward":
+            self._add_microbatch(arguments["batch"], arguments["method"], passes=1)
+        elif call.name == "backward":
+            method = arguments["pullback"].method
+            self.work += method.size.slots * lane_count() * (_BACKWARD + method.checkpointing)
+        elif call.name == "pull_piece":
+            self._add_piece(arguments["piece"], arguments["method"], arguments["pool"])
+        elif call.name == "fill":
+            slots = arguments["batch"].slots
+            self._add(int(np.count_nonzero(slots >= 0)), len(slots), passes=1)
+        elif call.name == "resized":
+            self.cache_capacity = max(self.cache_capacity, arguments["capacity"])
+        elif call.name == "step":
+            self._note_step(call)
+
+    def decoding(self) -> dict[str, float] | None:
+        """What the step that reads the most of the cache does, on one device. Reading its result is one wait."""
+        if self._fullest_step is None:
+            return None
+        needed, call = self._fullest_step
+        hlo = Hlo(call.executable.as_text() or "")
+        return {
+            "host_synchronisations": 1 + hlo.host_synchronisations(),
+            "bytes_moved_over_needed": round(hlo.bytes_moved() / needed, 2),
+            "exchanged_gb": round(hlo.bytes_exchanged() / 1e9, 6),
+        }
+
+    def _add(self, tokens: int, slots: int, passes: int) -> None:
+        self.tokens += tokens
+        self.slots += slots
+        self.work += passes * slots
+
+    def _add_microbatch(self, batch: Microbatch, method: Method, passes: int) -> None:
+        self._add(int(batch.size.sum()), method.size.slots * lane_count(), passes)
+
+    def _add_piece(self, piece: Any, method: Method, pool: Any) -> None:
+        if piece.slots is None:
+            forward = 1 + method.checkpointing
+        else:
+            has_all_products = any("up_proj" in name for stage in pool.activations.values() for name in stage)
+            forward = 0 if has_all_products else 1
+        self._add_microbatch(piece.batch, method, forward + _BACKWARD)
+
+    def _note_step(self, call: Call) -> None:
+        tables = call.arguments["batch"].tables
+        tokens = (tables.sizes.sum() + np.count_nonzero(tables.private >= 0)) / lane_count()
+        cache = call.arguments["pool"].boundary.keys_values
+        capacity = jax.tree.leaves(cache)[0].shape[-2] / lane_count()
+        weights = dict(call.arguments["weights"])
+        if "head" in weights:
+            del weights["embedding"]  # Only a row of it is read for each token.
+        needed = int(_bytes_on_a_device(weights) + tokens / capacity * _bytes_on_a_device(cache))
+        if self._fullest_step is None or needed > self._fullest_step[0]:
+            self._fullest_step = needed, call._replace(arguments={})
+
+
+def _bytes_on_a_device(tree: PyTree) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))

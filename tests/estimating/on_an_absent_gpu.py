@@ -1,0 +1,103 @@
+"""Budgets for what the trainer's programs do on a GPU, by its compiler. `test_estimate.py` runs this file."""
+
+import json
+import math
+
+import pytest
+from gpu_counts import step_config, walked
+from shapes import QWEN3_1_7B
+
+from jaxprefix.cli.main import main
+from jaxprefix.estimating import estimate
+from jaxprefix.estimating.cards import CARDS
+from jaxprefix.estimating.counts import Counts
+from jaxprefix.estimating.hlo import Hlo
+from tests.every_task import TASKS, config_of
+
+LAYERS = 2
+MODEL = QWEN3_1_7B | {"num_hidden_layers": LAYERS, "vocab_size": 32_768}
+MATRICES = 32_768 * 2048 + LAYERS * 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
+SHAPE = 512, 8, 32
+TOKENS = 512 + 8 * 31
+CUDNN = "__cudnn$fmhaScaleBiasSoftmax"
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The last program of each name that a training step has called."""
+    executables = {}
+    observe = Counts.observe
+
+    def keep(counts, call):
+        executables[call.name] = call.executable
+        observe(counts, call)
+
+    monkeypatch.setattr(Counts, "observe", keep)
+    return executables
+
+
+def hlo(executable):
+    return Hlo(executable.as_text())
+
+
+def test_grpo_on_an_h100(programs):
+    peak, _, counts = walked(MODEL, "grpo", (512, 16, 256))
+    assert counts.slots / counts.tokens <= 1.25
+    assert counts.decoding()["host_synchronisations"] == 1
+    assert 1 < counts.decoding()["bytes_moved_over_needed"] <= 1.3
+    assert peak.holders["weights"] == pytest.approx(4 * MATRICES, rel=1e-3)
+    assert peak.holders["optimizer state"] == pytest.approx(8 * MATRICES, rel=1e-3)
+    assert programs["update"].memory_analysis().temp_size_in_bytes < 0.1 * MATRICES
+    assert hlo(programs["fill"]).calls_of(CUDNN) == LAYERS
+
+
+@pytest.mark.parametrize("checkpointing", [None, True])
+def test_a_tree_is_not_padded_and_runs_cudnn_forward_once(checkpointing, programs):
+    counts = walked(MODEL | {"head_dim": 96}, "sft", SHAPE, activation_checkpointing=checkpointing).counts
+    assert counts.slots / counts.tokens <= 1.25
+    assert 4 * TOKENS / counts.work >= 0.8
+    assert hlo(programs["forward"]).calls_of(CUDNN) == LAYERS
+    assert hlo(programs["backward"]).calls_of(f"{CUDNN}Backward") == LAYERS
+    assert hlo(programs["backward"]).calls_of(CUDNN) == 0
+
+
+def test_a_frozen_base_is_held_once_in_bfloat16():
+    peak = walked(MODEL, "grpo", SHAPE, use_peft=True, beta=0.1).peak
+    held = sum(size for name, size in peak.holders.items() if "weights" in name)
+    assert held == pytest.approx(2 * MATRICES, rel=0.02)
+
+
+def test_four_cards_exchange_nothing_while_they_decode(programs):
+    peak, _, counts = walked(MODEL, "grpo", SHAPE, prompts=4, cards=4)
+    assert counts.decoding()["exchanged_gb"] == 0
+    assert counts.decoding()["host_synchronisations"] == 1
+    assert hlo(programs["gathered"]).bytes_exchanged() == pytest.approx(2 * MATRICES, rel=0.01)
+    assert peak.holders["optimizer state"] == pytest.approx(8 * MATRICES / 4, rel=0.01)
+
+
+def test_a_t4_waits_for_the_host_in_no_layer(programs):
+    walked(MODEL, "grpo", SHAPE, card="t4")
+    for name in ("fill", "step", "pull_piece"):
+        assert hlo(programs[name]).host_synchronisations() == 0, name
+
+
+@pytest.mark.parametrize("name", ["rltt", "dpo", "choice", "ctc", "lfmmi"])
+def test_the_other_tasks_compile(name, programs, tmp_path):
+    report = estimate(config_of(name, tmp_path), device="l4")
+    assert report["fits"]
+    assert programs.keys() >= {"update", *TASKS[name].programs}
+
+
+def test_a_run_that_does_not_fit_names_keys_under_which_it_does(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", str(12 * MATRICES / CARDS["h100"].memory))
+    (tmp_path / "run.yaml").write_text(json.dumps(step_config(tmp_path, MODEL, "sft", SHAPE)))
+
+    def run(*overrides):
+        with pytest.raises(SystemExit, match="0"):
+            main(["estimate", str(tmp_path / "run.yaml"), *overrides, "--device", "h100"])
+        return json.loads(capsys.readouterr().out)
+
+    report = run()
+    assert not report["fits"]
+    assert math.isclose(sum(report["memory_gb"].values()), report["peak_gb"], abs_tol=0.01)
+    assert run(*report["would_fit_with"])["fits"]

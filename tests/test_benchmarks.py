@@ -1,0 +1,19 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+SCRIPT = Path(__file__).parents[1] / "scripts/benchmarks/gpu.py"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
+def test_the_gpu_benchmark_is_rehearsed_at_a_tiny_size(tmp_path):
+    page = tmp_path / "table.md"
+    done = subprocess.run([sys.executable, SCRIPT, "--tiny", "--output", page], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-8000:]
+    text = page.read_text()
+    assert text.startswith(f"# {jax.devices()[0].device_kind}")
+    for work in ("A cache's gradient", "Gradient,", "Decoding,", "CTC", "A GRPO step"):
+        assert f"\n| {work}" in text
