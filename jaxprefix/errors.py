@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 __all__ = [
     "BindingError",
+    "ChangedInputError",
     "InputError",
     "JaxprefixError",
+    "RewardError",
     "UnsupportedError",
     "explaining_out_of_memory",
     "is_out_of_memory",
@@ -27,6 +29,14 @@ class InputError(JaxprefixError, ValueError):
 
 class UnsupportedError(InputError):
     """The input is well formed, but asks for an option that is not implemented or exceeds a stated limit."""
+
+
+class RewardError(InputError):
+    """A reward function raised, took too long or gave no rewards. All of a run's processes raise this together."""
+
+
+class ChangedInputError(BindingError, InputError):
+    """A stored run or adapter met an input other than the one that it was trained with."""
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -169,7 +169,7 @@ def resize_lanes(x: Array, slots: int, axis: int = -1) -> Array:
     return by_lane.reshape(*before, lane_count() * slots, *after)
 
 
-def to_host(x: Array) -> np.ndarray:
+def to_host(x: Array | np.ndarray) -> np.ndarray:
     """The whole of an array. If other processes hold parts of it, they must ask too."""
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         return multihost_utils.process_allgather(x, tiled=True)

@@ -79,3 +79,8 @@ def grpo_config(folder, **keys):
 def task_of(config):
     settings = load_config(config)
     return TASKS[settings.task](settings, None)
+
+
+def snapshot(folder):
+    """Every entry below `folder`, with a file's bytes."""
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}

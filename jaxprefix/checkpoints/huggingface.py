@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax
 import numpy as np
 import safetensors
@@ -17,13 +16,13 @@ from jaxtyping import PyTree
 from jaxprefix.binding import Model
 from jaxprefix.compiling import is_rehearsal
 from jaxprefix.errors import InputError
+from jaxprefix.kernels.products import rounded_without_bias
 from jaxprefix.models import Decoder, Module, build_module, from_hf_tensors, to_hf_tensors
 from jaxprefix.sharding import Place, blank_weights, place_weight, to_host
 
 __all__ = [
     "WEIGHTS",
     "blame",
-    "download",
     "model_tensors",
     "read_json",
     "read_model",
@@ -36,19 +35,6 @@ __all__ = [
 ]
 
 _CONFIG, WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-_WANTED = ["*.json", "*.jinja", "*.py", "merges.txt", "tokenizer.model", "model*.safetensors", "adapter*.safetensors"]
-_NESTED = ["*/*.json", "*/*.py", "*/*.safetensors"]  # Of subfolders, only additional_chat_templates/ is read.
-
-
-@functools.cache
-def download(hub_id: str, *, weights: bool = True) -> Path:
-    """Fetch a model's config, tokenizer and weights into the hub's cache."""
-    ignored = _NESTED if weights else [*_NESTED, "*.safetensors"]
-    try:
-        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=_WANTED, ignore_patterns=ignored))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{hub_id!r} is not a folder, and could not be fetched as a hub id: {cause}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -114,8 +100,13 @@ def write_config(module: Module, folder: Path, dtype: str = "float32") -> None:
 
 def model_tensors(model: Model, dtype: str = "float32") -> dict[str, np.ndarray]:
     """What a file holds of the model's `params`. Where a mesh spans processes, all of them must ask."""
-    tensors = to_hf_tensors(model) | (model.module.buffers(model.params) if model.frozen is None else {})
-    return {name: np.ascontiguousarray(to_host(tensor), dtype) for name, tensor in tensors.items()}
+    tensors = {}
+    for name, tensor in to_hf_tensors(model).items():
+        # Rounding to the nearest would undo most of an update that is smaller than the narrower type's spacing.
+        is_narrowed = tensor.dtype == np.float32 and np.dtype(dtype).itemsize < 4
+        tensors[name] = to_host(rounded_without_bias(tensor, dtype) if is_narrowed else tensor)
+    buffers = model.module.buffers(model.params) if model.frozen is None else {}
+    return {name: np.ascontiguousarray(to_host(tensor), dtype) for name, tensor in (tensors | buffers).items()}
 
 
 def write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:

@@ -15,7 +15,7 @@ from jaxprefix.models import Lora, init_adapter
 from jaxprefix.models.architecture import refuse_unless
 from jaxprefix.text import user_path
 
-__all__ = ["CONFIG", "WEIGHTS", "adapter_config", "base_source", "read_adapter", "read_lora"]
+__all__ = ["CONFIG", "WEIGHTS", "adapter_config", "base_source", "read_adapter", "read_lora", "split_revision"]
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -29,18 +29,26 @@ _OFF = (
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
+def split_revision(source: str | Path) -> tuple[str, str | None]:
+    """Part `name@revision`, unless that is the name of a folder."""
+    name, at, revision = str(source).rpartition("@")
+    return (name, revision) if at and name and not user_path(source).exists() else (str(source), None)
+
+
 def base_source(config_file: Path) -> str:
     """The model that an adapter's config says it belongs on."""
-    if not (source := read_json(config_file).get("base_model_name_or_path")):
+    config = read_json(config_file)
+    source = config.get("base_model_name_or_path")
+    if not source:
         raise InputError(f"{config_file}: set base_model_name_or_path to the model that this adapter belongs on.")
-    return str(source)
+    is_pinned = config.get("revision") and not user_path(source).is_dir()
+    return f"{source}@{config['revision']}" if is_pinned else str(source)
 
 
 def read_lora(config_file: Path) -> Lora:
     config = {"r": 8, "lora_alpha": 8, "use_rslora": False} | read_json(config_file)
     with blame(config_file):
         refuse_unless(config, peft_type=("LORA",), bias=("none",), init_lora_weights=_PLAIN_STARTS)
-        refuse_unless(config, revision=("main",))  # The base's, of which only the latest is fetched.
         refuse_unless(config, **dict.fromkeys(_OFF, (False, [], {})))
         return pydantic.TypeAdapter(Lora).validate_python(config)
 
@@ -52,11 +60,13 @@ def read_adapter(folder: Path, base: Model) -> Model:
     return Model.create(module, read_tensors(module, shapes, folder, [WEIGHTS]), frozen=base.params)
 
 
-def adapter_config(model: Model, base: str | Path) -> dict[str, Any]:
-    folder = user_path(base)
+def adapter_config(model: Model, base: str | Path | None) -> dict[str, Any]:
+    """`base` is a folder, a hub id, or a hub id with `@` and a revision."""
+    name, revision = split_revision(base) if base else (None, None)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(folder.resolve() if folder.is_dir() else base),
+        "base_model_name_or_path": str(user_path(name).resolve()) if name and user_path(name).is_dir() else name,
+        **({"revision": revision} if revision else {}),
         **dataclasses.asdict(model.module.arch.lora),
     }

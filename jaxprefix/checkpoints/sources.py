@@ -8,7 +8,7 @@ import jax
 from jaxtyping import PyTree
 
 from jaxprefix.binding import Model
-from jaxprefix.checkpoints import huggingface, peft
+from jaxprefix.checkpoints import bases, hub, huggingface, peft
 from jaxprefix.checkpoints.run import RunFolder
 from jaxprefix.compiling import is_rehearsal
 from jaxprefix.errors import InputError
@@ -22,6 +22,7 @@ __all__ = [
     "has_adapter",
     "load_pretrained",
     "model_files",
+    "pinned_revision",
     "read_base",
     "save_adapter",
     "save_pretrained",
@@ -43,8 +44,8 @@ _SPEECH = ("*processor_config.json", "units.json", "grammar.*.txt")
 def load_pretrained(source: str | Path, *, step: int | None = None, bf16: bool = False) -> Model:
     """Load a hub id, a Hugging Face folder or a run folder, in float32, as an actor with a new lineage.
 
-    A LoRA adapter in PEFT's layout is loaded on top of the base that its config names. Under a mesh, each
-    weight goes straight to its shards.
+    A hub id may end in `@` and a revision. A LoRA adapter in PEFT's layout is loaded on top of the base that its config
+    names. Under a mesh, each weight goes straight to its shards.
 
     Args:
         step: Which of a run folder's checkpoints; by default the latest.
@@ -57,12 +58,23 @@ def load_pretrained(source: str | Path, *, step: int | None = None, bf16: bool =
         return model.replace(module=model.module.with_arch(bf16=True))
     found = _find(source)
     if isinstance(found, RunFolder):
-        return found.read_model(step)
+        return found.read_model(_step_of(source) if step is None else step)
     if step is not None:
         raise InputError(f"{source} is not a run folder, so it has no step {step}.")
     if base := _base_of(found):
-        return peft.read_adapter(found, merge_lora(load_pretrained(base)))
+        plain = merge_lora(load_pretrained(base))
+        if not is_rehearsal():
+            bases.check_base(found, plain, base)
+        return peft.read_adapter(found, plain)
     return huggingface.read_model(found)
+
+
+def pinned_revision(source: str) -> str | None:
+    """What `source` stands for at this moment: a hub model's commit, or a run's latest step. A folder has neither."""
+    found = _find(source)
+    if isinstance(found, RunFolder):
+        return str(found.find(None))
+    return None if user_path(source).is_dir() else found.name
 
 
 def has_adapter(source: str | Path) -> bool:
@@ -87,6 +99,7 @@ def save_pretrained(
 
     Args:
         tokenizer_from: A source, as in `load_pretrained`, whose tokenizer and generation config go with it.
+        dtype: For "bfloat16" and "float16", weights are rounded without bias, so a small update survives on average.
     """
     if tokenizer_from is not None:
         model_files(tokenizer_from)  # A wrong one is refused before anything is written.
@@ -100,12 +113,18 @@ def save_pretrained(
 
 
 def save_adapter(model: Model, folder: str | Path, base: str | Path, *, dtype: str = "float32") -> None:
-    """Write `model`'s LoRA adapter alone to a new or empty folder that PEFT loads on top of `base`."""
+    """Write `model`'s LoRA adapter alone to a new or empty folder that PEFT loads on top of `base`.
+
+    The folder records the base's fingerprints, and `load_pretrained` refuses it on another base.
+    """
     if model.frozen is None:
         raise InputError("The model has no LoRA adapter to export.")
     tensors = huggingface.model_tensors(model, dtype)
+    record = bases.base_record(model)
     if jax.process_index() == 0:
-        huggingface.write_json(peft.adapter_config(model, base), (folder := unused_folder(folder)) / peft.CONFIG)
+        folder = unused_folder(folder)
+        huggingface.write_json(peft.adapter_config(model, base), folder / peft.CONFIG)
+        bases.write_base_record(record, folder)
         huggingface.write_tensors(tensors, folder / peft.WEIGHTS)
 
 
@@ -154,12 +173,23 @@ def _base_of(folder: Path) -> str | None:
     return base
 
 
+def _step_of(source: str | Path) -> int | None:
+    name, revision = peft.split_revision(source)
+    if revision and not revision.isdecimal():
+        raise InputError(f"{name} is a run folder, so its revision must be the number of a step, not {revision!r}.")
+    return int(revision) if revision else None
+
+
 def _find(source: str | Path) -> Path | RunFolder:
-    path = user_path(source)
+    name, revision = peft.split_revision(source)
+    path = user_path(name)
+    if RunFolder(path).is_ours():
+        return RunFolder(path)
+    if path.is_dir() and revision:
+        raise InputError(f"{name} is a plain folder, so it has no revision {revision!r}.")
     if path.is_dir():
-        run = RunFolder(path)
-        return run if run.checkpoints.is_dir() and run.model_files.is_dir() else path
+        return path
     # What is plainly a path is not looked up on the hub.
-    if path.exists() or len(path.parts) > 2 or path.is_absolute() or str(source).startswith((".", "~")):
+    if path.exists() or len(path.parts) > 2 or path.is_absolute() or name.startswith((".", "~")):
         raise InputError(f"{source} is not a folder. Give a hub id, a Hugging Face folder or a run folder.")
-    return huggingface.download(str(source), weights=not is_rehearsal())
+    return hub.download(name, revision, weights=not is_rehearsal())

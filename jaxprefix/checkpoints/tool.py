@@ -15,11 +15,11 @@ _METRICS = ("loss", "reward", "eval/accuracy", "eval/loss", "eval/wer")
 
 def list_steps(run: RunFolder) -> Rows:
     run.find(None)
-    rows = []
+    rows: Rows = []
     for step in run.steps():
         size = sum(file.stat().st_size for file in (run.checkpoints / str(step)).rglob("*") if file.is_file())
         try:
-            metrics = run.record(step)["trainer"]["metrics"]
+            metrics = run.metrics(step)
             rows.append({"step": step, "bytes": size} | {name: metrics[name] for name in _METRICS if name in metrics})
         except DamageError as error:
             rows.append({"step": step, "bytes": size, "fault": str(error)})

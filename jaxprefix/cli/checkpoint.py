@@ -91,19 +91,26 @@ def export(
     dtype: Annotated[Literal["float32", "bfloat16", "float16"], Option(help="The weights' type.")] = "float32",
 ) -> None:
     """Write a checkpoint, with its tokenizer and any adapter merged in, as a folder that transformers loads."""
-    from jaxprefix.checkpoints import save_adapter, save_pretrained
+    from jaxprefix.checkpoints import amendments, save_adapter, save_pretrained, unused_folder
 
-    model = (folder := _folder(run)).read_model(step)
+    folder = _folder(run)
+    out = unused_folder(out)
+    step = folder.find(step)
+    model = folder.read_model(step)
     if adapter:
         save_adapter(model, out, folder.adapter_base(), dtype=dtype)
     else:
         save_pretrained(model, out, tokenizer_from=run, dtype=dtype)
+        amendments.copy_replaced_files(folder, step, out)
 
 
 def _folder(path: Path) -> "RunFolder":
     from jaxprefix.checkpoints import RunFolder
 
-    return RunFolder(user_path(path))
+    run = RunFolder(user_path(path))
+    if run.steps() and not run.is_ours():
+        raise InputError(f"{path} is not a run folder: jaxprefix did not write its checkpoints.")
+    return run
 
 
 def _show(rows: list[dict[str, Any]], as_json: bool) -> None:

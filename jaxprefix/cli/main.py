@@ -37,11 +37,17 @@ TokenBudget = Annotated[int | None, Option(min=1, help="The most distinct tokens
 
 
 @app.command()
-def train(config: Config, overrides: Overrides = None) -> None:
+def train(
+    config: Config,
+    overrides: Overrides = None,
+    allow_change: Annotated[
+        bool, Option("--allow-change", help="Resume even though a key or an input has changed, and record that.")
+    ] = False,
+) -> None:
     """Train into a run folder. Run it again to resume."""
     from jaxprefix import training
 
-    training.train(config, *overrides or ())
+    training.train(config, *overrides or (), allow_change=allow_change)
 
 
 @app.command()

@@ -9,7 +9,7 @@ from typing import Any
 from jaxprefix.data.columns import Row, checked_names
 from jaxprefix.data.spreadsheets import spreadsheet_rows
 from jaxprefix.errors import InputError, UnsupportedError
-from jaxprefix.text import file_within, read_text, user_path
+from jaxprefix.text import read_text, user_path
 
 __all__ = ["check_exists", "read_choices", "read_rows", "rows_of", "table_records"]
 
@@ -32,7 +32,9 @@ def read_rows(path: str | Path, needed: Collection[str], optional: Collection[st
     """
     suffix = Path(path).suffix.lower()
     if suffix == ".parquet":
-        return rows_of(str(path), _parquet_records(path), needed, optional)
+        from jaxprefix.data.parquet import parquet_rows  # Arrow takes long to import.
+
+        return rows_of(str(path), table_records(parquet_rows(path, _MAX_BYTES)), needed, optional)
     if suffix not in (*_SPREADSHEETS, *_JSON_LINES, ".json", ""):
         raise UnsupportedError(f"{path}: cannot read {suffix} files; use .jsonl, .json, .csv, .tsv or .parquet.")
     text = read_text(path, _MAX_BYTES)
@@ -125,16 +127,3 @@ def _parse_json(text: str, path: str | Path, line: int | None = None) -> Any:
         raise InputError(f"{path}:{line or error.lineno}: expected {expected}: {found}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}:{line}: {error}." if line else f"{path}: {error}.") from None
-
-
-def _parquet_records(path: str | Path) -> list[dict[str, Any]]:
-    import pyarrow.parquet
-
-    try:
-        dataset = pyarrow.parquet.ParquetDataset(file_within(path, _MAX_BYTES))
-        size = sum(group.total_byte_size for part in dataset.fragments for group in part.row_groups)
-        if size > _MAX_BYTES:
-            raise UnsupportedError(f"{path}: uncompressed it has {size:,} bytes, and the limit is {_MAX_BYTES:,}.")
-        return table_records(dataset.read().to_pylist())
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path}: this cannot be read as Parquet: {error}") from None

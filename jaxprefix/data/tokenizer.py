@@ -7,13 +7,14 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import jinja2
 
 from jaxprefix.checkpoints import model_files, read_json
+from jaxprefix.data.openings import OpeningEncoder
 from jaxprefix.data.prompts import Prompt
 from jaxprefix.errors import InputError
 
@@ -121,7 +122,7 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             half = f"{text[error.start]!a}, which is only half of a character"
             raise InputError(f"{place}: the text holds {half}.") from None
-        return self.backend.encode(text, add_special_tokens=special, verbose=False)
+        return self._encoders[special](text)
 
     def encode_prompt(self, prompt: Prompt, place: str, **template_options: Any) -> list[int]:
         """A prompt's ids. The tokenizer adds its start token only to plain text that does not already have one."""
@@ -161,6 +162,19 @@ class Tokenizer:
         """The text of each token that `decode` leaves out."""
         added = [token.content for token in self.backend.added_tokens_decoder.values() if token.special]
         return sorted({*added, *self.backend.all_special_tokens})
+
+    @functools.cached_property
+    def _encoders(self) -> dict[bool, Callable[[str], list[int]]]:
+        """With and without special tokens. Other models than byte-pair encoding may cut a word by its far end."""
+        import tokenizers
+
+        core = getattr(self.backend, "backend_tokenizer", None)
+        encoders: dict[bool, Callable[[str], list[int]]] = {}
+        for special in (False, True):
+            encode = functools.partial(self.backend.encode, add_special_tokens=special, verbose=False)
+            is_bpe = core is not None and isinstance(core.model, tokenizers.models.BPE)
+            encoders[special] = OpeningEncoder(encode) if is_bpe else encode
+        return encoders
 
     @functools.cached_property
     def _size(self) -> int:

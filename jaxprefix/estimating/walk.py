@@ -30,10 +30,10 @@ def walk(config: RunConfig, card: Card, devices: int) -> Walk:
         config = _with_a_short_evaluation(config.resolved(None).at_its_heaviest())
         task = TASKS[config.task](config, None)
         model = task.initial_model()
-        take_step = Stepper(config, task)
-        opt_state = initial_state(take_step.optimizer, model.params)
+        stepper = Stepper(config, task)
+        opt_state = initial_state(stepper.optimizer, model.params)
         for step in task.heaviest_steps():
-            model, opt_state, _ = take_step(model, opt_state, step)
+            model, opt_state, _ = stepper.update(model, opt_state, *task.gradients(model, step))
         in_training = rehearsal.peak
         rehearsal.observers.clear()
         task.evaluate(model, task.max_steps, lambda *_: None)

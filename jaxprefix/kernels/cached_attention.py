@@ -7,6 +7,7 @@ where it lies.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -58,7 +59,7 @@ def attend(
 
     The normaliser is NaN if a fused kernel was used.
     """
-    attend_group = functools.partial(_attend_group, stored, visit, arithmetic)
+    attend_group: Callable[..., Attended] = functools.partial(_attend_group, stored, visit, arithmetic)
     if len(tables.sizes) == 1:
         return attend_group(q, k, v, jax.tree.map(lambda x: x[0], tables))
     grouped: list[Any] = [x.reshape(*tables.own_ends.shape, *x.shape[1:]) for x in (q, k, v)]

@@ -3,11 +3,11 @@
 import contextlib
 import contextvars
 import dataclasses
-import os
 from collections.abc import Iterator
 from typing import Self
 
 import jax
+import psutil
 
 __all__ = ["Platform"]
 
@@ -36,7 +36,7 @@ class Platform:
     @classmethod
     def of(cls, device: jax.Device) -> Self:
         statistics = device.memory_stats() or {}
-        memory = statistics.get("bytes_limit") or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        memory = statistics.get("bytes_limit") or psutil.virtual_memory().total
         major = getattr(device, "compute_capability", "").partition(".")[0]
         return cls(device.platform, memory, int(major) if major.isdecimal() else 0)
 

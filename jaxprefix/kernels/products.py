@@ -22,6 +22,7 @@ __all__ = [
     "product",
     "project",
     "rounded_weights",
+    "rounded_without_bias",
     "transposed",
     "widened",
 ]
@@ -90,7 +91,8 @@ def project(
 def prepared(weights: Float[Array, "K N"], arithmetic: Arithmetic, *, transpose_b: bool = False) -> Prepared:
     """Do once what `project` would do to `weights` at every decoding step. The result cannot be differentiated."""
     if arithmetic.bf16:
-        weights = narrowed(rounded_weights(weights) if weights.dtype == jnp.float32 else weights, arithmetic)
+        # These are not `narrowed`: a CPU would copy the bits at every step, to read them as bfloat16.
+        weights = rounded_weights(weights) if weights.dtype == jnp.float32 else weights
     return Prepared(weights if transpose_b else weights.T)
 
 
@@ -143,12 +145,22 @@ def dithered(weights: Float[Array, "..."]) -> Float[Array, "..."]:
     the nearest would hide a run's first updates from its products. The choice is a hash of the weight's own bits, so it
     is the same in every pass, slice and shard.
     """
-    bits = weights.view(jnp.uint32)
-    noise = bits * jnp.uint32(0x79B19E37) >> 16
-    return jnp.where(jnp.isnan(weights), weights, ((bits + noise) >> 16 << 16).view(jnp.float32))
+    return _with_bits_dropped(weights, 16)
 
 
 dithered.defjvps(lambda tangent, _, __: tangent)
+
+
+@compiled(static=["dtype"])
+def rounded_without_bias(weights: Float[Array, "..."], dtype: str) -> Float[Array, "..."]:
+    """Round float32 to a narrower `dtype` as `dithered` does. Its subnormal numbers are rounded to the nearest."""
+    return _with_bits_dropped(weights, jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant).astype(dtype)
+
+
+def _with_bits_dropped(weights: Float[Array, "..."], count: int) -> Float[Array, "..."]:
+    bits = weights.view(jnp.uint32)
+    noise = bits * jnp.uint32(0x79B19E37) >> (32 - count)
+    return jnp.where(jnp.isnan(weights), weights, ((bits + noise) >> count << count).view(jnp.float32))
 
 
 def narrowed(x: Float[Array, "..."], arithmetic: Arithmetic) -> Shaped[Array, "..."]:

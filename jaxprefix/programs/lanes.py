@@ -6,13 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxprefix.programs.stems import Stems
 from jaxprefix.programs.trie import depth_first
 
 __all__ = ["deal", "deal_evenly"]
 
 
 def deal(
-    tokens: Int[np.ndarray, "B S"], lengths: Int[np.ndarray, " B"], allowed: Bool[np.ndarray, "lanes B"], *, open: bool
+    tokens: Int[np.ndarray, "B S"],
+    lengths: Int[np.ndarray, " B"],
+    allowed: Bool[np.ndarray, "lanes B"],
+    *,
+    open: bool,
+    stems: Stems | None = None,
 ) -> Bool[np.ndarray, "lanes B"]:
     """Say which lanes run each row. A lane gets neighbours in depth-first order, which are whole subtrees.
 
@@ -29,8 +35,11 @@ def deal(
         if open and len(rows) <= len(lanes):
             dealt[lanes, np.resize(rows, len(lanes))] = True
             continue
-        order, shared = depth_first(tokens[rows], lengths[rows])
-        whole = lengths[rows[order]] + open * int(lengths[rows].mean() + 1)
+        if stems is None:
+            order, shared = depth_first(tokens[rows], lengths[rows])
+            whole = lengths[rows[order]] + open * int(lengths[rows].mean() + 1)
+        else:
+            order, shared, whole = stems._replace(owners=stems.owners[rows]).order(tokens[rows], lengths[rows])
         for lane, run in zip(lanes, np.split(rows[order], _cuts(whole, shared, len(lanes))), strict=False):
             dealt[lane, run] = True
     return dealt

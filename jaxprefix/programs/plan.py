@@ -1,6 +1,7 @@
 """Find the prefix tree of a batch and cut it into microbatches, on the host."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxprefix.programs.lanes import deal
 from jaxprefix.programs.sizing import Size, Sizing
+from jaxprefix.programs.stems import Stems
 from jaxprefix.programs.trie import Trie
 
 __all__ = ["Microbatch", "Plan", "plan_tree"]
@@ -46,9 +48,10 @@ class Plan(NamedTuple):
         sources: For each microbatch, the earlier ones that hold its ancestors.
         results: Where each scored position's result is, in the microbatches' targets laid end to end; else -1.
         origins: For each microbatch, the row and the position that each of its tokens comes from.
-        tips: Each row's deepest token in each microbatch and lane, or -1. It is meant for rows that are run whole.
+        tips: Each row's deepest token in each microbatch and lane, or -1; only for rows that are run whole.
         homes: The lanes that run each row.
         sizes: How much of each microbatch is computed. Their arrays all have one capacity, which holds the largest.
+        width: The most tokens that a row could have, with its stem.
     """
 
     microbatches: list[Microbatch]
@@ -58,6 +61,7 @@ class Plan(NamedTuple):
     tips: Int[np.ndarray, "microbatches lanes B"]
     homes: Bool[np.ndarray, "lanes B"]
     sizes: list[Size]
+    width: int
 
 
 def plan_tree(
@@ -68,6 +72,7 @@ def plan_tree(
     *,
     kinds: Int[np.ndarray, "#B #S"] | int = 0,
     allowed: Bool[np.ndarray, "lanes B"] | None = None,
+    stems: Stems | None = None,
 ) -> Plan:
     """Plan to run each distinct prefix of a lane's rows once.
 
@@ -75,12 +80,19 @@ def plan_tree(
         scored: The positions to read out. With None the rows are run whole, to be continued later.
         kinds: Tells apart positions that hold the same token but not the same input.
         allowed: The lanes that may run each row; by default there is one.
+        stems: What comes before the rows, which must then be `scored`.
     """
     inputs = tokens + (np.asarray(kinds, np.int64) << 32)
-    homes = deal(inputs, lengths, np.ones((1, len(tokens)), bool) if allowed is None else allowed, open=scored is None)
-    tries = [Trie.merge(inputs, lengths * home, scored) for home in homes]
+    stems = stems and stems.with_kinds(kinds)
+    allowed = np.ones((1, len(tokens)), bool) if allowed is None else allowed
+    homes = deal(inputs, lengths, allowed, open=scored is None, stems=stems)
+    if stems and scored is not None:
+        tries = [stems.trie(inputs, lengths * home, scored) for home in homes]
+    else:
+        tries = [Trie.merge(inputs, lengths * home, scored) for home in homes]
+    width = tokens.shape[1] + (stems.tokens.shape[1] if stems else 0)
     needed = max(1, *(trie.count_from(0) for trie in tries))
-    budget = sizing.budget(needed, longest=tokens.shape[1])
+    budget = sizing.budget(needed, longest=width)
     capacity = sizing.size(budget, min(budget, needed)).slots
     cuts = [trie.cut(budget) for trie in tries]
     count = max(map(len, cuts))
@@ -92,17 +104,17 @@ def plan_tree(
     microbatches, sources, origins, results = [], [], [], np.full(tokens.shape, -1, np.int32)
     for index in range(count):
         sources.append(tuple(sorted(set().union(*(lane.sources(index) for lane in lanes)))))
-        parts = [lane.microbatch(tokens, index, sources[-1]) for lane in lanes]
+        parts = [lane.microbatch(index, sources[-1]) for lane in lanes]
         microbatches.append(Microbatch(*(_int32(np.hstack(field)) for field in zip(*parts, strict=True))))
         origins.append(np.hstack([lane.origins(index) for lane in lanes]))
     if scored is not None:
         for number, lane in enumerate(lanes):
             places = lane.targets(stride=len(lanes) * capacity)
             results = np.where(scored & (places >= 0), number * capacity + places, results)
-    tips = [[lane.tips(index, lengths) for lane in lanes] for index in range(count)]
+    tips = [[lane.tips(index) for lane in lanes] for index in range(count if scored is None else 0)]
     sizes = [sizing.size(budget, int(batch.size.max()), int(batch.reads.max())) for batch in microbatches]
-    all_tips = _int32(tips).reshape(count, *homes.shape)
-    return Plan(microbatches, sources, _int32(results), origins, all_tips, homes, sizes)
+    all_tips = _int32(tips).reshape(len(tips), *homes.shape)
+    return Plan(microbatches, sources, _int32(results), origins, all_tips, homes, sizes, width)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,26 +129,25 @@ class _Lane:
         """In depth-first order, every ancestor that lies before a run of nodes is an ancestor of the first."""
         if not (span := self.spans[index]):
             return []
-        starts = [earlier.start for earlier in self.spans[:index]]
-        return np.unique(np.searchsorted(starts, self.trie.ancestors(span.start), "right") - 1).tolist()
+        return np.unique(np.searchsorted(self._starts, self.trie.ancestors(span.start), "right") - 1).tolist()
 
-    def microbatch(self, tokens: Int[np.ndarray, "B S"], index: int, sources: tuple[int, ...]) -> Microbatch:
+    def microbatch(self, index: int, sources: tuple[int, ...]) -> Microbatch:
         trie, span = self.trie, self.spans[index]
         run, read = self._counted(trie.runs_before, index), self._counted(trie.reads_before, index)
-        anchors = [self._padded(self._deepest(trie.rows[run], trie.depths[run], i), fill=-1) for i in sources]
+        anchors = [self._padded(self._deepest(run, i), fill=-1) for i in sources]
         read_from = ~trie.rows[read]
         for place, i in enumerate([*sources, index]):
-            parents = self._deepest(trie.rows[read], trie.depths[read] - 1, i)
+            parents = self._deepest(trie.parents[read], i)
             read_from = np.where(parents < 0, read_from, place * self.capacity + parents)
         outputs = np.flatnonzero(trie.is_output[run])
         return Microbatch(
-            tokens=self._padded(tokens[trie.rows[run], trie.depths[run]]),
+            tokens=self._padded(trie.tokens[run]),
             positions=self._padded(trie.depths[run]),
             ends=self._padded(self._slots(np.minimum(trie.ends[run], span.stop), index)),
             anchors=_int32(anchors).reshape(-1, self.capacity),
             size=_int32([len(run)]),
             outputs=_int32([outputs[0], outputs[-1] + 1] if len(outputs) else [0, 0]),
-            targets=self._padded(tokens[trie.rows[read], trie.depths[read]]),
+            targets=self._padded(trie.tokens[read]),
             read_from=self._padded(read_from),
             reads=_int32([len(read)]),
         )
@@ -153,14 +164,22 @@ class _Lane:
             places[read] = index * stride + np.arange(len(read))
         return places[self.trie.paths]
 
-    def tips(self, index: int, lengths: Int[np.ndarray, " B"]) -> Int[np.ndarray, " B"]:
-        return self._deepest(np.arange(len(lengths)), lengths - 1, index)
+    def tips(self, index: int) -> Int[np.ndarray, " B"]:
+        return self._deepest(self._last_nodes, index)
+
+    @functools.cached_property
+    def _last_nodes(self) -> Int[np.ndarray, " B"]:
+        return np.where(self.trie.paths < len(self.trie.ends), self.trie.paths, -1).max(axis=1, initial=-1)
+
+    @functools.cached_property
+    def _starts(self) -> Int[np.ndarray, " _"]:
+        return np.array([span.start for span in self.spans if span])
 
     def _counted(self, before: Int[np.ndarray, " N+1"], index: int) -> Int[np.ndarray, " n"]:
         return self.trie.counted(before, self.spans[index])
 
-    def _deepest(self, rows: np.ndarray, depths: np.ndarray, index: int) -> np.ndarray:
-        return self._slots(self.trie.deepest(rows, depths, self.spans[index]), index)
+    def _deepest(self, nodes: np.ndarray, index: int) -> np.ndarray:
+        return self._slots(self.trie.deepest(nodes, self.spans[index]), index)
 
     def _slots(self, nodes: np.ndarray, index: int) -> np.ndarray:
         before = self.trie.runs_before

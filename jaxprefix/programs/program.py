@@ -19,12 +19,13 @@ from jaxprefix.programs.boundary import Boundary
 from jaxprefix.programs.plan import Plan
 from jaxprefix.programs.replay import Replay
 from jaxprefix.programs.rows import Prompts, as_rows, plan_rows
+from jaxprefix.programs.stems import Stems
 from jaxprefix.programs.targets import from_targets, to_targets
 from jaxprefix.programs.tree import Options, Tree
 from jaxprefix.programs.trunk import Trunk
 from jaxprefix.sharding import lane_count
 
-__all__ = ["Prefill", "Program", "prefill_of", "prefix_program", "score"]
+__all__ = ["Prefill", "Program", "prefill_of", "prefix_program", "score", "score_after"]
 
 
 class Program(struct.PyTreeNode):
@@ -94,12 +95,13 @@ class Program(struct.PyTreeNode):
         return as_latent(arch, given, shape)
 
     def _grow(
-        self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, *, read: bool, gaps: bool
+        self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, *, read: bool, **layout: Any
     ) -> tuple[Self, list[Readout], Plan]:
+        """`layout` has the options of `plan_rows` that say how the rows are given."""
         arch, rows = model.module.arch, as_tokens(tokens, ndim=2)
         trunk, own = self._trunk.for_rows(len(rows)), self._latent(arch, latent, rows.shape)
         sizing = self._tree.options.sizing(arch.platform)
-        plan, sound = plan_rows(arch, rows, mask, own, trunk=trunk, read=read, gaps=gaps, sizing=sizing)
+        plan, sound = plan_rows(arch, rows, mask, own, trunk=trunk, read=read, sizing=sizing, **layout)
         tree, readouts = self._tree.grow(model, plan, trunk, own, read=read)
         stamp = self._stamp if sound is True else self._stamp.replace(valid=self._stamp.valid & sound)
         keys = own if own is not None and is_key(own) else None
@@ -116,9 +118,9 @@ class Program(struct.PyTreeNode):
         return grown.replace(_trunk=grown._trunk.extended(plan, mask.sum(axis=1)))
 
     def _replay(
-        self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, *, gaps: bool
+        self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, **layout: Any
     ) -> Replay:
-        grown, readouts, plan = self._grow(model, tokens, mask, latent, read=True, gaps=gaps)
+        grown, readouts, plan = self._grow(model, tokens, mask, latent, read=True, **layout)
         depths = self._tree.options.depths
         gated = depths.all_depths and model.module.arch.exit_threshold is not None
         readout = from_targets(readouts, plan.results, (depths.depth,) if depths.all_depths else (), gated)
@@ -157,9 +159,8 @@ def prefix_program(
     **options: Unpack[DepthOptions],
 ) -> Program:
     """Run `prompt`, or a list of prompts, once, and bind the result to `model` as it is now. See `score`'s options."""
-    depths = Depths.choose(model.module.arch, **options)
-    chosen = Options(depths, Filters.of(top_k, top_p, min_p), token_budget, activation_checkpointing)
-    return _empty_program(model, chosen, temperature)._extend(model, prompt, latent)
+    program = _program_with(model, temperature, top_k, top_p, min_p, token_budget, activation_checkpointing, **options)
+    return program._extend(model, prompt, latent)
 
 
 def score(
@@ -192,9 +193,22 @@ def score(
             0. Rows share a prefix only where they share its latent.
         options: `depth`, `backprop_depth`, `all_depths`, `readout` and `threshold`; see `DepthOptions`.
     """
-    depths = Depths.choose(model.module.arch, **options)
-    chosen = Options(depths, Filters.of(top_k, top_p, min_p), token_budget, activation_checkpointing)
-    return _empty_program(model, chosen, temperature)._replay(model, tokens, scored, latent, gaps=True)
+    program = _program_with(model, temperature, top_k, top_p, min_p, token_budget, activation_checkpointing, **options)
+    return program._replay(model, tokens, scored, latent, gaps=True)
+
+
+def score_after(
+    model: Model,
+    stems: Stems,
+    tokens: Int[np.ndarray, "B R"],
+    mask: Bool[np.ndarray, "B R"],
+    latent: ArrayLike | None,
+    root: Program | None,
+    **options: Any,
+) -> Replay:
+    """`score` for rows that come after `stems`, in a `root` if there is one. The replay has the shape of `tokens`."""
+    program = root._checked(model, "program") if root else _program_with(model, **options)
+    return program._replay(model, tokens, mask, latent, gaps=False, stems=stems)
 
 
 class Prefill(NamedTuple):
@@ -230,7 +244,19 @@ def prefill_of(program: Program, model: Model, **options: Any) -> Prefill:
     )
 
 
-def _empty_program(model: Model, options: Options, temperature: float) -> Program:
+def _program_with(
+    model: Model,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    token_budget: int | None = None,
+    activation_checkpointing: bool | None = None,
+    **depth_options: Unpack[DepthOptions],
+) -> Program:
+    """A program that has run nothing yet."""
+    depths = Depths.choose(model.module.arch, **depth_options)
+    options = Options(depths, Filters.of(top_k, top_p, min_p), token_budget, activation_checkpointing)
     if not is_traced(temperature) and not 0 < temperature < math.inf:
         raise InputError(f"Scoring needs a positive, finite temperature, got {temperature}.")
     return Program(Stamp.of(model), Tree(options, jnp.asarray(temperature, jnp.float32)), Trunk.empty())

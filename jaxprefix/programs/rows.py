@@ -13,6 +13,7 @@ from jaxprefix.errors import InputError
 from jaxprefix.kernels.blocks import capacity_for
 from jaxprefix.models import Architecture, Latent, as_tokens, is_key
 from jaxprefix.programs.plan import Plan, plan_tree
+from jaxprefix.programs.stems import Stems
 from jaxprefix.programs.trunk import Trunk
 
 __all__ = ["Prompts", "as_rows", "pad_rows", "plan_rows"]
@@ -57,6 +58,7 @@ def plan_rows(
     trunk: Trunk,
     read: bool,
     gaps: bool,
+    stems: Stems | None = None,
     **options: Any,
 ) -> tuple[Plan, Bool[Array, ""] | bool]:
     """Plan rows that each continue their prompt in `trunk`. Each ends with the last true entry of its `mask`.
@@ -64,12 +66,14 @@ def plan_rows(
     Args:
         read: Score the masked positions. Otherwise run the rows whole.
         gaps: Allow false entries before a row's end.
+        stems: Tokens that come between a row's prompt and the row. They are on the host, and have been checked.
         options: Those of `plan_tree`.
 
     Returns:
         The plan, and whether the rows are sound; that is false only under `jax.jit`, where a fault cannot raise.
     """
-    start, options = trunk.lengths, options | {"allowed": trunk.homes}
+    start = trunk.lengths + (stems.lengths[stems.owners] if stems else 0)
+    options |= {"allowed": trunk.homes}
     xp = jnp if is_traced(tokens, mask, start, None if latent is None or not latent.ndim else latent) else np
     mask = jnp.asarray(mask, bool) if is_traced(mask) else np.asarray(mask, bool)
     if mask.shape != tokens.shape:
@@ -89,7 +93,7 @@ def plan_rows(
         scored = np.asarray(mask) if read else None
         prompts = trunk.ranks()[:, None] if trunk.tips.size else 0
         kinds = _latent_kinds(latent) * len(tokens) + prompts
-        return plan_tree(np.asarray(tokens), lengths, scored, kinds=kinds, **options), True
+        return plan_tree(np.asarray(tokens), lengths, scored, kinds=kinds, stems=stems, **options), True
 
     outside = used & ((tokens < 0) | (tokens >= arch.vocab_size))
     sound = ~(rootless | holed | outside.any(axis=1) | (start + lengths > arch.max_length)).any()

@@ -85,7 +85,7 @@ class Tree(struct.PyTreeNode):
         """
         nodes = list(self.nodes)
         first = len(nodes)
-        short = plan.results.shape[1] <= SHORT and all(node.method.short for node in nodes)
+        short = plan.width <= SHORT and all(node.method.short for node in nodes)
         checkpointing = self._must_recompute(model, plan)
         in_blocks = checkpointing and model.module.arch.platform.is_cpu
         ends: list[np.ndarray | Array] = [node.batch.ends for node in nodes]

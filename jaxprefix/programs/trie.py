@@ -1,6 +1,8 @@
 """Merge rows into the trie of their distinct prefixes, numbered depth first."""
 
+import bisect
 import dataclasses
+import functools
 import itertools
 from typing import Self
 
@@ -39,55 +41,103 @@ class Trie:
 
     Attributes:
         paths: The node at each position of each row, which grows along the row; past its end, the number of nodes.
+        tokens: Each node's token, without the high bits that tell equal tokens apart.
         rows, depths: For each node, one position at which it occurs.
+        parents: Each node's parent, or -1.
         ends: The number at which each node's subtree ends.
-        runs_before, reads_before: For each number, how many of the nodes before it are run, and scored.
+        is_run, is_read: Whether the node goes through the model, and whether it is scored.
         is_output: Whether the node's final state is read.
     """
 
     paths: Int[np.ndarray, "B S"]
+    tokens: Int[np.ndarray, " N"]
     rows: Int[np.ndarray, " N"]
     depths: Int[np.ndarray, " N"]
+    parents: Int[np.ndarray, " N"]
     ends: Int[np.ndarray, " N"]
-    runs_before: Int[np.ndarray, " N+1"]
-    reads_before: Int[np.ndarray, " N+1"]
+    is_run: Bool[np.ndarray, " N"]
+    is_read: Bool[np.ndarray, " N"]
     is_output: Bool[np.ndarray, " N"]
 
     @classmethod
     def merge(
         cls, tokens: Int[np.ndarray, "B S"], lengths: Int[np.ndarray, " B"], scored: Bool[np.ndarray, "B S"] | None
     ) -> Self:
-        paths = np.full(tokens.shape, -1)
-        rows, depths, ends = np.zeros((3, lengths.sum()), int)
-        size, last = 0, 0
-        for row, shared in zip(*depth_first(tokens, lengths), strict=True):
+        """Without `scored`, the rows are run whole, to be continued later."""
+        order, shared = depth_first(tokens, lengths)
+        count = int(lengths.sum() - shared.sum())
+        paths = np.full(tokens.shape, count)
+        rows, depths, parents, ends = np.zeros((4, count), int)
+        size = 0
+        previous = 0
+        for row, common in zip(order.tolist(), shared.tolist(), strict=True):
             length = lengths[row]
-            new = np.arange(size, size + length - shared)
-            paths[row, :length] = np.concatenate([paths[last, :shared], new])
-            rows[new], depths[new] = row, np.arange(shared, length)
-            size, last = size + len(new), row
+            new = np.arange(size, size + length - common)
+            paths[row, :length] = np.concatenate([paths[previous, :common], new])
+            rows[new] = row
+            depths[new] = np.arange(common, length)
+            parents[new] = new - 1
+            parents[new[:1]] = paths[row, common - 1] if common else -1
+            size += len(new)
             ends[paths[row, :length]] = size
-        nodes = np.arange(size)
-        if scored is None:
-            is_run, is_read, outputs = nodes >= 0, nodes < 0, paths.max(axis=1, initial=-1)
-        else:
-            is_run, is_read, outputs = (
-                ends[:size] > nodes + 1,
-                np.isin(nodes, paths[scored]),
-                paths[:, :-1][scored[:, 1:]],
-            )
-        runs_before, reads_before = (np.concatenate([[0], np.cumsum(mask)]) for mask in (is_run, is_read))
-        paths = np.where(paths < 0, size, paths)
-        return cls(paths, rows[:size], depths[:size], ends[:size], runs_before, reads_before, np.isin(nodes, outputs))
+            previous = row
+        ids = tokens[rows, depths] & 0xFFFFFFFF
+        if scored is not None:
+            return cls.reading(paths, ids, rows, depths, parents, ends, scored)
+        tips = paths[np.flatnonzero(lengths), lengths[lengths > 0] - 1]
+        is_run = np.ones(count, bool)
+        return cls(paths, ids, rows, depths, parents, ends, is_run, ~is_run, _marked(tips, count))
 
-    def deepest(self, rows: Int[np.ndarray, " n"], depths: Int[np.ndarray, " n"], span: range) -> Int[np.ndarray, " n"]:
-        """Find the deepest node in `span` on each of `rows`, down to `depths`; -1 where there is none."""
-        depths = np.minimum(depths, (self.paths < span.stop).sum(axis=1)[rows] - 1)
-        nodes = self.paths[rows, depths]
-        return np.where((depths >= 0) & (nodes >= span.start), nodes, -1)
+    @classmethod
+    def reading(
+        cls,
+        paths: np.ndarray,
+        tokens: np.ndarray,
+        rows: np.ndarray,
+        depths: np.ndarray,
+        parents: np.ndarray,
+        ends: np.ndarray,
+        scored: Bool[np.ndarray, "B S"],
+    ) -> Self:
+        """The trie that reads the `scored` positions. Its leaves are not run, since nothing needs their states."""
+        count = len(ends)
+        is_run = ends > np.arange(count) + 1
+        is_read = _marked(paths[scored], count)
+        return cls(paths, tokens, rows, depths, parents, ends, is_run, is_read, _marked(parents[is_read], count))
+
+    @functools.cached_property
+    def runs_before(self) -> Int[np.ndarray, " N+1"]:
+        """For each number, how many of the nodes before it are run."""
+        return np.concatenate([[0], np.cumsum(self.is_run)])
+
+    @functools.cached_property
+    def reads_before(self) -> Int[np.ndarray, " N+1"]:
+        return np.concatenate([[0], np.cumsum(self.is_read)])
+
+    @functools.cached_property
+    def _chain_starts(self) -> Int[np.ndarray, " N"]:
+        """For each node, its highest ancestor from which the numbers run on to it without a gap."""
+        nodes = np.arange(len(self.parents))
+        return np.maximum.accumulate(np.where(self.parents == nodes - 1, 0, nodes))
 
     def ancestors(self, node: int) -> Int[np.ndarray, " depth"]:
-        return self.paths[self.rows[node], : self.depths[node]]
+        """Those of `node`, from the root down; none for the number past the last node."""
+        chains = [np.zeros(0, int)]
+        above = self.parents[node] if node < len(self.parents) else -1
+        while above >= 0:
+            start = self._chain_starts[above]
+            chains.append(np.arange(start, above + 1))
+            above = self.parents[start]
+        return np.concatenate(chains[::-1])
+
+    def deepest(self, nodes: Int[np.ndarray, " n"], span: range) -> Int[np.ndarray, " n"]:
+        """Find the deepest node in `span` on the way to each of `nodes`, itself included; -1 where there is none."""
+        # An ancestor in `span` of any later node is an ancestor of the first later one.
+        above = self.ancestors(span.stop) if span else np.zeros(0, int)
+        above = above[above >= span.start]
+        enclosing = np.searchsorted(-self.ends[above], -nodes)
+        of_later = np.concatenate([[-1], above])[enclosing]
+        return np.where(nodes >= span.stop, of_later, np.where(nodes >= span.start, nodes, -1))
 
     def cut(self, budget: int) -> list[range]:
         """Cut the nodes into long runs, each with at most `budget` to run and as many to score, that form a tree.
@@ -99,7 +149,7 @@ class Trie:
         while (start := cuts[-1]) < len(self.ends):
             stop = self.furthest(start, budget)
             if stop < len(self.ends) and self.depths[start]:
-                parent_start = cuts[np.searchsorted(cuts, self.ancestors(start)[-1], "right") - 1]
+                parent_start = cuts[bisect.bisect(cuts, self.parents[start]) - 1]
                 unfinished = (above := self.ancestors(stop))[above >= parent_start]
                 stop = int(unfinished[0]) if len(unfinished) and unfinished[0] > start else stop
             cuts.append(stop)
@@ -118,3 +168,10 @@ class Trie:
         """The stop of the longest run of nodes from `start` that has at most `budget` to run and as many to score."""
         totals = self.runs_before, self.reads_before
         return min(int(np.searchsorted(sums, sums[start] + budget, "right")) - 1 for sums in totals)
+
+
+def _marked(nodes: Int[np.ndarray, " _"], count: int) -> Bool[np.ndarray, " count"]:
+    """Which of `count` nodes are among `nodes`, where -1 and `count` stand for none."""
+    marks = np.zeros(count + 1, bool)
+    marks[nodes] = True
+    return marks[:count]

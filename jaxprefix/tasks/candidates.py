@@ -15,7 +15,6 @@ from jaxprefix.errors import InputError
 from jaxprefix.models import Architecture, Latent, latent_at
 from jaxprefix.settings import Several
 from jaxprefix.tasks.completer import StopConfig, check_ids
-from jaxprefix.tasks.continuations import Scored
 from jaxprefix.tasks.scorer import Scorer
 
 __all__ = [
@@ -147,10 +146,10 @@ class ScoredCandidates:
         count = count or max(map(len, lists))
         answers = [ids for answers in lists for ids in answers + [[]] * (count - len(answers))]
         owners = np.arange(len(answers)) // count
-        prompts = [questions[owner].ids for owner in owners.tolist()]
-        self._scored = Scored(scorer, prompts, answers, latent=latent_at(latent, owners), **sizes)
-        self.logprobs: Float[np.ndarray, "B C R"] = self._scored.read().reshape(len(questions), count, -1)
-        self.tokens_saved = self._scored.tokens_saved
+        prompts = [question.ids for question in questions]
+        options: dict[str, Any] = sizes | {"latent": latent_at(latent, owners)}
+        self._replay, self.tokens_saved = scorer.score_after(prompts, owners, answers, **options)
+        self.logprobs: Float[np.ndarray, "B C R"] = np.asarray(self._replay.logprobs).reshape(len(questions), count, -1)
         exists = np.arange(count) < np.array([[len(answers)] for answers in lists])
         self.totals: Float[np.ndarray, "B C"] = np.where(exists, self.logprobs.sum(axis=-1), np.float32(-np.inf))
 
@@ -161,4 +160,4 @@ class ScoredCandidates:
         return np.exp(totals - np.logaddexp.reduce(totals, axis=1, keepdims=True))
 
     def backward(self, model: Model, logprobs: Float[np.ndarray, "B C R"]) -> Gradients:
-        return self._scored.backward(model, logprobs.reshape(-1, logprobs.shape[-1]))
+        return self._replay.backward(model, logprobs.reshape(-1, logprobs.shape[-1]))

@@ -35,6 +35,10 @@ class DPOConfig(LanguageConfig):
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
     """The chance that a label is wrong. With `sigmoid` this is conservative DPO."""
 
+    @property
+    def uses_reference(self) -> bool:
+        return True
+
     @pydantic.field_validator("loss_type", mode="before")
     @classmethod
     def _as_trl_lists_it(cls, value: object) -> object:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, load_pretrained, model_files, read_module
@@ -14,7 +15,6 @@ from jaxprefix.models import Decoder
 from jaxprefix.sampling import generate
 from jaxprefix.tasks.candidates import CandidateCompiler, ScoredCandidates, as_texts
 from jaxprefix.tasks.completer import Completer, check_ids
-from jaxprefix.tasks.continuations import Scored
 from jaxprefix.tasks.scorer import Scorer
 from jaxprefix.text import user_path
 
@@ -30,20 +30,26 @@ def score_file(source: str, path: Path, **options: Any) -> Iterator[dict[str, An
     rows = read_rows(path, ["prompt", "completions"])
     model, tokenizer, trained = _load(source)
 
-    def encode(row: Row) -> list[tuple[list[int], list[int]]]:
+    def encode(row: Row) -> tuple[list[int], list[list[int]]]:
         example = _example(row)
         prompt = tokenizer.encode_prompt(example.prompt, row.place, **_options(example, trained))
         completions = [tokenizer.encode_completion(prompt, text, row.place) for text in _completions(row)]
-        for ids in completions:
-            check_ids(model.module.arch, prompt + ids, row.place, "the prompt with a completion")
-        return [(prompt, ids) for ids in completions]
+        longest = max(map(len, completions), default=0)
+        check_ids(model.module.arch, prompt, row.place, "the prompt with a completion", longest)
+        for ids in filter(None, completions):
+            check_ids(model.module.arch, ids, row.place, "a completion")
+        return prompt, completions
 
     scorer = Scorer(model, activation_checkpointing=True, **options)
     for batch in _batches([encode(row) for row in rows], _ROWS_PER_BATCH):
-        pairs = [pair for row in batch for pair in row]
-        sums = iter(Scored(scorer, *zip(*pairs, strict=True)).read().sum(axis=1, dtype=float) if pairs else ())
-        for row in batch:
-            yield {"logprobs": [float(next(sums)) for _ in row]}
+        prompts, lists = zip(*batch, strict=True)
+        owners = np.repeat(np.arange(len(batch)), [len(own) for own in lists])
+        sums = np.zeros(0)
+        if len(owners):
+            replay, _ = scorer.score_after(prompts, owners, [ids for own in lists for ids in own])
+            sums = np.asarray(replay.logprobs).sum(axis=1, dtype=float)
+        for number in range(len(batch)):
+            yield {"logprobs": sums[owners == number].tolist()}
 
 
 def generate_file(
@@ -89,7 +95,7 @@ def _load(source: str) -> tuple[Model, Tokenizer, dict[str, Any]]:
     """The model, its tokenizer and, for a run, the config that it was trained under."""
     read_module(model_files(source), Decoder)
     run = RunFolder(user_path(source))
-    trained = run.record(run.steps()[-1])["trainer"]["config"] if run.steps() else {}
+    trained = run.record(run.find(None))["trainer"]["config"] if run.is_ours() else {}
     return load_pretrained(source), Tokenizer.load(source), trained
 
 

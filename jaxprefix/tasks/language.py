@@ -8,14 +8,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, checksum
 from jaxprefix.compiling import compiled
 from jaxprefix.data import Example, batch_indices, prefix_groups
 from jaxprefix.data.order import WORTH_SHARING, shared_length
-from jaxprefix.errors import BindingError
+from jaxprefix.errors import ChangedInputError
+from jaxprefix.models import base_model
 from jaxprefix.tasks.language_config import LanguageConfig
 from jaxprefix.tasks.scorer import Ids, Scorer
 from jaxprefix.tasks.start import StartingPoint
@@ -38,34 +39,52 @@ class LanguageTask:
         """`texts` are any besides the examples' that a new character tokenizer must be able to write."""
         columns = ("answer", "completion", "chosen", "rejected")
         own = (f"{e.prompt}{e.columns.get(name) or ''}" for e in (*train, *held_out) for name in columns)
-        self.data_checksum = checksum([checksum([example.prompt, example.columns]) for example in train])
+        self.fingerprints = {"data.train": checksum([checksum([each.prompt, each.columns]) for each in train])}
         self._start = StartingPoint.open(config, model_files, (text for part in (own, texts) for text in part))
         self._tokenizer, self._arch = self._start.tokenizer, self._start.module.arch
+        self._is_new_adapter = False
+        self._reference_params: PyTree = None
         self._reference_model: Model | None = None
-        self._reference_digests: dict[str, str] | None = None
         self._reference_scorer: Scorer | None = None
         self._num_tokens = 0
 
     def initial_model(self) -> Model:
-        return self._start.model()
+        model, self.fingerprints["model.source"], self._is_new_adapter = self._start.model()
+        if self._needs_first_params:
+            self._reference_params = self._start.reference_params(model)
+        return model
 
     def save_model_files(self, run: RunFolder, model: Model) -> None:
-        self._start.save(run, model)
+        self._start.save(run, model, self.fingerprints["model.source"])
+
+    @staticmethod
+    def amend_model_files(config: LanguageConfig, folder: Path) -> None:
+        StartingPoint.amend(config, folder)
 
     def state(self, step: int) -> dict[str, Any]:
-        return {"num_tokens": self._num_tokens, "reference": self._reference_digests}
+        return {"num_tokens": self._num_tokens, "is_new_adapter": self._is_new_adapter}
+
+    def drop_unfinished_work(self) -> None:
+        """A step leaves nothing for the next."""
 
     def restore(self, state: dict[str, Any], model: Model) -> Model:
-        model = self._start.in_precision(model)
-        # Under a new adapter the reference is the base, whose file the run folder checks.
-        if state["reference"] and not self._start.config.use_peft:
-            self._reference(model)
-            if self._reference_digests != state["reference"]:
-                raise BindingError(
-                    "The weights of model.source have changed since this run took them as its reference."
-                )
         self._num_tokens = state["num_tokens"]
-        return model
+        self._is_new_adapter = state.get("is_new_adapter", self._start.config.use_peft)
+        if self._needs_first_params:
+            first = self.initial_model()
+            if jax.tree.map(np.shape, first.params) != jax.tree.map(np.shape, model.params):
+                raise ChangedInputError(
+                    "model.source now has other shapes than the run, so it cannot be its reference."
+                )
+        else:
+            fingerprint = self._start.source_fingerprint()
+            self.fingerprints |= {"model.source": fingerprint} if fingerprint else {}
+        return self._start.in_precision(model)
+
+    @property
+    def _needs_first_params(self) -> bool:
+        """Under a new adapter the reference is the base, which the model has with it."""
+        return self._start.config.uses_reference and not self._is_new_adapter
 
     def heaviest_steps(self) -> list[int]:
         """Those of the first epoch's batch with the most tokens, and of its batch with the longest row."""
@@ -100,7 +119,9 @@ class LanguageTask:
 
     def _reference(self, actor: Model) -> Model:
         if self._reference_model is None:
-            start, self._reference_digests = self._start.reference(actor)
+            start = base_model(actor)
+            if not self._is_new_adapter:
+                start = Model.create(actor.module, self._reference_params, frozen=actor.frozen)
             self._reference_model = start.with_role("reference")
         return self._reference_model
 

@@ -7,17 +7,18 @@ import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxprefix.data import DataConfig
+from jaxprefix.data.templates import template_fingerprint
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.models import place_in_bf16
-from jaxprefix.settings import Section, Several
-from jaxprefix.tasks.task import RunConfig
+from jaxprefix.settings import Several
+from jaxprefix.tasks.task import RunConfig, SourceConfig
 
 __all__ = ["LanguageConfig", "ModelConfig"]
 
 _BOOLEANS = {"true": True, "false": False}
 
 
-class ModelConfig(Section):
+class ModelConfig(SourceConfig):
     source: str | None = None
     """A hub id, a Hugging Face or PEFT folder or a run folder to start from. It takes the place of `model.family`."""
     family: str | None = None
@@ -86,13 +87,20 @@ class LanguageConfig(RunConfig):
     def uses_bf16(self) -> bool:
         return Platform.current().has_bf16 if self.bf16 == "auto" else bool(self.bf16)
 
+    @property
+    def uses_reference(self) -> bool:
+        """Whether the loss compares the model with the one of step 0."""
+        return False
+
     def place_frozen(self, name: str, x: Any) -> Any:
         return place_in_bf16(name, x) if self.uses_bf16 else super().place_frozen(name, x)
 
     def resolved(self, saved: Mapping[str, Any] | None) -> Self:
-        if self.bf16 != "auto":
-            return self
-        return self.model_copy(update={"bf16": self.uses_bf16 if saved is None else saved.get("bf16", False)})
+        bf16 = saved.get("bf16", False) if saved and self.bf16 == "auto" else self.uses_bf16
+        return super().resolved(saved).model_copy(update={"bf16": bf16})
+
+    def fingerprints(self) -> dict[str, str | None]:
+        return super().fingerprints() | {"chat_template_path": template_fingerprint(self.chat_template_path)}
 
     def memory_keys(self) -> list[str]:
         return ["token_budget", "per_device_eval_batch_size"]

@@ -1,36 +1,30 @@
-"""Find reward functions, and call them as TRL does."""
+"""Call reward functions as TRL does."""
 
 import asyncio
 import collections
+import contextlib
 import copy
 import functools
-import importlib.util
 import inspect
-import sys
 import threading
-import traceback
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxprefix.data import Example
-from jaxprefix.errors import InputError
+from jaxprefix.errors import RewardError, UnsupportedError
+from jaxprefix.interrupts import Alarm, Overdue, interruptible, is_main_thread
 from jaxprefix.objectives import mean_and_std
-from jaxprefix.settings import suggest
-from jaxprefix.sharding import agreed
-from jaxprefix.tasks import answers
+from jaxprefix.sharding import agreed, anywhere
 from jaxprefix.tasks.completer import Completion
-from jaxprefix.text import user_path
+from jaxprefix.tasks.reward_files import RewardFunction, describe_error, find_rewards, function_name
 
-__all__ = ["RewardFunction", "Rewarded", "Rewards", "function_name"]
-
-RewardFunction = Callable[..., Any]
+__all__ = ["Rewarded", "Rewards"]
 
 _SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
+_ELSEWHERE = "A reward function failed in another process, whose log has the cause."
 
 
 class Rewarded(NamedTuple):
@@ -46,19 +40,17 @@ class Rewarded(NamedTuple):
     extras: dict[str, list[Any]]
 
 
-def function_name(function: RewardFunction) -> str:
-    """The name under which TRL logs a function."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__)
-
-
 class Rewards:
     """A weighted sum of reward functions."""
 
-    def __init__(self, functions: Sequence[str | RewardFunction], weights: Sequence[float] | None) -> None:
+    def __init__(
+        self, functions: Sequence[str | RewardFunction], weights: Sequence[float] | None, timeout: float | None = None
+    ) -> None:
+        if timeout and not is_main_thread():
+            raise UnsupportedError("reward_timeout needs jp.train to run on the main thread, which alone gets signals.")
+        self._timeout = timeout
         self._functions: dict[str, RewardFunction] = {}
-        for index, function in enumerate(_find(f) if isinstance(f, str) else f for f in functions):
+        for index, function in enumerate(find_rewards(functions)):
             name = function_name(function)
             self._functions[f"{name}_{index}" if name in self._functions else name] = function
         self._weights = np.array(weights or [1.0] * len(functions))
@@ -75,11 +67,10 @@ class Rewards:
         extras: dict[str, list[Any]] = collections.defaultdict(list)
         hooks = {
             "trainer_state": trainer_state,
-            "log_metric": lambda name, value: logged[name].append(value),
+            "log_metric": lambda name, value: logged[name].append(float(np.mean(value))),
             "log_extra": lambda column, values: extras[column].extend(values),
         }
-        # A function need not be repeatable, and processes that disagreed would plan different trees.
-        each = agreed(np.array([self._score(name, examples, completions, hooks) for name in self._functions]))
+        each = self._score_together(examples, completions, hooks)
         total = np.where(np.isnan(each).all(axis=0), np.nan, self._weights @ np.nan_to_num(each))
         metrics = {name: float(np.mean(values)) for name, values in logged.items()}
         for name, row in zip(self._functions, each, strict=True):
@@ -89,22 +80,45 @@ class Rewards:
             metrics["reward"], metrics["reward_std"] = map(float, mean_and_std(total))
         return Rewarded(total, each, metrics | {"num_unscored": int(np.isnan(total).sum())}, dict(extras))
 
+    def _score_together(self, examples: list[Example], completions: list[Completion], hooks: dict) -> np.ndarray:
+        """Give every process the first one's rewards, or raise in all, so that they can save together."""
+        try:
+            each = [self._score(name, examples, completions, hooks) for name in self._functions]
+        except (RewardError, Overdue) as error:
+            anywhere(True)
+            if anywhere(isinstance(error, RewardError)) and isinstance(error, Overdue):
+                raise RewardError(_ELSEWHERE) from None
+            raise
+        if anywhere(False):
+            raise RewardError(_ELSEWHERE) if anywhere(False) else Overdue
+        # A function need not be repeatable, and processes that disagreed would plan different trees.
+        return agreed(np.array(each))
+
     def _score(self, name: str, examples: list[Example], completions: list[Completion], hooks: dict) -> list[float]:
-        function, batch = self._functions[name], f"The batch that begins with {examples[0].place}"
+        culprit = f"The batch that begins with {examples[0].place}: the reward function {name}"
+        alarm = Alarm(self._timeout or 0)
         try:
-            rewards = _call(function, examples, completions, hooks)
-        except Exception as error:
-            place = _first_failure(function, examples, completions, hooks, type(error)) or batch
-            raise InputError(f"{place}: the reward function {name} raised {_describe(error)}") from error
-        try:
-            rewards = list(rewards)
-        except TypeError:
-            raise InputError(f"{batch}: the reward function {name} returned {rewards!r:.80}, not a list.") from None
+            with alarm if self._timeout else contextlib.nullcontext(), interruptible():
+                rewards = self._rewards_of(name, examples, completions, hooks)
+        except (Overdue, RewardError):
+            if not alarm.has_rung:
+                raise
+        if alarm.has_rung:
+            raise RewardError(f"{culprit} took longer than reward_timeout={self._timeout:g} seconds.")
+        if not isinstance(rewards, list):
+            raise RewardError(f"{culprit} returned {rewards!r:.80}, not a list with one reward for each completion.")
         if len(rewards) != len(examples):
-            raise InputError(
-                f"{batch}: the reward function {name} returned {len(rewards)} rewards for {len(examples)} completions."
-            )
+            raise RewardError(f"{culprit} returned {len(rewards)} rewards for {len(examples)} completions.")
         return [_as_number(reward, name, example.place) for reward, example in zip(rewards, examples, strict=True)]
+
+    def _rewards_of(self, name: str, examples: list[Example], completions: list[Completion], hooks: dict) -> Any:
+        function = self._functions[name]
+        try:
+            return _call(function, examples, completions, hooks)
+        except Exception as error:
+            place = _first_failure(function, examples, completions, hooks, type(error))
+            place = place or f"The batch that begins with {examples[0].place}"
+            raise RewardError(f"{place}: the reward function {name} raised {describe_error(error)}") from error
 
 
 def _call(function: RewardFunction, examples: list[Example], completions: list[Completion], hooks: dict) -> Any:
@@ -118,7 +132,20 @@ def _call(function: RewardFunction, examples: list[Example], completions: list[C
     ]
     # A copy, so that a function which edits its arguments cannot change what is trained on.
     result = function(**copy.deepcopy(arguments) | hooks)
-    return asyncio.run_coroutine_threadsafe(result, _event_loop()).result() if inspect.iscoroutine(result) else result
+    if inspect.iscoroutine(result):
+        future = asyncio.run_coroutine_threadsafe(result, _event_loop())
+        try:
+            result = future.result()
+        finally:
+            future.cancel()
+    return _as_list(result)
+
+
+def _as_list(result: Any) -> Any:
+    """Leave as it is whatever has no items in the completions' order. A mapping or a table would give its keys."""
+    is_unordered = isinstance(result, Mapping | Set | str | bytes | bytearray) or hasattr(result, "columns")
+    is_scalar = not isinstance(result, Iterable) or getattr(result, "ndim", 1) == 0
+    return result if is_unordered or is_scalar else list(result)
 
 
 def _first_failure(
@@ -145,41 +172,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 def _as_number(reward: Any, name: str, place: str) -> float:
     if reward is None:
         return np.nan
-    if hasattr(reward, "__float__") and not np.shape(reward) and not np.isinf(float(reward)):
+    is_real = hasattr(reward, "__float__") and not isinstance(reward, np.character | np.complexfloating)
+    if is_real and not np.shape(reward) and not np.isinf(float(reward)):
         return float(reward)
-    raise InputError(f"{place}: the reward function {name} gave {reward!r:.80}; a reward is a finite number or None.")
-
-
-def _describe(error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
-
-
-def _find(name: str) -> RewardFunction:
-    if name in answers.__all__:
-        return getattr(answers, name)
-    file, _, attribute = name.rpartition(":")
-    if not file.endswith(".py"):
-        raise InputError(
-            f"reward_funcs: {name!r} is neither of the form file.py:function nor one of "
-            f"{', '.join(answers.__all__)}.{suggest(name, answers.__all__)}"
-        )
-    path = user_path(file)
-    if not path.is_file():
-        raise InputError(f"reward_funcs: there is no file {file}.")
-    module = _run_file(path)
-    if not callable(function := getattr(module, attribute, None)):
-        raise InputError(f"reward_funcs: {file} has no function {attribute!r}.{suggest(attribute, dir(module))}")
-    return function
-
-
-def _run_file(path: Path) -> ModuleType:
-    spec: Any = importlib.util.spec_from_file_location(f"jaxprefix_rewards_{path.stem}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent.resolve()) not in sys.path:
-        sys.path.append(str(path.parent.resolve()))  # So that it can import its neighbours, as a script can.
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise InputError(f"reward_funcs: running {path} raised {_describe(error)}") from error
-    return module
+    raise RewardError(f"{place}: the reward function {name} gave {reward!r:.80}; a reward is a finite number or None.")

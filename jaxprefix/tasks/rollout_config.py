@@ -9,7 +9,7 @@ from jaxprefix.objectives import RewardScale
 from jaxprefix.settings import Several
 from jaxprefix.tasks.completer import StopConfig
 from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.tasks.rewards import RewardFunction, function_name
+from jaxprefix.tasks.reward_files import RewardFunction, function_name, rewards_fingerprint
 
 __all__ = ["RolloutConfig"]
 
@@ -23,6 +23,8 @@ class RolloutConfig(LanguageConfig, StopConfig):
     """`exact_match`, `numeric_answer`, `file.py:function` or, in Python, the function. The first decides accuracy."""
     reward_weights: Several[float] | None = None
     """A weight for each reward function; by default 1."""
+    reward_timeout: PositiveFloat | None = None
+    """The most seconds for one call of a reward function. Past it the run saves and stops. By default, no limit."""
     num_generations: int = Field(default=8, ge=2)
     """Completions for each prompt."""
     max_completion_length: PositiveInt = 512
@@ -51,6 +53,13 @@ class RolloutConfig(LanguageConfig, StopConfig):
         """The sampling filters that are switched on."""
         off = {"top_k": 0, "top_p": 1, "min_p": 0}
         return {name: value for name in off if (value := getattr(self, name)) not in (None, off[name])}
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.beta > 0
+
+    def fingerprints(self) -> dict[str, str | None]:
+        return super().fingerprints() | {"reward_funcs": rewards_fingerprint(self.reward_funcs)}
 
     def at_its_heaviest(self) -> Self:
         """Every completion has a gradient, and no reward of the user's is called."""

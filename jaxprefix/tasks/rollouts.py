@@ -66,7 +66,7 @@ class RolloutTask(LanguageTask):
     ) -> None:
         self._config, self._iterations = config, iterations
         self._all_depths, self._regularized = all_depths, regularized
-        self._rewards = rewards.Rewards(config.reward_funcs, config.reward_weights)
+        self._rewards = rewards.Rewards(config.reward_funcs, config.reward_weights, config.reward_timeout)
         needed = [*self._rewards.columns(required=True), *filter(None, [choices.choices_column])]
         train, held_out = load_examples(config.data, needed, self._rewards.columns(required=False))
         self._examples, lists = train + held_out, choices.candidates_of(train + held_out)
@@ -106,6 +106,9 @@ class RolloutTask(LanguageTask):
     def restore(self, state: dict[str, Any], model: Model) -> Model:
         self._rollout = state["rollout"] and Rollout(**state["rollout"])
         return super().restore(state, model)
+
+    def drop_unfinished_work(self) -> None:
+        self._rollout = None
 
     def _objective(self, scores: Scores, rollout: Rollout, **constants: Any) -> tuple[dict[str, float], dict]:
         """Call `differentiate` on the loss. `constants` are `reference_logprobs`, `advantages` and `mask`."""

@@ -72,6 +72,8 @@ class SFT(LanguageTask):
     def _encode(self, example: Example) -> list[Marked]:
         (place, prompt, columns), options = example, self._template_options(example)
         completion, tokenizer = columns["completion"], self._tokenizer
+        only_answers = self._config.assistant_only_loss if completion is None else self._config.completion_only_loss
+        limit = self._config.max_length if only_answers else None
         if completion is None and isinstance(prompt, str):
             ids = tokenizer.closed(tokenizer.encode_prompt(prompt, place))
             return [Marked.of(ids[:1], ids[1:])]
@@ -79,15 +81,15 @@ class SFT(LanguageTask):
             # Few-shot examples stand before the row's own turns, and are not learned.
             messages, own = as_messages(prompt, "user"), columns.get("messages") or [{"role": "user"}]
             first = len(messages) - len(own) + (own[0]["role"] == "system")
-            sequences = encode_conversation(tokenizer, messages, first, place, **options)
+            sequences = encode_conversation(tokenizer, messages, first, place, limit, **options)
         elif isinstance(prompt, str) and isinstance(completion, str):
             sequences = [encode_answer(tokenizer, prompt, completion, place)]
         else:
             history = as_messages(prompt, "user")
             sequences = encode_conversation(
-                tokenizer, history + as_messages(completion, "assistant"), len(history), place, **options
+                tokenizer, history + as_messages(completion, "assistant"), len(history), place, limit, **options
             )
-        if self._config.assistant_only_loss if completion is None else self._config.completion_only_loss:
+        if only_answers:
             return sequences
         ids = sequences[-1].ids.tolist()
         return [Marked.of(ids[:1], ids[1:])]

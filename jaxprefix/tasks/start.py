@@ -3,16 +3,19 @@
 import dataclasses
 import json
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import (
     RunFolder,
+    checksum,
     copy_model_code,
     digests,
     has_adapter,
@@ -21,13 +24,14 @@ from jaxprefix.checkpoints import (
     read_base,
     read_module,
 )
-from jaxprefix.compiling import is_rehearsal
+from jaxprefix.compiling import compiled, is_rehearsal
 from jaxprefix.data import Tokenizer
-from jaxprefix.errors import InputError
-from jaxprefix.models import Decoder, add_lora, base_model, build_module, draw_params, resized
+from jaxprefix.data.templates import read_template
+from jaxprefix.errors import ChangedInputError, InputError
+from jaxprefix.models import Decoder, Lora, add_lora, build_module, draw_params, resized
 from jaxprefix.sharding import Place, as_weights, place_weight, to_host
 from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.text import read_text, user_path
+from jaxprefix.text import user_path
 
 __all__ = ["StartingPoint"]
 
@@ -47,15 +51,15 @@ class StartingPoint:
         """Use the files that a run has `saved`, or the source's, or make a new model for the characters of `texts`."""
         if saved:
             return cls(config, read_module(saved, Decoder), Tokenizer.load(saved))
-        wanted, template = config.model, config.chat_template_path and _read_template(config.chat_template_path)
+        wanted, template = config.model, config.chat_template_path and read_template(config.chat_template_path)
         if wanted.source:
-            module = read_module(model_files(wanted.source), Decoder)
-            tokenizer = _tokenizer_of(wanted.source, texts)
+            module = read_module(model_files(wanted.pinned), Decoder)
+            tokenizer = _tokenizer_of(wanted.pinned, texts)
             if wanted.depth:
                 module = build_module(resized(json.loads(module.arch.hf_config), wanted.depth))
         else:
             tokenizer = Tokenizer.of_characters([*texts, template or ""])
-            sizes = wanted.model_dump(exclude={"source", "family", "depth"}) | {
+            sizes = wanted.model_dump(exclude={"source", "revision", "family", "depth"}) | {
                 "num_key_value_heads": wanted.num_key_value_heads or wanted.num_attention_heads,
                 "head_dim": wanted.hidden_size // wanted.num_attention_heads,
                 "vocab_size": len(tokenizer),
@@ -67,61 +71,127 @@ class StartingPoint:
         tokenizer.backend.chat_template = template or tokenizer.backend.chat_template
         return cls(config, module, tokenizer)
 
-    def model(self) -> Model:
+    @staticmethod
+    def amend(config: LanguageConfig, saved: Path) -> None:
+        """Give the tokenizer that a run has `saved` the template that the config now asks for."""
+        tokenizer = Tokenizer.load(saved)
+        if config.chat_template_path:
+            tokenizer.backend.chat_template = read_template(config.chat_template_path)
+        elif config.model.source:
+            tokenizer.backend.chat_template = Tokenizer.load(config.model.pinned).backend.chat_template
+        tokenizer.save(saved)
+
+    def model(self) -> "Loaded":
+        """Read the source once, and make the model of step 0 of it."""
         config = self.config
-        source = config.model.source
-        if config.use_peft and not (source and has_adapter(source)):
-            model = Model.create(self.module, self._base_weights(config.place_frozen))
-        elif source:
+        source = config.model.pinned
+        if source and has_adapter(source):
             model = load_pretrained(source)
+            _check_continued_adapter(config, model.module.arch.lora)
             model = model.replace(module=self.module.with_arch(lora=model.module.arch.lora))
-        else:
-            model = Model.create(self.module, self._base_weights(place_weight))
-        model = self.in_precision(model)
+            return Loaded(self.in_precision(model), _fingerprint(model.params), is_new_adapter=False)
         if not config.use_peft:
-            return model
+            model = Model.create(self.module, self._base_weights(place_weight))
+            return Loaded(self.in_precision(model), _fingerprint(model.params), is_new_adapter=False)
+        weights, fingerprint = self._fingerprinted_base(config.place_frozen)
         targets = "all-linear" if config.lora_target_modules == ("all-linear",) else config.lora_target_modules
         options = config.model_dump(include={"lora_alpha", "use_rslora"})
         key = jax.random.fold_in(jax.random.key(config.seed), 2**32 - 1)
-        return add_lora(key, model, r=config.lora_r, target_modules=targets, **options)
+        base = self.in_precision(Model.create(self.module, weights))
+        return Loaded(add_lora(key, base, r=config.lora_r, target_modules=targets, **options), fingerprint, True)
 
-    def reference(self, actor: Model) -> tuple[Model, dict[str, str]]:
-        """The model of step 0, in arrays that no update donates, and the `digests` of what was read again for it."""
-        if self.config.use_peft:
-            return base_model(actor), {}
-        if actor.frozen is not None:
-            start = self.model().replace(frozen=actor.frozen)
-            return start, digests(start.params)
-        seen: dict[str, str] = {}
+    def source_fingerprint(self) -> str | None:
+        """What `model` would give, without keeping the weights. None if the source is gone, or is a fixed commit."""
+        wanted = self.config.model
+        if not wanted.source or re.fullmatch("[0-9a-f]{40}", wanted.revision or ""):
+            return None
+        try:
+            if has_adapter(wanted.pinned):
+                return _fingerprint(load_pretrained(wanted.pinned).params)
+            return self._fingerprinted_base(lambda *_: None)[1]
+        except ChangedInputError:
+            raise
+        except InputError as error:
+            logger.info("model.source cannot be compared with what the run began from, and is not needed: %s", error)
+            return None
 
-        def place(name: str, x: Array) -> Array:
-            exact = place_weight(name, x)
-            seen.update(digests({name: exact}))
-            return self.config.place_frozen(name, exact)
-
-        return self.in_precision(Model.create(self.module, self._base_weights(place))), seen
+    def reference_params(self, start: Model) -> PyTree:
+        """The parameters of step 0, in arrays that no update donates."""
+        return _copied(as_weights(start.params, self.config.place_frozen))
 
     def in_precision(self, model: Model) -> Model:
         module = model.module.with_arch(bf16=self.config.uses_bf16)
         return model.replace(module=module, frozen=as_weights(model.frozen, self.config.place_frozen))
 
-    def _base_weights(self, place: Place) -> PyTree:
-        if self.config.model.source:
-            return read_base(self.config.model.source, place)
-        return as_weights(draw_params(self.module, jax.random.key(self.config.seed)), place)
-
-    def save(self, run: RunFolder, model: Model) -> None:
-        source = self.config.model.source
+    def save(self, run: RunFolder, model: Model, fingerprint: str) -> None:
+        source = self.config.model.pinned
+        is_continued = bool(source) and has_adapter(source)
         if model.frozen is not None and self.config.uses_bf16:
             # The run folder gets the base as it was given, and not as the device holds it.
-            model = model.replace(frozen=self._base_weights(lambda _, x: to_host(x)))
+            exact, again = self._fingerprinted_base(lambda _, x: to_host(x))
+            if again != fingerprint and not is_continued:
+                raise ChangedInputError(f"model.source: {source} changed while it was being read. Start again.")
+            model = model.replace(frozen=exact)
         # An exported adapter names its source as its base, if that is a plain model and the run uses it as it is.
-        is_changed = self.config.model.depth or self.config.chat_template_path or not self.config.use_peft
-        is_base = source and not is_changed and not RunFolder(user_path(source)).steps()
+        is_changed = self.config.model.depth or self.config.chat_template_path or is_continued
+        is_base = source and not is_changed and not RunFolder(user_path(self.config.model.source or "")).is_ours()
         run.write_model_files(model, source if is_base else None)
         self.tokenizer.save(run.model_files)
         if source:
             copy_model_code(model_files(source), run.model_files)
+
+    def _base_weights(self, place: Place) -> PyTree:
+        if self.config.model.source:
+            return read_base(self.config.model.pinned, place)
+        return as_weights(draw_params(self.module, jax.random.key(self.config.seed)), place)
+
+    def _fingerprinted_base(self, place: Place) -> tuple[PyTree, str]:
+        """The base's weights as `place` leaves them, and the fingerprint of their exact values."""
+        seen: dict[str, str] = {}
+
+        def noting(name: str, x: Array) -> Array:
+            exact = place_weight(name, x)
+            seen.update({} if is_rehearsal() else digests({name: exact}))
+            return place(name, exact)
+
+        weights = self._base_weights(noting)
+        return weights, checksum(seen)
+
+
+class Loaded(NamedTuple):
+    """The model of step 0, and the fingerprint of the weights that its source has trained."""
+
+    model: Model
+    fingerprint: str
+    is_new_adapter: bool
+
+
+def _fingerprint(params: PyTree) -> str:
+    return checksum(digests(params))
+
+
+@compiled(gives="frozen weights")
+def _copied(params: PyTree) -> PyTree:
+    return as_weights(jax.tree.map(jnp.copy, params))
+
+
+def _check_continued_adapter(config: LanguageConfig, lora: Lora) -> None:
+    """The source's adapter goes on being trained. A key that asks for another would be ignored."""
+    targets = lora.target_modules
+    own = {
+        "lora_r": lora.r,
+        "lora_alpha": lora.lora_alpha,
+        "use_rslora": lora.use_rslora,
+        "lora_target_modules": [targets] if isinstance(targets, str) else sorted(targets),
+    }
+    for key, value in own.items():
+        asked = getattr(config, key)
+        asked = sorted(asked) if isinstance(asked, tuple) else asked
+        if asked not in (value, LanguageConfig.model_fields[key].default):
+            raise InputError(
+                f"{key} is {asked!r}, but the run would go on training the adapter of {config.model.source}, which has "
+                f"{value!r}. Remove the key, or export that model merged, and start a new adapter on the export."
+            )
 
 
 def _tokenizer_of(source: str, texts: Iterable[str]) -> Tokenizer:
@@ -129,9 +199,3 @@ def _tokenizer_of(source: str, texts: Iterable[str]) -> Tokenizer:
         logger.warning("%s has no tokenizer, so each character of the data is counted as one token.", source)
         return Tokenizer.of_characters(list(texts))
     return Tokenizer.load(source)
-
-
-def _read_template(source: str) -> str:
-    if user_path(source).is_file() or Path(source).suffix in (".jinja", ".j2"):
-        return read_text(source, max_bytes=2**20)
-    return Tokenizer.load(source).template(f"chat_template_path={source}")

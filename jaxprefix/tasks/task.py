@@ -8,13 +8,17 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxprefix.binding import Gradients, Model
-from jaxprefix.checkpoints import RunFolder
-from jaxprefix.settings import Section
+from jaxprefix.checkpoints import RunFolder, pinned_revision
+from jaxprefix.checkpoints.peft import split_revision
+from jaxprefix.settings import Section, flatten
 from jaxprefix.sharding import place_weight
+from jaxprefix.text import text_fingerprint
 
-__all__ = ["MeshConfig", "Progress", "Report", "RunConfig", "Task"]
+__all__ = ["MeshConfig", "Progress", "Report", "RunConfig", "SourceConfig", "Task"]
 
 Progress = Callable[[int, int], None]
+
+_TEXT_FILES = ("data.eval", "choices_file", "lexicon", "denominator", "decode.words", "decode.arpa", "decode.graph")
 
 
 class MeshConfig(Section):
@@ -40,6 +44,25 @@ class MeshConfig(Section):
         if not self.distributed and (self.coordinator_address or self.num_processes or self.process_id):
             raise ValueError("coordinator_address, num_processes and process_id need mesh.distributed=true.")
         return self
+
+
+class SourceConfig(Section):
+    source: str | None = None
+    revision: str | None = None
+    """A hub model's branch, tag or commit, or a run folder's step. By default a new run fixes it at the latest."""
+
+    @property
+    def pinned(self) -> str:
+        """The source, as `load_pretrained` takes it; empty if there is none."""
+        return f"{self.source}@{self.revision}" if self.source and self.revision else self.source or ""
+
+    def resolved(self, saved: Mapping[str, Any] | None) -> Self:
+        if self.revision or not self.source:
+            return self
+        if saved is not None and saved["source"] == self.source:
+            return self.model_copy(update={"revision": saved.get("revision")})
+        is_pinned = split_revision(self.source)[1] is not None
+        return self if is_pinned else self.model_copy(update={"revision": pinned_revision(self.source)})
 
 
 class RunConfig(Section):
@@ -87,8 +110,13 @@ class RunConfig(Section):
         return math.ceil(self.num_train_epochs * steps_per_epoch) if self.max_steps is None else self.max_steps
 
     def resolved(self, saved: Mapping[str, Any] | None) -> Self:
-        """Settle the keys that depend on the device: for a new run by the device, and else as they were `saved`."""
-        return self
+        """Settle the keys that depend on the device or the moment: anew for a new run, else as they were `saved`."""
+        return self.model_copy(update={"model": dict(self)["model"].resolved(saved and saved["model"])})
+
+    def fingerprints(self) -> dict[str, str | None]:
+        """By key, those of the text files that the config names. A file that is gone has None."""
+        values = flatten(self.model_dump())
+        return {key: text_fingerprint(values.get(key)) for key in _TEXT_FILES}
 
     def at_its_heaviest(self) -> Self:
         """The config that a rehearsal walks, under which no work is left out."""
@@ -119,7 +147,7 @@ class Task(Protocol):
 
     Config: type[RunConfig]
     max_steps: int
-    data_checksum: str  # Of the training rows, by which a resume knows them again.
+    fingerprints: dict[str, str]  # By key, of the rows; and of the source, once the model is loaded or restored.
 
     def __init__(self, config: Any, model_files: Path | None) -> None:
         """Read and check the data. A resumed run gives the folder that `save_model_files` wrote."""
@@ -129,6 +157,10 @@ class Task(Protocol):
 
     def save_model_files(self, run: RunFolder, model: Model) -> None:
         """Write what is needed to use the model, besides the parameters that are trained."""
+
+    @staticmethod
+    def amend_model_files(config: Any, folder: Path) -> None:
+        """Take a changed template or grammar up into what `save_model_files` wrote."""
 
     def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
         """Compute the gradient of the update that follows `step` earlier ones."""
@@ -141,6 +173,9 @@ class Task(Protocol):
 
     def state(self, step: int) -> dict[str, Any]:
         """What a resume after `step` updates cannot work out again, as JSON."""
+
+    def drop_unfinished_work(self) -> None:
+        """Forget any batch that `restore` took up, because the run's settings or inputs have changed."""
 
     def restore(self, state: dict[str, Any], model: Model) -> Model:
         """Take up the `state` that was saved with `model`, and give that model as this run computes with it."""

@@ -4,21 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxprefix.checkpoints import RunFolder
 from jaxprefix.errors import InputError
 from jaxprefix.settings import flatten, merge, parse_override, read_yaml, suggest
 from jaxprefix.tasks import TASKS, RunConfig
 from jaxprefix.text import user_path
 
-__all__ = ["bundled_configs", "check_resumable", "load_config"]
-
-# Keys that say how far and where a run goes and what is watched or kept, and not what a step computes.
-# The training file may move, since its rows are compared.
-_FREE_ON_RESUME = {
-    *("output_dir", "max_steps", "num_train_epochs", "save_steps", "save_total_limit", "token_budget"),
-    *("activation_checkpointing", "kv_budget", "mesh.data", "mesh.fsdp", "mesh.tensor", "mesh.timeout"),
-    *("eval_steps", "per_device_eval_batch_size", "logging_steps", "log_completions", "full_determinism"),
-    *("data.train", "data.eval", "data.max_eval_rows", "data.origin"),
-}
+__all__ = ["bundled_configs", "load_config"]
 
 
 def bundled_configs() -> dict[str, Path]:
@@ -30,6 +22,12 @@ def bundled_configs() -> dict[str, Path]:
 
 def load_config(config: str | Path | Mapping[str, Any], overrides: Sequence[str] = (), **keys: Any) -> RunConfig:
     values, places = (merge({}, config), {}) if isinstance(config, Mapping) else read_yaml(_find(config))
+    if (
+        not isinstance(config, Mapping)
+        and values.get("output_dir") == "."
+        and RunFolder(_find(config).parent).is_ours()
+    ):
+        values["output_dir"] = str(_find(config).parent)  # A run's own config names no place, so that the run can move.
     for changes in (*map(parse_override, overrides), keys):
         values = merge(values, changes)
         places = {key: place for key, place in places.items() if key not in flatten(changes)}
@@ -40,21 +38,6 @@ def load_config(config: str | Path | Mapping[str, Any], overrides: Sequence[str]
         known = f"these are: {', '.join(TASKS)}.{suggest(task, [*TASKS])}"
         raise InputError(f"{places.get('task', 'task')}: there is no task {task!r}; {known}")
     return TASKS[task].Config.parse(values, places)
-
-
-def check_resumable(config: RunConfig, saved: Mapping[str, Any]) -> None:
-    """Refuse to continue a run under settings that would make it another one."""
-    # Parsing gives a key that is newer than the checkpoint its default.
-    was, now = (flatten(c.model_dump(mode="json")) for c in (load_config(saved).resolved(saved), config))
-    free = set(_FREE_ON_RESUME)
-    if now.get("data.hold_out") and None in (was["data.eval"], now["data.eval"]):
-        free.remove("data.eval")  # It decides whether the last rows are trained on.
-    changed = [key for key in was | now if key not in free and was.get(key) != now.get(key)]
-    if changed:
-        listed = "".join(f"\n  {key}: was {was.get(key)!r}, is now {now.get(key)!r}" for key in changed)
-        raise InputError(
-            f"{config.output_dir} holds a run with other settings. Set another output_dir, or undo:{listed}"
-        )
 
 
 def _find(config: str | Path) -> Path:

@@ -14,19 +14,19 @@ __all__ = ["Logs", "counting_compilations"]
 
 
 class Logs:
-    """Appends to a run folder's logs, having first dropped what they hold from `first_step` on."""
+    """Appends to a run folder's logs. TensorBoard drops what it has from `first_step` on."""
 
     FILES = ("metrics.jsonl", "completions.jsonl", "predictions.jsonl")
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self._metrics, self._samples, self._predictions = (folder / name for name in self.FILES)
-        self.rewind(folder, first_step)
         self._curves = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step, flush_secs=10)
 
     @classmethod
-    def rewind(cls, folder: Path, first_step: int) -> None:
-        for name in cls.FILES[:2]:
-            _truncate(folder / name, first_step)
+    def rewind(cls, folder: Path, step: int, *, keep_its_metrics: bool = True) -> None:
+        """Drop what the logs hold of the steps after `step`."""
+        _truncate(folder / cls.FILES[0], step + keep_its_metrics)
+        _truncate(folder / cls.FILES[1], step + 1)
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         _write(self._metrics, "a", [{"step": step} | {name: x for name, x in metrics.items() if name != "step"}])

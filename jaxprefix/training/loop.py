@@ -12,13 +12,17 @@ import jax
 
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, Saver
-from jaxprefix.errors import InputError, explaining_out_of_memory
-from jaxprefix.tasks import TASKS, Report, RunConfig, Task
+from jaxprefix.checkpoints.ownership import check_unused_or_a_run
+from jaxprefix.errors import JaxprefixError, RewardError, explaining_out_of_memory
+from jaxprefix.interrupts import Overdue, interruptible
+from jaxprefix.tasks import Report, RunConfig
 from jaxprefix.text import user_path
 from jaxprefix.training import recovery
-from jaxprefix.training.config import check_resumable, load_config
+from jaxprefix.training.config import load_config
 from jaxprefix.training.devices import make_deterministic, on_mesh
+from jaxprefix.training.health import Health
 from jaxprefix.training.logs import Logs
+from jaxprefix.training.opening import Opened, open_run, write_settings
 from jaxprefix.training.optimizer import initial_state
 from jaxprefix.training.reporter import Reporter
 from jaxprefix.training.step import Stepper
@@ -28,42 +32,152 @@ __all__ = ["train"]
 logger = logging.getLogger(__name__)
 
 
-def train(config: str | Path | Mapping[str, Any], *overrides: str, **keys: Any) -> Model:
+def train(config: str | Path | Mapping[str, Any], *overrides: str, allow_change: bool = False, **keys: Any) -> Model:
     """Train, or resume the run in `output_dir`, and return the model.
 
     Args:
         config: A YAML file, the name of a bundled config, or a mapping of the same keys.
         overrides: `key=value`, as on the command line.
+        allow_change: Resume even though a key or an input has changed. The run records what did.
         keys: Further overrides as Python values, such as `reward_funcs=[my_function]`.
     """
     settings = load_config(config, overrides, **keys)
     run = RunFolder(user_path(settings.output_dir))
+    check_unused_or_a_run(run.path)
     if settings.full_determinism:
         make_deterministic()
     with explaining_out_of_memory(_ways_to_fit(settings)), on_mesh(settings.mesh), _own_folder(run) as own:
-        saved_step = recovery.latest_whole_step(run)
-        settings = settings.resolved(None if saved_step is None else run.record(saved_step)["trainer"]["config"])
-        if saved_step is None:
-            _check_unused(own)
-            task = TASKS[settings.task](settings, None)
-            model = task.initial_model()
-            own.checkpoints.mkdir(exist_ok=True)
-            task.save_model_files(own, model)
+        opened = open_run(settings, run, own, allow_change)
+        if opened.step is not None:
+            if opened.step >= opened.task.max_steps and not run.awaits_evaluation(opened.step):
+                logger.info("%s has already reached step %d. Raise max_steps to go on.", run.path, opened.step)
+                return opened.model
+            logger.info("Resuming %s from step %d.", run.path, opened.step)
+        write_settings(opened, own)
+        with recovery.deferring_signals() as interrupted, _Loop(opened, run, own) as loop:
+            loop.run(interrupted)
+    return opened.model
+
+
+class _Loop(contextlib.ExitStack):
+    """Takes a run from where it was opened to its end. Whatever stops it, the last finished step is saved."""
+
+    def __init__(self, opened: Opened, run: RunFolder, own: RunFolder) -> None:
+        super().__init__()
+        self._opened = opened
+        self._run = run
+        self._own = own
+        self._stepper = Stepper(opened.config, opened.task)
+        self._step = opened.step or 0
+        self._saved_step = opened.step
+        self._task_state = opened.task.state(self._step)
+
+    def run(self, interrupted: Callable[[], bool]) -> None:
+        self._start()
+        try:
+            if self._is_evaluation_due:
+                self._evaluate()
+            while not interrupted() and self._step < self._opened.task.max_steps:
+                self._take_step()
+        except Overdue:
+            logger.warning("The work after step %d was abandoned.", self._step)
+        except Exception as error:
+            self._save_after(error)
+            raise
+        self._save()
+        self._reporter.wait()
+        self._health.check()
+        self.close()
+        logger.info("Saved step %d in %s.", self._step, self._run.path)
+
+    def _start(self) -> None:
+        opened = self._opened
+        optimizer = self._stepper.optimizer
+        if opened.step is None:
+            saved = {}
+            self._opt_state = initial_state(optimizer, opened.model.params)
         else:
-            task, model = _resume(settings, run, saved_step)
-            if aside := recovery.set_aside(own, saved_step):
-                logger.warning("The damaged steps are now in %s.", aside.path)
-            if saved_step >= task.max_steps:
-                logger.info("%s has already reached step %d. Raise max_steps to go on.", run.path, saved_step)
-                return model
-            logger.info("Resuming %s from step %d.", run.path, saved_step)
-        recovery.write_config(own, settings.model_dump(mode="json"))
-        first_step = 0 if saved_step is None else saved_step + 1
-        with recovery.deferring_signals() as interrupted:
-            with Reporter(settings, own.path, first_step, task.max_steps) as reporter:
-                model, last_step = _run(settings, task, run, model, first_step, reporter, interrupted)
-            logger.info("Saved step %d in %s.", last_step, run.path)
-    return model
+            saved = self._run.record(opened.step)["trainer"]
+            shapes = jax.eval_shape(optimizer.init, opened.model.params)
+            self._opt_state = self._run.read_like(opened.step, "optimizer", shapes)
+        self._is_evaluation_due = opened.step is None or self._run.awaits_evaluation(opened.step)
+        is_unchanged = opened.changes == saved.get("changes")
+        self._health = Health(opened.task.max_steps, saved["skipped"] if is_unchanged else 0)
+        Logs.rewind(self._own.path, self._step, keep_its_metrics=not self._is_evaluation_due)
+        steps = range(self._step, opened.task.max_steps)
+        reporter = Reporter(opened.config, self._own.path, steps, saved.get("metrics", {}), self._health)
+        self._reporter = self.enter_context(reporter)
+        self._saver = self.enter_context(
+            Saver(self._run, opened.config.save_total_limit, opened.model, self._opt_state)
+        )
+
+    def _take_step(self) -> None:
+        opened = self._opened
+        config = opened.config
+        started = time.perf_counter()
+        with _abandonable():
+            grads, report = opened.task.gradients(opened.model, self._step)
+        self._reporter.wait()
+        self._health.check()
+        opened.model, self._opt_state, report = self._stepper.update(opened.model, self._opt_state, grads, report)
+        del grads
+        self._step += 1
+        self._task_state = opened.task.state(self._step)
+        self._reporter.update(self._step, started, report)
+
+        is_last = self._step == opened.task.max_steps
+        self._is_evaluation_due = is_last or bool(config.eval_steps and self._step % config.eval_steps == 0)
+        if not self._is_evaluation_due:
+            self._reporter.finish(self._step, Report({}, []))
+        if is_last or self._step % config.save_steps == 0:
+            self._save()
+        if self._is_evaluation_due:
+            self._evaluate()
+
+    def _evaluate(self) -> None:
+        with _abandonable():
+            evaluation = self._opened.task.evaluate(self._opened.model, self._step, self._reporter.evaluating)
+        self._reporter.finish(self._step, evaluation)
+        self._is_evaluation_due = False
+        if self._saved_step == self._step:
+            self._saver.add_evaluation(self._step, self._reporter.wait())
+
+    def _save(self) -> None:
+        if self._saved_step == self._step:
+            return
+        opened = self._opened
+        self._saved_step = self._step
+        self._saver.save(
+            self._step,
+            opened.model,
+            self._opt_state,
+            metrics=dict(self._reporter.wait()),
+            config=opened.config.model_dump(mode="json") | {"output_dir": "."},
+            inputs=opened.inputs,
+            changes=opened.changes,
+            task=self._task_state,
+            skipped=self._health.skipped,
+            awaits_evaluation=self._is_evaluation_due,
+        )
+
+    def _save_after(self, error: Exception) -> None:
+        """Several processes can save only together, so only after an error that is raised in all of them."""
+        is_everywhere = jax.process_count() == 1 or isinstance(error, RewardError)
+        was_donated = any(x.is_deleted() for x in jax.tree.leaves(self._opened.model.params))
+        if not self._step or self._saved_step == self._step or was_donated or not is_everywhere:
+            return
+        try:
+            self._save()
+            self.close()
+        except (JaxprefixError, OSError, RuntimeError) as failure:
+            logger.warning("Step %d could not be saved after the error below: %s", self._step, failure)
+        else:
+            logger.warning("Saved step %d in %s. Run the same command to go on from it.", self._step, self._run.path)
+
+
+def _abandonable() -> contextlib.AbstractContextManager:
+    """One of several processes cannot leave a step at any moment, since the others would wait for it."""
+    return interruptible() if jax.process_count() == 1 else contextlib.nullcontext()
 
 
 def _ways_to_fit(config: RunConfig) -> str:
@@ -82,61 +196,3 @@ def _own_folder(run: RunFolder) -> Iterator[RunFolder]:
     else:
         with tempfile.TemporaryDirectory() as folder:
             yield RunFolder(Path(folder))
-
-
-def _resume(config: RunConfig, run: RunFolder, step: int) -> tuple[Task, Model]:
-    saved = run.record(step)["trainer"]
-    check_resumable(config, saved["config"])
-    task = TASKS[config.task](config, run.model_files)
-    if task.data_checksum != saved["data"]:
-        raise InputError(
-            f"The training rows have changed since {run.path} began. Set another output_dir, or undo that."
-        )
-    return task, task.restore(saved["task"], run.read_model(step, config.place_frozen))
-
-
-def _run(
-    config: RunConfig,
-    task: Task,
-    run: RunFolder,
-    model: Model,
-    first_step: int,
-    reporter: Reporter,
-    interrupted: Callable[[], bool],
-) -> tuple[Model, int]:
-    """Go from `first_step` to the end or to a signal, and say which step that was. Step 0 only evaluates."""
-    take_step = Stepper(config, task)
-    optimizer = take_step.optimizer
-    if first_step:
-        opt_state = run.read_like(first_step - 1, "optimizer", jax.eval_shape(optimizer.init, model.params))
-    else:
-        opt_state = initial_state(optimizer, model.params)
-
-    with Saver(run, config.save_total_limit, model, opt_state) as saver:
-        for step in range(first_step, task.max_steps + 1):
-            if step:
-                started = time.perf_counter()
-                model, opt_state, report = take_step(model, opt_state, step - 1)
-                reporter.update(step, started, report)
-            is_last = step == task.max_steps
-            evaluates = not step or is_last or (config.eval_steps and step % config.eval_steps == 0)
-            reporter.finish(step, task.evaluate(model, step, reporter.evaluating) if evaluates else Report({}, []))
-            if (stopping := interrupted()) or is_last or (step and step % config.save_steps == 0):
-                resumable = {
-                    "config": config.model_dump(mode="json"),
-                    "data": task.data_checksum,
-                    "task": task.state(step),
-                }
-                saver.save(step, model, opt_state, metrics=reporter.wait(), **resumable)
-            if stopping:
-                break
-    return model, step
-
-
-def _check_unused(run: RunFolder) -> None:
-    """Refuse to start in a folder where someone else's files would be overwritten."""
-    for name in ("config.yaml", run.model_files.name, *Logs.FILES):
-        if (run.path / name).exists() and not run.checkpoints.is_dir():
-            raise InputError(
-                f"{run.path} is not a run folder, and its {name} would be overwritten. Set another output_dir."
-            )

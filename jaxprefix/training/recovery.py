@@ -5,7 +5,6 @@ import itertools
 import logging
 import shutil
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,7 +13,10 @@ import jax
 import yaml
 
 from jaxprefix.checkpoints import DamageError, RunFolder, unused_folder
+from jaxprefix.checkpoints.amendments import reinstate_model_files
+from jaxprefix.checkpoints.ownership import LOCK
 from jaxprefix.errors import InputError
+from jaxprefix.interrupts import Alarm, is_main_thread
 from jaxprefix.sharding import anywhere
 from jaxprefix.training.logs import Logs
 
@@ -22,12 +24,16 @@ __all__ = ["deferring_signals", "latest_whole_step", "locked", "restore", "set_a
 
 logger = logging.getLogger(__name__)
 
+_GRACE_SECONDS = 5  # For the step under way. Docker kills a container 10 s after it asks it to stop.
+
 
 @contextlib.contextmanager
 def locked(run: RunFolder) -> Iterator[None]:
     """Hold the run folder against other processes. The system lets go of it when one is killed."""
+    is_new = not run.path.exists()
+    had_lock = (run.path / LOCK).exists()
     run.path.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(run.path / ".lock")
+    lock = filelock.FileLock(run.path / LOCK)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -35,19 +41,22 @@ def locked(run: RunFolder) -> Iterator[None]:
     try:
         yield
     finally:
+        if not (had_lock or run.is_ours()):
+            (run.path / LOCK).unlink(missing_ok=True)
         lock.release()
-        if {entry.name for entry in run.path.iterdir()} <= {".lock"}:
-            shutil.rmtree(run.path)
+        if is_new and not any(run.path.iterdir()):
+            run.path.rmdir()
 
 
 @contextlib.contextmanager
 def deferring_signals() -> Iterator[Callable[[], bool]]:
-    """Hold back a first SIGINT or SIGTERM until the block ends.
+    """Hold back a first SIGINT or SIGTERM until the block ends. After a grace period, `Overdue` is raised in it.
 
     Yields a function, for all the run's processes to call together, that says whether one came to any of them.
     """
     caught: list[int] = []
-    deferred = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    deferred = (signal.SIGINT, signal.SIGTERM) if is_main_thread() else ()
+    alarms = contextlib.ExitStack()
 
     def reinstate() -> None:
         for number, handler in handlers.items():
@@ -56,7 +65,8 @@ def deferring_signals() -> Iterator[Callable[[], bool]]:
     def defer(number: int, _: object) -> None:
         caught.append(number)
         reinstate()
-        logger.warning("Stopping once this step is saved. Interrupt again to stop at once.")
+        alarms.enter_context(Alarm(_GRACE_SECONDS))
+        logger.warning("Saving and stopping within %d s. Interrupt again to stop at once.", _GRACE_SECONDS)
 
     def interrupted() -> bool:
         if (stopping := anywhere(bool(caught))) and not caught:
@@ -66,7 +76,9 @@ def deferring_signals() -> Iterator[Callable[[], bool]]:
     handlers = {number: signal.signal(number, defer) for number in deferred}
     try:
         yield interrupted
+        interrupted()
     finally:
+        alarms.close()
         reinstate()
     for number in caught:
         if jax.distributed.is_initialized():
@@ -75,7 +87,8 @@ def deferring_signals() -> Iterator[Callable[[], bool]]:
 
 
 def write_config(run: RunFolder, values: dict) -> None:
-    (run.path / "config.yaml").write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    text = yaml.safe_dump(values | {"output_dir": "."}, sort_keys=False, allow_unicode=True)
+    (run.path / "config.yaml").write_text(text, encoding="utf-8")
 
 
 def latest_whole_step(run: RunFolder) -> int | None:
@@ -101,11 +114,13 @@ def restore(run: RunFolder, step: int, to: Path | None = None, *, delete_later: 
                 shutil.rmtree(aside.path)
             elif aside:
                 logger.info("The later steps are now in %s.", aside.path)
+            reinstate_model_files(run, step)
         return run
     fork = _copy_without_steps(run, step, unused_folder(to))
     shutil.copytree(run.checkpoints / str(step), copying := fork.checkpoints / f"{step}.copy-tmp")
     copying.rename(fork.checkpoints / str(step))
-    Logs.rewind(fork.path, step + 1)
+    reinstate_model_files(fork, step)
+    Logs.rewind(fork.path, step)
     return fork
 
 
@@ -117,15 +132,17 @@ def set_aside(run: RunFolder, step: int) -> RunFolder | None:
     aside = _copy_without_steps(run, step, folder)
     for other in later:
         (run.checkpoints / str(other)).rename(aside.checkpoints / str(other))
-    Logs.rewind(run.path, step + 1)
+    Logs.rewind(run.path, step)
     return aside
 
 
 def _copy_without_steps(run: RunFolder, step: int, folder: Path) -> RunFolder:
     copy = RunFolder(folder)
-    copy.checkpoints.mkdir(parents=True)
+    copy.claim()
     shutil.copytree(run.model_files, copy.model_files)
+    if run.replaced_files.is_dir():
+        shutil.copytree(run.replaced_files, copy.replaced_files)
     for name in (name for name in Logs.FILES if (run.path / name).exists()):
         shutil.copyfile(run.path / name, folder / name)
-    write_config(copy, run.record(step)["trainer"]["config"] | {"output_dir": str(folder)})
+    write_config(copy, run.record(step)["trainer"]["config"])
     return copy

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,21 +11,26 @@ import jax
 
 from jaxprefix.tasks import Report, RunConfig
 from jaxprefix.training.display import Display
+from jaxprefix.training.health import Health
 from jaxprefix.training.logs import Logs, counting_compilations
 
 __all__ = ["Reporter"]
-
-logger = logging.getLogger(__name__)
 
 
 class Reporter(contextlib.ExitStack):
     """Reports are written in the order that they are made. A failure to write is raised by a later call."""
 
-    def __init__(self, config: RunConfig, folder: Path, first_step: int, max_steps: int) -> None:
+    def __init__(
+        self, config: RunConfig, folder: Path, steps: range, metrics: dict[str, float], health: Health
+    ) -> None:
+        """`steps` goes from the last finished step, which had these `metrics`, to the run's last."""
         super().__init__()
-        self._config, self._metrics, self._ended = config, dict[str, float](), 0.0
-        self._logs = self.enter_context(contextlib.closing(Logs(folder, first_step)))
-        display = Display(max(first_step - 1, 0), max_steps, config.logging_steps, quiet=jax.process_index() > 0)
+        self._config = config
+        self._metrics = dict(metrics)
+        self._health = health
+        self._ended = 0.0
+        self._logs = self.enter_context(contextlib.closing(Logs(folder, steps.start + bool(steps.start))))
+        display = Display(steps.start, steps.stop, config.logging_steps, quiet=jax.process_index() > 0)
         self._display = self.enter_context(contextlib.closing(display))
         self._compilations = self.enter_context(counting_compilations())
         self._worker = self.enter_context(concurrent.futures.ThreadPoolExecutor(1))
@@ -63,8 +67,7 @@ class Reporter(contextlib.ExitStack):
         started, self._ended = max(started, self._ended), time.perf_counter()
         skipped = int(not metrics.pop("applied"))
         self._metrics = metrics | {"skipped": skipped, "step_time": self._ended - started}
-        if skipped:
-            logger.warning("Step %d: the gradient is not finite, so the weights were left as they were.", step)
+        self._health.observe(step, self._metrics)
         if report.rows and (step == 1 or step % self._config.logging_steps == 0):
             self._logs.samples(step, report.rows)
             if self._config.log_completions:

@@ -23,6 +23,7 @@ BENCHMARKS = {
     "trainer_speed": (["{model}"], 12),
     "sharing_curve": (["{picture}"], 2),
     "tree_size": ([], 5),
+    "host_growth": ([], 0),
     "run_costs": (["{model}"], 6),
     "looped_speed": ([], 2),
     "ouro_size": ([], 16),

@@ -118,7 +118,7 @@ def test_parquet_is_measured_uncompressed(tmp_path, monkeypatch):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet", compression="zstd")
     assert [row.columns for row in read_rows(tmp_path / "a.parquet", ["text"])] == rows
     monkeypatch.setattr(files, "_MAX_BYTES", 50_000)
-    with pytest.raises(InputError, match=r"a.parquet: uncompressed .* the limit is 50,000"):
+    with pytest.raises(InputError, match=r"a.parquet: uncompressed .* the limit of 50,000"):
         read_rows(tmp_path / "a.parquet", ["text"])
 
 

@@ -105,6 +105,11 @@ def test_align_writes_times_that_a_praat_reader_opens(run, command, tmp_path, ca
         zip(['"Ab,"', "(ca)"], starts, strict=True)
     )
     assert Path(tmp_path / "1_my clip.png").read_bytes().startswith(b"\x89PNG")
+    again = "align", run, rows_file, "--format", "textgrid", "--output-dir", tmp_path
+    assert command(*again)[0] == 0
+    (tmp_path / "1_my clip.TextGrid").write_text("corrected by hand")
+    assert "would be overwritten" in command(*again)[2]
+    assert (tmp_path / "1_my clip.TextGrid").read_text() == "corrected by hand"
 
     _, lines, _ = command("align", run, rows_file, "--format", "ctm", parse=str.split)
     assert [(line[0], float(line[2]), line[4]) for line in lines] == [

@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 import json
+import time
 
 import numpy as np
 import pytest
@@ -102,6 +104,12 @@ def test_a_function_in_a_file_can_import_its_neighbour(tmp_path):
         (lambda answer, **_: [int(a) for a in answer], r"rows.csv:3: .* raised ValueError: invalid literal"),
         (lambda **_: [1], r"rows.csv:2: .* returned 1 rewards for 2 completions"),
         (lambda **_: 1.0, "not a list"),
+        (lambda **_: {0: 0.5, 1: 0.5}, r"returned {0: 0.5, 1: 0.5}, not a list"),
+        (lambda **_: {0.0, 1.0}, "not a list"),
+        (lambda **_: b"01", "not a list"),
+        (lambda **_: np.array(["1", "2"]), "a reward is a finite number"),
+        (lambda **_: np.ones((2, 2)), "a reward is a finite number"),
+        (lambda log_metric, **_: log_metric("mine", "high"), "raised"),
         (lambda **_: [1, "good"], r"rows.csv:3: .* gave 'good'"),
         (lambda **_: [np.inf, 1], r"rows.csv:2: .* gave inf"),
         ("exact_mach", "Did you mean 'exact_match'"),
@@ -110,3 +118,29 @@ def test_a_function_in_a_file_can_import_its_neighbour(tmp_path):
 def test_a_faulty_function_is_named_with_the_row(function, message):
     with pytest.raises(InputError, match=message):
         scores(function)
+
+
+def sleeping(**_):
+    time.sleep(60)
+
+
+def catching_everything(**_):
+    with contextlib.suppress(BaseException):
+        time.sleep(60)
+    return [0, 0]
+
+
+async def awaiting(**_):
+    await asyncio.sleep(60)
+
+
+@pytest.mark.parametrize("function", [sleeping, catching_everything, awaiting])
+def test_a_function_that_takes_too_long_is_named_and_gives_no_reward(function):
+    with pytest.raises(InputError, match=rf"function {function.__name__} took longer than reward_timeout=0\.05"):
+        Rewards([function], None, timeout=0.05)(EXAMPLES, COMPLETIONS, "state")
+
+
+def test_a_file_is_run_once_for_all_its_functions(tmp_path, capsys):
+    (tmp_path / "r.py").write_text("print('run')\ndef f(**_): return [1, 2]\ndef g(**_): return [3, 4]")
+    assert scores(f"{tmp_path}/r.py:f", f"{tmp_path}/r.py:g").total.tolist() == [4, 6]
+    assert capsys.readouterr().out == "run\n"

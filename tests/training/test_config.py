@@ -1,7 +1,8 @@
 import pytest
 
 from jaxprefix import InputError
-from jaxprefix.training.config import bundled_configs, check_resumable, load_config
+from jaxprefix.training.changes import changes_since
+from jaxprefix.training.config import bundled_configs, load_config
 
 YAML = "model:\n  family: llama\ndata:\n  train: rows.csv\nreward_funcs: exact_match\nlearning_rate: 1e-5\n"
 
@@ -55,6 +56,6 @@ def test_a_mistyped_bundled_name_gets_a_suggestion():
 
 
 def test_a_resume_may_not_start_to_train_on_the_held_out_rows():
-    saved = load_config("chat_sft").model_dump(mode="json")
-    with pytest.raises(InputError, match=r"data.eval: was None"):
-        check_resumable(load_config("chat_sft", ["data.eval=more.jsonl"]), saved)
+    saved = load_config("chat_sft", ["bf16=false"]).model_dump(mode="json")
+    changes = changes_since({"config": saved, "inputs": {}}, load_config("chat_sft", ["data.eval=b", "bf16=false"]), {})
+    assert [change.key for change in changes] == ["data.eval"]

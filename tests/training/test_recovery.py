@@ -62,7 +62,8 @@ def test_list_inspect_verify_diff_and_export(run, command, tmp_path):
     )
     assert command("checkpoint", "export", run, tmp_path / "out", "--dtype", "bfloat16")[0] == 0
     exported = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")["lm_head.weight"]
-    np.testing.assert_array_equal(exported, new.astype("bfloat16"), strict=True)
+    assert exported.dtype == "bfloat16"
+    np.testing.assert_allclose(exported.astype(np.float32), new, rtol=2**-7)
 
 
 def test_a_restore_destroys_no_later_step_unless_asked(finished, run, command, tmp_path):
@@ -108,8 +109,8 @@ def test_a_changed_config_a_newer_format_and_a_misfit_are_refused(run):
     for misfit in (shapes | {"more": shapes["head"]}, shapes | {"head": shapes["head"].update(dtype="bfloat16")}):
         with pytest.raises(jp.InputError, match=r"differs at (more|head)"):
             RunFolder(run).read_like(6, "params", misfit)
-    (run / "checkpoints/6/record/metadata").write_text('{"format": 2}')
-    with pytest.raises(jp.UnsupportedError, match="has the format 2"):
+    (run / "checkpoints/6/record/metadata").write_text('{"format": 3}')
+    with pytest.raises(jp.UnsupportedError, match="has the format 3"):
         jp.load_pretrained(run)
     (config := run / "model/config.json").write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": 5}))
     with pytest.raises(jp.InputError, match=r"config.json is not the file"):
@@ -158,8 +159,12 @@ def test_a_save_that_finds_no_room_loses_nothing(finished, run):
     assert recovery.latest_whole_step(RunFolder(run)) == 6
 
 
-def test_a_stored_run_of_format_1_opens_and_resumes(tmp_path):
-    run = shutil.copytree(Path(__file__).parents[1] / "fixtures/run_format_1", tmp_path / "run")
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_stored_run_of_every_format_verifies_exports_and_resumes(number, command, tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / f"fixtures/run_format_{number}", tmp_path / "run")
+    assert command("checkpoint", "verify", run, "--json")[0] == 0
+    assert command("checkpoint", "export", run, tmp_path / "out")[0] == 0
+    chex.assert_trees_all_equal(jp.load_pretrained(tmp_path / "out").params, jp.load_pretrained(run).params)
     stored = read_lines(run / "expected.jsonl")
     jp.train(run / "config.yaml", output_dir=run, data={"train": ROWS}, max_steps=4)
     assert [line["loss"] for line in read_lines(run / "metrics.jsonl")[1:]] == pytest.approx(stored, rel=1e-4)

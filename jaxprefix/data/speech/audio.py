@@ -1,6 +1,7 @@
 """Read a manifest's recordings, and turn them into a model's inputs."""
 
 import contextlib
+import hashlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from jaxprefix.text import user_path
 __all__ = ["Recording", "model_inputs", "read_manifest"]
 
 _MAX_SECONDS = 7200
+_SAMPLE_BYTES = 4096
 _BLOCK = 2**20  # Samples read at a time, so that many channels take no more memory than one.
 
 
@@ -60,6 +62,13 @@ class Recording(NamedTuple):
         """The length, from the file's header."""
         with self._open() as (file, count):
             return count / file.samplerate
+
+    def sample_of_bytes(self) -> str:
+        """The SHA-256 of a part from the middle of the file. To hash a whole corpus would take as long as an epoch."""
+        path = self.folder / user_path(self.name)
+        with path.open("rb") as file:
+            file.seek(path.stat().st_size // 2)
+            return hashlib.sha256(file.read(_SAMPLE_BYTES)).hexdigest()
 
     def samples(self, rate: int) -> Float[np.ndarray, " N"]:
         """The sound, mixed down to one channel and resampled to `rate`."""

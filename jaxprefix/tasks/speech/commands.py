@@ -13,6 +13,7 @@ from jaxprefix.data.speech.units import read_lexicon
 from jaxprefix.errors import InputError
 from jaxprefix.tasks.speech import formats
 from jaxprefix.tasks.speech.config import Decoding
+from jaxprefix.tasks.speech.outputs import OutputFolder
 from jaxprefix.tasks.speech.recognizer import Recognizer
 from jaxprefix.text import user_path
 
@@ -54,17 +55,28 @@ def align_file(source: str, manifest: Path, lexicon: Path | None, form: str, plo
     """Give each row's words as an object, or as CTM text. TextGrids and pictures go into `folder`."""
     recordings, recognizer, model = read_manifest(manifest), _recognizer(source, lexicon), load_pretrained(source)
 
+    outputs = OutputFolder(user_path(folder))
+    suffixes = [*([".png"] if plot else []), *([".TextGrid"] if form == "textgrid" else [])]
+
+    def files_of(number: int, recording: Recording) -> dict[str, Path]:
+        stem = Path(str(recording.row.columns.get("audio_filepath"))).stem
+        return {suffix: outputs.path / f"{number}_{stem}{suffix}" for suffix in suffixes}
+
+    outputs.check(file for numbered in enumerate(recordings, start=1) for file in files_of(*numbered).values())
+
     def align(number: int, recording: Recording) -> Any:
         inputs = recognizer.inputs(recording)
         recognizer.check_fits(recording, recognizer.module.frames(len(inputs)))
         words = recognizer.align(recording, scores := recognizer.scores(model, inputs))
-        stem = user_path(folder) / f"{number}_{Path(recording.name).stem}"
-        if plot or form == "textgrid":
-            stem.parent.mkdir(parents=True, exist_ok=True)
+        files = files_of(number, recording)
+        if files:
+            outputs.path.mkdir(parents=True, exist_ok=True)
         if plot:
-            formats.plot(recognizer, recording, scores, words, f"{stem}.png")
+            formats.plot(recognizer, recording, scores, words, str(files[".png"]))
         if form == "textgrid":
-            formats.write_textgrid(words, recording.offset + recording.seconds(), f"{stem}.TextGrid")
+            formats.write_textgrid(words, recording.offset + recording.seconds(), str(files[".TextGrid"]))
+        for file in files.values():
+            outputs.note(file)
         if form == "ctm":
             return formats.ctm(Path(recording.name).stem, words)
         return {"audio_filepath": recording.name, "words": [word._asdict() for word in words]}

@@ -6,12 +6,12 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from jaxprefix.settings import Section
-from jaxprefix.tasks.task import RunConfig
+from jaxprefix.tasks.task import RunConfig, SourceConfig
 
 __all__ = ["Decoding", "SpeechConfig"]
 
 
-class AcousticConfig(Section):
+class AcousticConfig(SourceConfig):
     source: str | None = None
     """A wav2vec2 CTC model's hub id or folder, or a speech run. It takes the place of the other `model` keys."""
     family: Literal["tdnn"] = "tdnn"

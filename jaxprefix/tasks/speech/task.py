@@ -1,6 +1,7 @@
 """Train an acoustic model on a manifest."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -13,7 +14,7 @@ import numpy as np
 
 from jaxprefix.automata.buckets import bucket
 from jaxprefix.binding import Gradients, Model, Stamp
-from jaxprefix.checkpoints import RunFolder, checksum, copy_companions, load_pretrained, model_files
+from jaxprefix.checkpoints import RunFolder, checksum, copy_companions, digests, load_pretrained, model_files
 from jaxprefix.data.files import check_exists
 from jaxprefix.data.speech.audio import Recording, read_manifest
 from jaxprefix.data.speech.batches import epoch_batches, padded, spec_augment
@@ -65,7 +66,10 @@ class Speech:
         if self._unusable:
             logger.warning("Skipping %d of the %d rows of %s.", self._unusable, len(train), data.train)
 
-        self.data_checksum = checksum([(u.recording.name, u.recording.offset, *u[1:]) for u in self._train])
+        self.fingerprints = {
+            "data.train": checksum([(u.recording.name, u.recording.offset, *u[1:]) for u in self._train]),
+            "recordings": checksum([u.recording.sample_of_bytes() for u in self._train]),
+        }
         transcripts, decode = [u.words for u in self._train], config.decode
         if not saved:
             self._recognizer = self._recognizer.decoding(decode)
@@ -85,15 +89,23 @@ class Speech:
 
     def initial_model(self) -> Model:
         if self._config.model.source:
-            return load_pretrained(self._config.model.source)
+            model = load_pretrained(self._config.model.pinned)
+            self.fingerprints["model.source"] = checksum(digests(model.params))
+            return model
         module = self._recognizer.module
         return Model.create(module, draw_params(module, jax.random.key(self._config.seed)))
 
     def save_model_files(self, run: RunFolder, model: Model) -> None:
         run.write_model_files(model, None)
         if self._config.model.source:
-            copy_companions(self._config.model.source, run.model_files)
+            copy_companions(self._config.model.pinned, run.model_files)
         self._recognizer.save(run.model_files)
+
+    @staticmethod
+    def amend_model_files(config: SpeechConfig, folder: Path) -> None:
+        if not (config.decode.words or config.decode.arpa):
+            raise UnsupportedError("A resumed run can take up a grammar only from decode.words, arpa or graph.")
+        Recognizer.load(folder).decoding(config.decode).save(folder)
 
     def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
         rows, batch = (self._ahead.get(step) or self._worker.submit(self._prepare, step)).result()
@@ -124,22 +136,28 @@ class Speech:
     def state(self, step: int) -> dict[str, Any]:
         return {}
 
+    def drop_unfinished_work(self) -> None:
+        """A step leaves nothing for the next."""
+
     def restore(self, state: dict[str, Any], model: Model) -> Model:
-        """The order and the masks follow from the seed and the step."""
+        """The order and the masks follow from the seed and the step. The source is only compared, if it is there."""
+        if self._config.model.source:
+            with contextlib.suppress(InputError):
+                self.initial_model()
         return model
 
     def _new_recognizer(self, train: list[Recording]) -> Recognizer:
         config = self._config
         lexicon = read_lexicon(config.lexicon) if config.lexicon else None
         if config.model.source:
-            recognizer = Recognizer.load(model_files(config.model.source))
+            recognizer = Recognizer.load(model_files(config.model.pinned))
             if config.task == ("ctc" if recognizer.units.blank is None else "hmm"):
                 raise UnsupportedError(f"task={config.task} does not fit the outputs that {config.model.source} has.")
             units = dataclasses.replace(recognizer.units, lexicon=lexicon or recognizer.units.lexicon)
             return dataclasses.replace(recognizer, units=units, grammar=None)
         words = {word for text in self._usable(train, lambda recording: recording.text) for word in plain_words(text)}
         units = Units.new(words, lexicon, None if config.task == "ctc" else config.model.states_per_token)
-        sizes = config.model.model_dump(exclude={"source", "family", "states_per_token"})
+        sizes = config.model.model_dump(exclude={"source", "revision", "family", "states_per_token"})
         return Recognizer(tdnn.build({"model_type": "tdnn", "vocab_size": units.columns, **sizes}), units)
 
     def _checked(self, recording: Recording) -> _Utterance:

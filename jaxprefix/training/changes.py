@@ -1,0 +1,102 @@
+"""Compare a resumed run's settings and inputs with those that its last step was trained under."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxprefix.checkpoints import checksum
+from jaxprefix.errors import ChangedInputError, InputError
+from jaxprefix.settings import flatten
+from jaxprefix.tasks import RunConfig
+from jaxprefix.training.config import load_config
+
+__all__ = ["Change", "changes_since", "recorded_inputs", "refuse", "refuse_structural"]
+
+# Keys that say how far and where a run goes and what is watched or kept, and not what a step computes.
+# The training file may move, since its rows are compared.
+_FREE = {
+    *("output_dir", "max_steps", "num_train_epochs", "save_steps", "save_total_limit", "token_budget"),
+    *("activation_checkpointing", "kv_budget", "mesh.data", "mesh.fsdp", "mesh.tensor", "mesh.timeout"),
+    *("eval_steps", "per_device_eval_batch_size", "logging_steps", "log_completions", "full_determinism"),
+    *("data.train", "data.eval", "data.max_eval_rows", "data.origin", "reward_timeout"),
+}
+_SOURCE = ("model.source", "model.revision")
+# Keys that decide which weights the run has, or what its outputs stand for.
+_STRUCTURAL = ("task", "model.", "use_peft", "lora_", "use_rslora", "lexicon", "decode.ngram")
+_CONTENTS = {"data.train": "the training rows", "model.source": "the weights"}
+
+
+class Change(NamedTuple):
+    """A key's value, or the fingerprint of the input that it names, and how to say so."""
+
+    key: str
+    was: Any
+    now: Any
+    description: str
+    is_content: bool = False
+
+
+def recorded_inputs(saved: Mapping[str, Any]) -> dict[str, str]:
+    """The fingerprints in a step's record. Format 1 has only those of the training rows, and of a reference."""
+    if "inputs" in saved:
+        return saved["inputs"]
+    reference = saved["task"].get("reference")
+    return {"data.train": saved["data"]} | ({"model.source": checksum(reference)} if reference else {})
+
+
+def changes_since(
+    saved: Mapping[str, Any], config: RunConfig, inputs: Mapping[str, str], *, with_source: bool = True
+) -> list[Change]:
+    """What differs from the step that recorded `saved`. An input that has only moved is the same input.
+
+    Args:
+        inputs: The present fingerprints, by key. An input that is gone has none, and counts as unchanged.
+        with_source: False while `model.source` has not been read yet.
+    """
+    # Parsing gives a key that is newer than the checkpoint its default.
+    earlier = load_config(saved["config"]).resolved(saved["config"])
+    was = flatten(earlier.model_dump(mode="json"))
+    now = flatten(config.model_dump(mode="json"))
+    recorded = recorded_inputs(saved)
+    free = _FREE | set(() if with_source else _SOURCE)
+    if now.get("data.hold_out") and None in (was.get("data.eval"), now["data.eval"]):
+        free.remove("data.eval")  # It decides whether the last rows are trained on.
+    compared = recorded.keys() & inputs.keys()
+    if "model.source" in compared:
+        free.add("model.revision")
+
+    changes = []
+    for key in was | now:
+        is_same = was.get(key) == now.get(key)
+        names_other_eval = key == "data.eval" and not is_same
+        if key in compared and not names_other_eval:
+            if recorded[key] != inputs[key]:
+                description = f"{_CONTENTS.get(key, 'the contents')} have changed; it is now {now[key]!r}"
+                changes.append(Change(key, recorded[key], inputs[key], description, is_content=True))
+        elif not is_same and key not in free:
+            changes.append(Change(key, was.get(key), now.get(key), f"was {was.get(key)!r}, is now {now.get(key)!r}"))
+    if "recordings" in compared and recorded["recordings"] != inputs["recordings"]:
+        description = f"the recordings that {now['data.train']!r} lists have changed"
+        changes.append(Change("data.train", recorded["recordings"], inputs["recordings"], description, is_content=True))
+    return changes
+
+
+def refuse(changes: list[Change], folder: str) -> None:
+    if changes:
+        kind = ChangedInputError if any(change.is_content for change in changes) else InputError
+        raise kind(
+            f"{folder} holds a run with other settings or inputs. Set another output_dir, resume with --allow-change "
+            f"(in Python, allow_change=True), or undo:{_listed(changes)}"
+        )
+
+
+def refuse_structural(changes: list[Change], folder: str) -> None:
+    structural = [change for change in changes if change.key.startswith(_STRUCTURAL) and change.key not in _SOURCE]
+    if structural:
+        raise InputError(
+            f"{folder} holds a run with other settings, which no resume can change. Set another output_dir, with "
+            f"model.source={folder} to go on from these weights, or undo:{_listed(structural)}"
+        )
+
+
+def _listed(changes: list[Change]) -> str:
+    return "".join(f"\n  {change.key}: {change.description}" for change in changes)
