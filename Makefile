@@ -6,15 +6,20 @@ INSTALL ?= $(BIN)/uv pip install -q --python $(BIN)/python
 # Nothing is byte-compiled at install, so Python must be able to keep what it compiles at the first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test pytest lint bench bench-gpu peers
+.PHONY: quickstart test test-long pytest lint bench bench-gpu peers
 
 quickstart: .venv/.speech
 	$(BIN)/jaxprefix train quickstart
 
 test: lint pytest
 
-pytest: .venv/.test $(if $(filter Linux,$(shell uname)),.venv/.compiler)
-	$(BIN)/pytest -q -n 2 --dist worksteal
+FOR_TESTS := .venv/.test $(if $(filter Linux,$(shell uname)),.venv/.compiler)
+
+pytest: $(FOR_TESTS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not long'
+
+test-long: $(FOR_TESTS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m long
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -30,8 +30,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest test starts first, so that no worker is left to run it alone."""
-    items.sort(key=lambda item: item.name != "test_meshes_of_eight_devices")
+    """The longest tests start first, so that no worker is left to run one alone."""
+    items.sort(key=lambda item: item.path.name not in ("test_devices.py", "test_benchmarks.py", "test_estimate.py"))
 
 
 @pytest.fixture(scope="session")

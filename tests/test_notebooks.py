@@ -66,6 +66,7 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CLAIMS)
+@pytest.mark.long
 def test_a_notebook_shows_its_claims_and_its_cells_can_be_rerun_in_reverse(name, run):
     cells = code_cells(name)
     with pytest.raises(nbclient.exceptions.CellExecutionError, match="is not defined"):

@@ -1,54 +1,76 @@
 """Fetch models from the Hugging Face hub."""
 
+import concurrent.futures
 import functools
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import errors, utils
 
 from jaxprefix.errors import InputError
 
 __all__ = ["download"]
 
-_WANTED = ["*.json", "*.jinja", "*.py", "merges.txt", "tokenizer.model", "model*.safetensors", "adapter*.safetensors"]
+_WANTED = [
+    *("*config.json", "*.py", "model*.safetensors", "model.safetensors.index.json", "adapter*.safetensors"),
+    *("*token*.json", "tokenizer.model", "vocab.json", "merges.txt", "*.jinja", "chat_template.json"),
+    *("units.json", "grammar.*.txt", "jaxprefix-base.json"),
+]
 _NESTED = ["*/*.json", "*/*.py", "*/*.safetensors"]  # Of subfolders, only additional_chat_templates/ is read.
+_AT_ONCE = 8
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 @functools.cache
 def download(hub_id: str, revision: str | None = None, *, weights: bool = True) -> Path:
     """Fetch a model's config, tokenizer and weights into the hub's cache. The folder is named after their commit."""
-    ignored = _NESTED if weights else [*_NESTED, "*.safetensors"]
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                hub_id, revision=revision, allow_patterns=_WANTED, ignore_patterns=ignored
-            )
-        )
-    except errors.GatedRepoError:
-        raise InputError(f"The model {hub_id} is gated. Accept its terms on its hub page, and {_LOG_IN}.") from None
-    except errors.RevisionNotFoundError:
-        raise InputError(
-            f"The model {hub_id} has no revision {revision!r}. Give a branch, a tag or a commit."
-        ) from None
-    except errors.RepositoryNotFoundError:
-        raise InputError(
-            f"{hub_id!r} is not a folder, and was not found on the hub. Check the name. If it is private, {_LOG_IN}."
-        ) from None
-    except errors.LocalEntryNotFoundError:
-        return _from_cache(hub_id, revision)
+        files = huggingface_hub.HfApi().model_info(hub_id, revision=revision).siblings or []
+    except Exception as error:  # The HTTP client's errors have no base in common with the hub's.
+        return _from_cache(hub_id, revision, error)
+    ignored = _NESTED if weights else [*_NESTED, "*.safetensors"]
+    names = (file.rfilename for file in files)
+    wanted = list(utils.filter_repo_objects(names, allow_patterns=_WANTED, ignore_patterns=ignored))
+
+    # Not every mirror of the hub has the listing that `snapshot_download` asks for.
+    def fetch(name: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(hub_id, name, revision=revision)).parents[name.count("/")]
+
+    try:
+        with concurrent.futures.ThreadPoolExecutor(_AT_ONCE) as pool:
+            folders = set(pool.map(fetch, wanted))
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{hub_id!r} is not a folder, and could not be fetched as a hub id: {cause}") from None
+        raise _explained(hub_id, revision, error) from None
+    if not folders:
+        raise InputError(f"{hub_id} on the hub has no config.json, so it is not a model that can be loaded.")
+    if len(folders) > 1:
+        raise InputError(f"{hub_id} changed on the hub while it was being fetched. Try again.")
+    return folders.pop()
 
 
-def _from_cache(hub_id: str, revision: str | None) -> Path:
+def _from_cache(hub_id: str, revision: str | None, error: Exception) -> Path:
     """A cache that transformers has filled lacks the files that it did not need, and that are not needed here."""
-    for name in ("config.json", "adapter_config.json"):
-        file = huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision)
-        if isinstance(file, str):
-            return Path(file).parent
-    raise InputError(
-        f"{hub_id!r} is not a folder, the hub cannot be reached, and the model is not in its cache. Check the "
-        f"connection and HF_HUB_OFFLINE, or run `hf download {hub_id}` on a machine that has one, and copy the cache."
-    ) from None
+    if not isinstance(error, errors.HFValidationError):
+        for name in ("config.json", "adapter_config.json"):
+            file = huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision)
+            if isinstance(file, str):
+                return Path(file).parent
+    raise _explained(hub_id, revision, error) from None
+
+
+def _explained(hub_id: str, revision: str | None, error: Exception) -> InputError:
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(f"The model {hub_id} is gated. Accept its terms on its hub page, and {_LOG_IN}.")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InputError(f"The model {hub_id} has no revision {revision!r}. Give a branch, a tag or a commit.")
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return InputError(
+            f"{hub_id!r} is not a folder, and was not found on the hub. Check the name. If it is private, {_LOG_IN}."
+        )
+    cause = str(error).strip().partition("\n")[0]
+    if isinstance(error, errors.HFValidationError):
+        return InputError(f"{hub_id!r} is not a folder, and could not be fetched as a hub id: {cause}")
+    return InputError(
+        f"{hub_id!r} is not a folder, is not in the hub's cache, and could not be fetched. Check the connection and "
+        f"HF_HUB_OFFLINE, or run `hf download {hub_id}` on another machine and copy its cache. ({cause})"
+    )

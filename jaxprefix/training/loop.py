@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxprefix.binding import Model
-from jaxprefix.checkpoints import RunFolder, Saver
+from jaxprefix.checkpoints import RunFolder, Saver, amendments
 from jaxprefix.checkpoints.ownership import check_unused_or_a_run
 from jaxprefix.errors import JaxprefixError, RewardError, explaining_out_of_memory
 from jaxprefix.interrupts import Overdue, interruptible
@@ -51,6 +51,8 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str, allow_change:
         if opened.step is not None:
             if opened.step >= opened.task.max_steps and not run.awaits_evaluation(opened.step):
                 logger.info("%s has already reached step %d. Raise max_steps to go on.", run.path, opened.step)
+                if own is run:  # No step has taken up a change that was allowed.
+                    amendments.reinstate_model_files(run, opened.step)
                 return opened.model
             logger.info("Resuming %s from step %d.", run.path, opened.step)
         write_settings(opened, own)

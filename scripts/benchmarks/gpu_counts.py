@@ -16,6 +16,7 @@ from timing import alone, print_table
 
 from jaxprefix.errors import JaxprefixError
 from jaxprefix.estimating.cards import CARDS
+from jaxprefix.estimating.counts import Counts
 from jaxprefix.estimating.walk import Walk, walk
 from jaxprefix.training.config import load_config
 
@@ -33,10 +34,10 @@ SHAPES = [
 # The model, whether it has LoRA, the rows of a step, the card, and how many of them.
 RUNS = [
     ("1.7B", False, 16, "h100", 1),
+    ("0.6B", True, 16, "t4", 1),
+    ("8B", True, 64, "h100", 1),
     ("1.7B", False, 256, "h100", 1),
     ("1.7B", False, 64, "h100", 4),
-    ("8B", True, 64, "h100", 1),
-    ("0.6B", True, 16, "t4", 1),
 ]
 
 
@@ -71,14 +72,15 @@ def walked(
         return walk(config, CARDS[card], cards)
 
 
+def padding_cells(counts: Counts, tokens: int) -> list[str]:
+    """Sharing nothing takes four units of work for a token: forward, forward again, and two for backward."""
+    return [f"{counts.slots / counts.tokens:.2f}", f"{4 * tokens / counts.work:.2f}"]
+
+
 def padding_row(prompt: int, group: int, length: int, budget: int) -> list[str]:
-    cells = [f"{prompt:,}, {group} of {length:,}", f"{budget:,}"]
-    for task in ("sft", "grpo"):
-        counts = walked(QWEN3_1_7B, task, (prompt, group, length), token_budget=budget).counts
-        # Sharing nothing takes four units of work for a token: forward, forward again, and two for backward.
-        share_saved = 4 * (prompt + group * (length - 1)) / counts.work
-        cells += [f"{counts.slots / counts.tokens:.2f}", f"{share_saved:.2f}"]
-    return cells
+    counts = walked(QWEN3_1_7B, "sft", (prompt, group, length), token_budget=budget).counts
+    shape = f"{prompt:,}, {group} of {length:,}"
+    return [shape, f"{budget:,}", *padding_cells(counts, prompt + group * (length - 1))]
 
 
 def memory_row(model: str, lora: bool, rows: int, card: str, cards: int) -> list[str]:
@@ -90,12 +92,13 @@ def memory_row(model: str, lora: bool, rows: int, card: str, cards: int) -> list
         f"{cards} {card.upper()}",
         f"{peak.total / 1e9:.1f}",
         f"{CARDS[card].platform.memory / 1e9:.1f}",
+        f"{counts.slots / counts.tokens:.2f}",
         *map(str, step.values()),
     ]
 
 
 def padding() -> None:
-    header = ["Prompt, completions", "Token budget", "SFT: slots", "SFT: saved", "GRPO: slots", "GRPO: saved"]
+    header = ["Prompt, completions", "Token budget", "Slots per token", "Arithmetic saved"]
     print_table(header, (alone(padding_row, *shape) for shape in SHAPES))
 
 
@@ -104,7 +107,7 @@ def memory() -> None:
         for run in RUNS:
             yield alone(memory_row, *run)
 
-    header = ["Qwen3", "Rows", "Cards", "Peak, GB", "Limit, GB", "Host waits", "Bytes moved", "Exchanged, GB"]
+    header = ["Qwen3", "Rows", "Cards", "Peak, GB", "Limit, GB", "Slots", "Host waits", "Bytes moved", "Exchanged, GB"]
     print_table(header, rows())
 
 

@@ -132,6 +132,7 @@ def test_vmap_equals_a_loop(kind):
             np.testing.assert_allclose(got[i], expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.long
 def test_a_sharded_batch_gives_the_same_results():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))

@@ -6,6 +6,7 @@ import json
 import threading
 
 import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 import jaxprefix as jp
@@ -30,15 +31,15 @@ class Hub(http.server.BaseHTTPRequestHandler):
         revision = parts[parts.index(marker) + 1] if marker else "main"
         commit = COMMITS.get(revision, revision)
         files = files_at(commit)
+        names = [{"rfilename": name} for name in files]
         if "private" in parts:
             self.reply(401, X_Error_Code="RepoNotFound")
         elif commit not in COMMITS.values():
             self.reply(404, X_Error_Code="RevisionNotFound")
-        elif marker == "tree":
-            listing = [{"type": "file", "path": name, "size": len(x), "oid": sha(x)} for name, x in files.items()]
-            self.reply(200, json.dumps(listing).encode())
+        elif marker == "tree":  # Some mirrors lack this listing.
+            self.reply(404)
         elif marker != "resolve":
-            self.reply(200, json.dumps({"id": "lab/model", "sha": commit}).encode())
+            self.reply(200, json.dumps({"id": "lab/model", "sha": commit, "siblings": names}).encode())
         elif "gated" in parts:
             self.reply(401, X_Error_Code="GatedRepo")
         else:
@@ -104,5 +105,5 @@ def test_offline_a_model_loads_from_the_cache_or_says_that_it_is_not_there(monke
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     hub.download.cache_clear()
     assert commit_of("lab/open") == commit_of("lab/by-file") == commit_of(f"lab/open@{'a' * 40}") == "a" * 40
-    with pytest.raises(jp.InputError, match="is not in its cache"):
+    with pytest.raises(jp.InputError, match="is not in the hub's cache"):
         model_files("lab/other")

@@ -51,7 +51,7 @@ def test_grpo_on_an_h100(programs):
     assert hlo(programs["fill"]).calls_of(CUDNN) == LAYERS
 
 
-@pytest.mark.parametrize("checkpointing", [None, True])
+@pytest.mark.parametrize("checkpointing", [pytest.param(None, marks=pytest.mark.long), True])
 def test_a_tree_is_not_padded_and_runs_cudnn_forward_once(checkpointing, programs):
     counts = walked(MODEL | {"head_dim": 96}, "sft", SHAPE, activation_checkpointing=checkpointing).counts
     assert counts.slots / counts.tokens <= 1.25
@@ -61,6 +61,7 @@ def test_a_tree_is_not_padded_and_runs_cudnn_forward_once(checkpointing, program
     assert hlo(programs["backward"]).calls_of(CUDNN) == 0
 
 
+@pytest.mark.long
 def test_a_frozen_base_is_held_once_in_bfloat16():
     peak = walked(MODEL, "grpo", SHAPE, use_peft=True, beta=0.1).peak
     held = sum(size for name, size in peak.holders.items() if "weights" in name)
@@ -75,6 +76,7 @@ def test_four_cards_exchange_nothing_while_they_decode(programs):
     assert peak.holders["optimizer state"] == pytest.approx(8 * MATRICES / 4, rel=0.01)
 
 
+@pytest.mark.long
 def test_a_t4_waits_for_the_host_in_no_layer(programs):
     walked(MODEL, "grpo", SHAPE, card="t4")
     for name in ("fill", "step", "pull_piece"):
@@ -82,12 +84,14 @@ def test_a_t4_waits_for_the_host_in_no_layer(programs):
 
 
 @pytest.mark.parametrize("name", ["rltt", "dpo", "choice", "ctc", "lfmmi"])
+@pytest.mark.long
 def test_the_other_tasks_compile(name, programs, tmp_path):
     report = estimate(config_of(name, tmp_path), device="l4")
     assert report["fits"]
     assert programs.keys() >= {"update", *TASKS[name].programs}
 
 
+@pytest.mark.long
 def test_a_run_that_does_not_fit_names_keys_under_which_it_does(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", str(12 * MATRICES / CARDS["h100"].memory))
     (tmp_path / "run.yaml").write_text(json.dumps(step_config(tmp_path, MODEL, "sft", SHAPE)))

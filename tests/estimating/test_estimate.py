@@ -8,16 +8,19 @@ from pathlib import Path
 
 import pytest
 
+from tests.runs import QUICK_AND_LONG
+
 ROOT = Path(__file__).parents[2]
 COMPILER = Path(sys.prefix) / "compiler"  # `make test` installs it here.
 IS_INSTALLED = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 
 
 @pytest.mark.skipif(not (COMPILER.is_dir() or IS_INSTALLED), reason="XLA's compiler for GPUs is not installed")
-def test_budgets_on_a_gpu_that_is_not_there():
+@QUICK_AND_LONG
+def test_budgets_on_a_gpu_that_is_not_there(marks):
     folders = [ROOT / "scripts/benchmarks", *([] if IS_INSTALLED else [COMPILER])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders)), "JAX_PLATFORMS": "cpu"}
-    options = ["-q", "--noconftest", "-p", "no:cacheprovider"]
+    options = ["-q", "-m", marks, "--noconftest", "-p", "no:cacheprovider"]
     command = [sys.executable, "-m", "pytest", *options, "tests/estimating/on_an_absent_gpu.py"]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:]

@@ -91,6 +91,7 @@ def test_a_caches_gradient_is_as_close_to_float32_as_the_dense_one():
     assert 1e-3 < cached <= 1.2 * dense < 0.1
 
 
+@pytest.mark.long
 def test_the_precision_is_bound_and_survives_a_resume(tmp_path):
     config = grpo_config(tmp_path, bf16=True)
     jp.train(config, max_steps=1)

@@ -49,6 +49,7 @@ def test_sampling_from_a_stale_program_and_uneven_groups_are_refused():
         program(MODEL, np.ones((6, 2), int), np.ones((6, 2), bool))
 
 
+@pytest.mark.long
 def test_a_program_of_all_depths_is_sampled_at_its_last_with_each_prompts_key():
     model, keys, prompts = tiny_looped("huginn", depth=2), jax.random.split(KEY, 2), np.array([[1, 2, 3]] * 2)
     program = jp.prefix_program(model, prompts, all_depths=True, latent=keys)

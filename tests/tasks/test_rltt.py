@@ -50,6 +50,7 @@ def test_huginns_rollout_and_gradient_see_one_latent(sharing, tmp_path):
     assert not np.array_equal(*(jax.random.key_data(task._latent(step)) for step in (0, 1)))
 
 
+@pytest.mark.long
 def test_the_bundled_recipe_learns_and_its_run_folder_loads(tmp_path):
     trained = jp.train("looped_rltt", "model.family=huginn", output_dir=str(tmp_path), max_steps=30)
     lines = read_lines(tmp_path / "metrics.jsonl")

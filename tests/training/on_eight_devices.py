@@ -17,6 +17,8 @@ from tests.speech.tones import speech_config
 from tests.tiny import dense_gradient, dense_readout, normal, random_tree, relative_error, tiny_model
 
 MIXED = {"data": 2, "fsdp": 2, "tensor": 2}
+ALONE = ("data", 64), ("fsdp", 64), ("tensor", 256)
+LONG = pytest.mark.long
 
 
 def mesh(**sizes):
@@ -29,7 +31,9 @@ def share_on_a_device(tree):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "budget"), [({"data": 8}, 64), ({"fsdp": 8}, 64), ({"tensor": 8}, 256), (MIXED, 20)], ids=str
+    ("sizes", "budget"),
+    [(MIXED, 20), *(pytest.param({axis: 8}, budget, marks=LONG) for axis, budget in ALONE)],
+    ids=str,
 )
 def test_a_trees_gradient_is_the_dense_one(sizes, budget):
     random, model = np.random.default_rng(1), tiny_model()
@@ -45,7 +49,7 @@ def test_a_trees_gradient_is_the_dense_one(sizes, budget):
     assert relative_error(jax.device_get(grads), dense_gradient(model, tokens, scored, cotangent)) < 2e-5
 
 
-@pytest.mark.parametrize("options", [{}, {"kv_budget": 52}], ids=str)
+@pytest.mark.parametrize("options", [pytest.param({}, marks=LONG), {"kv_budget": 52}], ids=str)
 def test_a_caches_turns_and_gradient_are_the_dense_ones(options):
     model = tiny_model()
     with mesh(**MIXED):
@@ -82,6 +86,7 @@ ROLLOUTS |= LANGUAGE | {"max_completion_length": 4}
     ],
     ids=lambda config: config["task"],
 )
+@pytest.mark.long
 def test_a_tasks_step_is_that_of_one_device(config, tmp_path):
     config = config if "model" in config else speech_config(tmp_path, config["task"], per_device_train_batch_size=6)
 
@@ -97,6 +102,7 @@ def test_a_tasks_step_is_that_of_one_device(config, tmp_path):
     assert sharded_loss == pytest.approx(loss, rel=1e-4, abs=1e-6)
 
 
+@pytest.mark.long
 def test_a_run_goes_on_from_one_mesh_on_another(tmp_path):
     config = grpo_config(tmp_path, max_steps=4, max_completion_length=8, adam_epsilon=1e-4)
     straight = jp.train(config, "mesh.fsdp=1", output_dir=tmp_path / "straight")

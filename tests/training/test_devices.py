@@ -13,14 +13,16 @@ import yaml
 
 import jaxprefix as jp
 from jaxprefix.checkpoints import RunFolder
-from tests.runs import grpo_config, read_lines
+from tests.runs import QUICK_AND_LONG, grpo_config, read_lines
 from tests.tiny import relative_error
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_meshes_of_eight_devices():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/training/on_eight_devices.py"]
+@QUICK_AND_LONG
+def test_meshes_of_eight_devices(marks):
+    command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "-p", "no:cacheprovider"]
+    command += ["tests/training/on_eight_devices.py"]
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}, capture_output=True, text=True
     )

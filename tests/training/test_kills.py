@@ -41,7 +41,7 @@ def repeatable(run):
     return [{name: x for name, x in line.items() if name not in ("step_time", "compilations")} for line in lines]
 
 
-@pytest.mark.parametrize("task", ["grpo", "ctc"])
+@pytest.mark.parametrize("task", ["grpo", pytest.param("ctc", marks=pytest.mark.long)])
 def test_a_killed_run_ends_as_if_it_had_never_stopped(task, tmp_path):
     keys = {"max_steps": 20 * KILLS + 20, "save_steps": 3, "save_total_limit": 2, "eval_steps": 9}
     rewards = {"reward_funcs": f"{ROOT}/tests/runs.py:count_ones", "num_iterations": 2, "beta": 0.1}
