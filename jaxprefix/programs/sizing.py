@@ -14,6 +14,7 @@ _LEAST_ON_A_CPU = 32
 _MOST_ON_A_CPU = 8192  # Unless a token budget is given.
 _FUSED_TILE = 128
 _ENOUGH_FOR_AN_ACCELERATOR = 2048
+_SMALL_CARD = 2**34  # Bytes. Half as many tokens keep such a card busy, and take half the scratch memory.
 
 
 class Size(NamedTuple):
@@ -45,7 +46,8 @@ class Sizing:
         if self.platform.is_cpu:
             return self.token_budget or min(capacity_for(tokens, _MOST_ON_A_CPU), _MOST_ON_A_CPU)
         # An accelerator scores every pair of a microbatch's tokens, so a larger one would only add unrelated pairs.
-        enough = max(_ENOUGH_FOR_AN_ACCELERATOR, size_near(longest // 4, _FUSED_TILE))
+        least = _ENOUGH_FOR_AN_ACCELERATOR // (2 if self.platform.memory < _SMALL_CARD else 1)
+        enough = max(least, size_near(longest // 4, _FUSED_TILE))
         return min(self.token_budget or enough, enough)
 
     def size(self, budget: int, tokens: int, targets: int = 0) -> Size:

@@ -52,7 +52,8 @@ def step_config(folder: Path, model: dict, task: str, shape: tuple[int, int, int
 
     texts = [text(prompt_length) for _ in range(prompts)]
     if task == "sft":
-        keys = {"data.train": [{"prompt": each, "completion": text(length - 1)} for each in texts * group]}
+        rows = [{"prompt": each, "completion": text(length - 1)} for each in texts * group]
+        keys = {"data.train": rows, "max_length": None}
     else:
         keys = {
             "data.train": [{"prompt": each, "answer": ""} for each in texts],

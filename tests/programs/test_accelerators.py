@@ -9,6 +9,7 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.compiling import standing_in
+from jaxprefix.estimating.cards import CARDS
 from jaxprefix.kernels import fused
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.programs.plan import plan_tree
@@ -86,7 +87,7 @@ def test_a_tree_without_a_fused_kernel_gives_the_dense_gradient(seed):
 )
 def test_a_program_and_its_continuations_take_few_more_slots_than_tokens(prompt, group, length, budget):
     random = np.random.default_rng(0)
-    sizing = Sizing(H100, budget)
+    sizing = Sizing(CARDS["h100"].platform, budget)
     rows = random.integers(0, 40_000, (group, length))
     plans = (
         plan_tree(random.integers(0, 40_000, (1, prompt)), np.array([prompt]), None, sizing),
