@@ -146,6 +146,7 @@ def test_under_jit_a_stale_program_gives_empty_completions():
         jax.jit(lambda program: jp.generate(KEY, MODEL, program, max_new_tokens=1))(program)
 
 
+@pytest.mark.long
 def test_a_step_of_many_prompts_has_the_same_gradient_in_many_pieces(tmp_path):
     def gradient(budget):
         keys = {"data": {"train": [{"prompt": letter * 20} for letter in "abcdefgh"]}, "token_budget": budget}

@@ -54,6 +54,7 @@ def test_rows_that_share_nothing():
 
 
 @pytest.mark.parametrize("budget", [None, 512])
+@pytest.mark.long
 def test_a_tree_that_spans_many_blocks_and_vocabulary_tiles(budget):
     random = np.random.default_rng(1)
     model = tiny_model(model_type="qwen3", vocab_size=4500, attention_bias=True, tie_word_embeddings=True)

@@ -55,6 +55,7 @@ def start_pair(tmp_path):
         process.communicate()
 
 
+@pytest.mark.long
 def test_two_processes_train_as_one_device_does_and_stop_together(start_pair, tmp_path):
     keys = {"reward_funcs": f"{ROOT}/tests/runs.py:count_ones", "adam_epsilon": 1e-4, "save_steps": 2, "beta": 0.1}
     config = grpo_config(tmp_path, **keys, max_steps=100_000, save_total_limit=None)
