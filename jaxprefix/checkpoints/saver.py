@@ -114,10 +114,10 @@ class Saver:
 
     def _wait(self) -> None:
         self._manager.wait_until_finished()
+        if not self._is_first:
+            return
         # Orbax writes the folder's absolute path into its markers, and never reads it.
-        for marker in (
-            (self._run.checkpoints / str(self._pending)).rglob("commit_success.txt") if self._is_first else ()
-        ):
+        for marker in (self._run.checkpoints / str(self._pending)).rglob("commit_success.txt"):
             marker.write_bytes(b"")
 
     def _finish(self) -> None:

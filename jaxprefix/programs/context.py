@@ -40,7 +40,7 @@ class Context(NamedTuple):
             paths, filled = pad_rows(trunk.paths(lane, node_ends))
             trie = Trie.merge(paths, filled.sum(axis=1), None)
             places[lane, paths[filled]] = trie.paths[filled]
-            tips[0, lane] = np.where(filled, trie.paths, -1).max(axis=1)
+            tips[0, lane] = trie.tips
             tries.append(trie)
         capacity = 1 << (max(BLOCK, *(len(trie.ends) for trie in tries)) - 1).bit_length()
         ends = np.concatenate([np.pad(trie.ends, (0, capacity - len(trie.ends))) for trie in tries])

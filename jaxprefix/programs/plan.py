@@ -165,11 +165,7 @@ class _Lane:
         return places[self.trie.paths]
 
     def tips(self, index: int) -> Int[np.ndarray, " B"]:
-        return self._deepest(self._last_nodes, index)
-
-    @functools.cached_property
-    def _last_nodes(self) -> Int[np.ndarray, " B"]:
-        return np.where(self.trie.paths < len(self.trie.ends), self.trie.paths, -1).max(axis=1, initial=-1)
+        return self._deepest(self.trie.tips, index)
 
     @functools.cached_property
     def _starts(self) -> Int[np.ndarray, " _"]:

@@ -43,7 +43,7 @@ class Stems(NamedTuple):
         first_rows[self.owners[used]] = used
         stem_lengths = np.where(first_rows < 0, 0, self.lengths)
         upper = Trie.merge(self.tokens, stem_lengths, None)
-        tips = np.where(upper.paths < len(upper.ends), upper.paths, -1).max(axis=1, initial=-1)[self.owners]
+        tips = upper.tips[self.owners]
 
         # Rows whose stems end in one node are merged, and are numbered right after that node.
         kinds = np.unique(np.column_stack([tips, tokens[:, :1] >> 32]), axis=0, return_inverse=True)[1]

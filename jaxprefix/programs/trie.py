@@ -115,6 +115,11 @@ class Trie:
         return np.concatenate([[0], np.cumsum(self.is_read)])
 
     @functools.cached_property
+    def tips(self) -> Int[np.ndarray, " B"]:
+        """Each row's last node, or -1 for an empty row."""
+        return np.where(self.paths < len(self.ends), self.paths, -1).max(axis=1, initial=-1)
+
+    @functools.cached_property
     def _chain_starts(self) -> Int[np.ndarray, " N"]:
         """For each node, its highest ancestor from which the numbers run on to it without a gap."""
         nodes = np.arange(len(self.parents))

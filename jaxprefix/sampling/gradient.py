@@ -180,7 +180,7 @@ class _Lane:
 
         # In depth-first order, a node has left the path at the least depth that any node up to it has.
         anchors = np.minimum.accumulate(trie.depths[span.start : span.stop])[run - span.start] - 1
-        parents = trie.paths[trie.rows[read], trie.depths[read] - 1]
+        parents = trie.parents[read]
         batch = Microbatch(
             tokens=padded(self._records["id"][trie.rows[run], trie.depths[run]]),
             positions=padded(trie.depths[run]),
