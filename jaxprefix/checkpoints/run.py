@@ -49,10 +49,20 @@ def by_name(tree: PyTree) -> dict[str, Any]:
 
 
 def digests(tree: PyTree) -> dict[str, str]:
-    """Each leaf's fingerprint in hexadecimal, by name."""
-    leaves = by_name(tree)
-    words = fingerprints(list(leaves.values())).tolist() if leaves else []
-    return {name: f"{high:08x}{low:08x}" for name, (high, low) in zip(leaves, words, strict=True)}
+    """Each leaf's fingerprint in hexadecimal, by name. A rehearsal has no values to hash, and gets none.
+
+    One program is compiled for each shape. It serves a weight, its moments, and the same arrays when they are read
+    back, so that no save stops to compile.
+    """
+    if is_rehearsal():
+        return {}
+    words = {name: fingerprints(_committed(leaf)) for name, leaf in by_name(tree).items()}
+    return {name: "{:08x}{:08x}".format(*each.tolist()[0]) for name, each in words.items()}
+
+
+def _committed(x: Array | np.ndarray) -> Array | np.ndarray:
+    """JAX compiles anew for an array that is committed to its devices, as a restored one is. This copies nothing."""
+    return jax.device_put(x, x.sharding) if isinstance(x, jax.Array) else x
 
 
 def describe(tree: PyTree) -> dict[str, dict[str, Any]]:

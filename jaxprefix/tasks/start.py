@@ -151,7 +151,7 @@ class StartingPoint:
 
         def noting(name: str, x: Array) -> Array:
             exact = place_weight(name, x)
-            seen.update({} if is_rehearsal() else digests({name: exact}))
+            seen.update(digests({name: exact}))
             return place(name, exact)
 
         weights = self._base_weights(noting)
