@@ -23,11 +23,11 @@ __all__ = [
     "AXES",
     "LANES",
     "Place",
-    "agreed",
-    "anywhere",
+    "any_process",
     "as_weights",
     "axis_sizes",
     "blank_weights",
+    "broadcast_from_first",
     "constrain",
     "gathered",
     "lane_count",
@@ -176,7 +176,7 @@ def to_host(x: Array | np.ndarray) -> np.ndarray:
     return np.asarray(x)
 
 
-def agreed(x: np.ndarray) -> np.ndarray:
+def broadcast_from_first(x: np.ndarray) -> np.ndarray:
     """The first process's value of `x`, if the mesh spans several. All of them must ask."""
     if not axis_sizes() or jax.process_count() == 1:
         return x
@@ -184,7 +184,7 @@ def agreed(x: np.ndarray) -> np.ndarray:
         return np.asarray(multihost_utils.broadcast_one_to_all(x.view(np.uint32))).view(x.dtype)
 
 
-def anywhere(flag: bool) -> bool:
+def any_process(flag: bool) -> bool:
     """Whether `flag` is true in any process. All of them must ask, and none returns before all have."""
     if jax.process_count() == 1:
         return flag

@@ -46,15 +46,20 @@ def markdown(docstring: str) -> str:
     return docstring + (f"\n\n```pycon\n{textwrap.dedent(example)}\n```" if example else "")
 
 
-def reference() -> str:
+def public_names() -> dict[str, dict[str, object]]:
+    """The public functions and classes, under the title of their section."""
     modules = (jaxprefix, automata, numerics)
     sections = {f"`{m.__name__}`": {name: getattr(m, name) for name in m.__all__} for m in modules}
     public = [value for section in sections.values() for value in section.values()]
     returned = [inspect.signature(value).return_annotation for value in public if not inspect.isclass(value)]
     records = [DepthOptions, *(kind for kind in returned if inspect.isclass(kind) and hasattr(kind, "_fields"))]
     sections["Options and results"] = {kind.__name__: kind for kind in records}
+    return sections
+
+
+def reference() -> str:
     parts = []
-    for title, section in sections.items():
+    for title, section in public_names().items():
         parts += [f"## {title}", *(part for name, value in section.items() for part in entry(name, value))]
     return INTRODUCTION + "\n" + "\n\n".join(parts) + "\n"
 

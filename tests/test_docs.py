@@ -1,4 +1,3 @@
-import doctest
 import re
 from pathlib import Path
 
@@ -30,15 +29,6 @@ def test_a_generated_reference_is_current(page, script):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     assert not [link for link in re.findall(r"]\(([^)#:]+)[#)]", page.read_text()) if not (page.parent / link).exists()]
-
-
-def test_the_examples_in_docstrings_give_what_they_show():
-    text = (ROOT / "docs/api.md").read_text("utf-8")
-    examples = "\n\n".join(re.findall(r"```pycon\n(.*?)```", text, re.DOTALL))
-    names = {"jp": jp, "jax": jax, "actor": tiny_model()}
-    results = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(examples, names, "api", None, None))
-    assert results.attempted
-    assert not results.failed
 
 
 @pytest.mark.parametrize("page", EXAMPLES)

@@ -11,7 +11,7 @@ from flax import struct, traverse_util
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree, UInt32
 
 from jaxprefix.errors import InputError
-from jaxprefix.sharding import agreed, as_weights
+from jaxprefix.sharding import as_weights, broadcast_from_first
 
 __all__ = ["Model", "leaf_names", "merge_weights"]
 
@@ -53,7 +53,7 @@ class Model(struct.PyTreeNode):
         return cls(
             params=as_weights(params),
             versions=jax.tree.map(lambda version: jnp.asarray(np.uint32(version)), versions),
-            lineage=jnp.asarray(agreed(np.frombuffer(secrets.token_bytes(8), np.uint32))),
+            lineage=jnp.asarray(broadcast_from_first(np.frombuffer(secrets.token_bytes(8), np.uint32))),
             module=module,
             frozen=frozen,
         )

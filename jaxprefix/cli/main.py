@@ -72,7 +72,7 @@ def score(
     token_budget: TokenBudget = None,
 ) -> None:
     """Print the log-probability of each completion after its prompt. No end token is added."""
-    from jaxprefix.tasks.inference import score_file
+    from jaxprefix.language.inference import score_file
 
     _print_lines(score_file(model, file, depth=depth, token_budget=token_budget))
 
@@ -99,7 +99,7 @@ def generate(
         raise InputError("A stop string cannot be empty.")
     if choices and (num_generations, top_k, top_p, min_p) != (1, 0, 1, 0):
         raise InputError("--choices samples nothing, so it takes no --num-generations, --top-k, --top-p or --min-p.")
-    from jaxprefix.tasks.inference import choose_file, generate_file
+    from jaxprefix.language.inference import choose_file, generate_file
 
     options: dict[str, Any] = {"depth": depth, "token_budget": token_budget}
     if choices:
@@ -121,7 +121,7 @@ def transcribe(
     best_path: Annotated[bool, Option("--best-path", help="Take each frame's likeliest letter.")] = False,
 ) -> None:
     """Print each recording's text. By default, a run decodes as its evaluation did, and wav2vec2 by the best path."""
-    from jaxprefix.tasks.speech.commands import transcribe_file
+    from jaxprefix.speech.commands import transcribe_file
 
     _print_lines(
         transcribe_file(model, manifest, lexicon, best_path, words=words, arpa=arpa, graph=graph, lm_weight=lm_weight)
@@ -143,7 +143,7 @@ def align(
     lexicon: Lexicon = None,
 ) -> None:
     """Print the time and confidence of each word of each recording's text."""
-    from jaxprefix.tasks.speech.commands import align_file
+    from jaxprefix.speech.commands import align_file
 
     _print_lines(align_file(model, manifest, lexicon, form, plot, output_dir))
 

@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 from jaxprefix.estimating.hlo import Hlo
 from jaxprefix.estimating.rehearsal import Call
-from jaxprefix.programs.passes import Method
+from jaxprefix.programs.passes import PassOptions
 from jaxprefix.programs.plan import Microbatch
 from jaxprefix.sharding import lane_count
 
@@ -38,12 +38,12 @@ class Counts:
     def observe(self, call: Call) -> None:
         arguments = call.arguments
         if call.name == "forward":
-            self._add_microbatch(arguments["batch"], arguments["method"], passes=1)
+            self._add_microbatch(arguments["batch"], arguments["pass_options"], passes=1)
         elif call.name == "backward":
-            method = arguments["pullback"].method
-            self.work += method.size.slots * lane_count() * (_BACKWARD + method.checkpointing)
+            pass_options = arguments["pullback"].pass_options
+            self.work += pass_options.size.slots * lane_count() * (_BACKWARD + pass_options.checkpointing)
         elif call.name == "pull_piece":
-            self._add_piece(arguments["piece"], arguments["method"], arguments["pool"])
+            self._add_piece(arguments["piece"], arguments["pass_options"], arguments["pool"])
         elif call.name == "fill":
             slots = arguments["batch"].slots
             self._add(int(np.count_nonzero(slots >= 0)), len(slots), passes=1)
@@ -69,16 +69,16 @@ class Counts:
         self.slots += slots
         self.work += passes * slots
 
-    def _add_microbatch(self, batch: Microbatch, method: Method, passes: int) -> None:
-        self._add(int(batch.size.sum()), method.size.slots * lane_count(), passes)
+    def _add_microbatch(self, batch: Microbatch, pass_options: PassOptions, passes: int) -> None:
+        self._add(int(batch.size.sum()), pass_options.size.slots * lane_count(), passes)
 
-    def _add_piece(self, piece: Any, method: Method, pool: Any) -> None:
+    def _add_piece(self, piece: Any, pass_options: PassOptions, pool: Any) -> None:
         if piece.slots is None:
-            forward = 1 + method.checkpointing
+            forward = 1 + pass_options.checkpointing
         else:
             has_all_products = any("up_proj" in name for stage in pool.activations.values() for name in stage)
             forward = 0 if has_all_products else 1
-        self._add_microbatch(piece.batch, method, forward + _BACKWARD)
+        self._add_microbatch(piece.batch, pass_options, forward + _BACKWARD)
 
     def _note_step(self, call: Call) -> None:
         tables = call.arguments["batch"].tables

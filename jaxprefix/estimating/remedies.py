@@ -7,7 +7,7 @@ from typing import Any
 from jaxprefix.errors import InputError
 from jaxprefix.estimating.cards import Card
 from jaxprefix.estimating.walk import Walk, walk
-from jaxprefix.tasks import RunConfig
+from jaxprefix.run_config import RunConfig
 
 __all__ = ["find_remedy"]
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from jaxprefix.estimating.cards import Card
 from jaxprefix.estimating.counts import Counts
 from jaxprefix.estimating.rehearsal import Peak, Rehearsal
-from jaxprefix.tasks import TASKS, RunConfig
+from jaxprefix.run_config import RunConfig
+from jaxprefix.tasks import TASKS
 from jaxprefix.training.devices import mesh_shape
 from jaxprefix.training.optimizer import initial_state
 from jaxprefix.training.step import Stepper

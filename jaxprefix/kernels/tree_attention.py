@@ -33,14 +33,14 @@ from jaxprefix.kernels.blocks import Span, add_block, block_size, for_blocks, ge
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.products import Arithmetic, product, transposed
 
-__all__ = ["Reach", "attend"]
+__all__ = ["TreeMask", "attend"]
 
 _TILE = 256, 128  # Queries and keys.
 _SHORT_TILE = 32, 32  # For short sequences, of which a large tile would hold mostly unrelated ones.
 _ACCELERATOR_TILE = 2048, 2048
 
 
-class Reach(NamedTuple):
+class TreeMask(NamedTuple):
     """Which keys of one buffer each query sees; the same for every layer.
 
     Attributes:
@@ -83,7 +83,7 @@ def _largest_part(length: int, most: int) -> int:
 def attend(
     q: Float[Array, "T H d"],
     sources: list[KeysValues],
-    reaches: list[Reach],
+    masks: list[TreeMask],
     span: Span,
     arithmetic: Arithmetic,
     known: Attended | None = None,
@@ -95,59 +95,61 @@ def attend(
     """
     kernel = fused.kernel_for(arithmetic, q.shape[-1], [len(q), *(k.shape[1] for k, _ in sources)])
     if kernel:
-        return fused.attend(kernel, q, sources, [reach.mask() for reach in reaches])
-    return _attend_tiles(arithmetic, q, sources, reaches, span, known)
+        return fused.attend(kernel, q, sources, [tree_mask.mask() for tree_mask in masks])
+    return _attend_tiles(arithmetic, q, sources, masks, span, known)
 
 
-def _over_blocks(arithmetic: Arithmetic, reach: Reach, span: Span, body: Callable, state: PyTree) -> PyTree:
+def _over_blocks(arithmetic: Arithmetic, tree_mask: TreeMask, span: Span, body: Callable, state: PyTree) -> PyTree:
     """Fold `body(block, state)` over the blocks of queries."""
     if arithmetic.platform.is_cpu:
-        return for_blocks(span, reach.tile[0], body, state)
-    for block in range(reach.tiles.shape[0]):
+        return for_blocks(span, tree_mask.tile[0], body, state)
+    for block in range(tree_mask.tiles.shape[0]):
         state = body(block, state)
     return state
 
 
-def _over_tiles(arithmetic: Arithmetic, reach: Reach, block: Array, body: Callable, state: PyTree) -> PyTree:
+def _over_tiles(arithmetic: Arithmetic, tree_mask: TreeMask, block: Array, body: Callable, state: PyTree) -> PyTree:
     """Fold `body(tile, state)` over the blocks of keys that one block of queries visits."""
     if arithmetic.platform.is_cpu:
-        return lax.fori_loop(0, reach.counts[block], lambda visit, state: body(reach.tiles[block, visit], state), state)
-    for tile in range(reach.tiles.shape[1]):
+        return lax.fori_loop(
+            0, tree_mask.counts[block], lambda visit, state: body(tree_mask.tiles[block, visit], state), state
+        )
+    for tile in range(tree_mask.tiles.shape[1]):
         state = body(tile, state)
     return state
 
 
 def _tile(
-    queries: Array, source: KeysValues, reach: Reach, block: Array, tile: Array, arithmetic: Arithmetic
+    queries: Array, source: KeysValues, tree_mask: TreeMask, block: Array, tile: Array, arithmetic: Arithmetic
 ) -> tuple[Array, ...]:
     """The keys and values of the key block `tile`, and their scores for the query block `block`."""
-    height, width = reach.tile
+    height, width = tree_mask.tile
     k, v = get_block(source, tile, width, axis=1)
     starts = tile * width + jnp.arange(width)
-    visible = sees(get_block(reach.anchors, block, height), starts, get_block(reach.ends, tile, width))
+    visible = sees(get_block(tree_mask.anchors, block, height), starts, get_block(tree_mask.ends, tile, width))
     return k, v, scores(queries, k, visible, arithmetic)
 
 
 def _computed(
-    arithmetic: Arithmetic, q: Array, sources: Sequence[KeysValues], reaches: Sequence[Reach], span: Span
+    arithmetic: Arithmetic, q: Array, sources: Sequence[KeysValues], masks: Sequence[TreeMask], span: Span
 ) -> Attended:
-    size = reaches[0].tile[0]
+    size = masks[0].tile[0]
     groups = len(sources[0][0])
 
     def attend_block(block: Array, results: Attended) -> Attended:
         queries = scaled(by_group(get_block(q, block, size), groups))
 
-        def absorb(source: KeysValues, reach: Reach, tile: Array, softmax: Softmax) -> Softmax:
-            _, v, logits = _tile(queries, source, reach, block, tile, arithmetic)
+        def absorb(source: KeysValues, tree_mask: TreeMask, tile: Array, softmax: Softmax) -> Softmax:
+            _, v, logits = _tile(queries, source, tree_mask, block, tile, arithmetic)
             return softmax.absorb(logits, v, arithmetic)
 
         softmax = Softmax.empty(queries)
-        for source, reach in zip(sources, reaches, strict=True):
-            softmax = _over_tiles(arithmetic, reach, block, functools.partial(absorb, source, reach), softmax)
+        for source, tree_mask in zip(sources, masks, strict=True):
+            softmax = _over_tiles(arithmetic, tree_mask, block, functools.partial(absorb, source, tree_mask), softmax)
         return set_block(results, block, softmax.result(size))
 
     zeros = Attended(jnp.zeros_like(q), jnp.zeros_like(q[..., :1]))
-    return _over_blocks(arithmetic, reaches[0], span, attend_block, zeros)
+    return _over_blocks(arithmetic, masks[0], span, attend_block, zeros)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -155,28 +157,28 @@ def _attend_tiles(
     arithmetic: Arithmetic,
     q: Array,
     sources: list[KeysValues],
-    reaches: list[Reach],
+    masks: list[TreeMask],
     span: Span,
     known: Attended | None,
 ) -> Array:
-    return (known or _computed(arithmetic, q, sources, reaches, span)).output
+    return (known or _computed(arithmetic, q, sources, masks, span)).output
 
 
 def _attend_forward(
     arithmetic: Arithmetic,
     q: Array,
     sources: list[KeysValues],
-    reaches: list[Reach],
+    masks: list[TreeMask],
     span: Span,
     known: Attended | None,
 ) -> tuple[Array, tuple]:
-    attended = known or checkpoint_name(_computed(arithmetic, q, sources, reaches, span), ATTENDED)
-    return attended.output, (q, sources, reaches, span, attended)
+    attended = known or checkpoint_name(_computed(arithmetic, q, sources, masks, span), ATTENDED)
+    return attended.output, (q, sources, masks, span, attended)
 
 
 def _attend_backward(arithmetic: Arithmetic, saved: tuple, d_output: Float[Array, "T H d"]) -> tuple:
-    q, sources, reaches, span, attended = saved
-    size = reaches[0].tile[0]
+    q, sources, masks, span, attended = saved
+    size = masks[0].tile[0]
     groups = len(sources[0][0])
 
     def pull_block(block: Array, sums: tuple[Array, list[KeysValues]]) -> tuple[Array, list[KeysValues]]:
@@ -188,9 +190,9 @@ def _attend_backward(arithmetic: Arithmetic, saved: tuple, d_output: Float[Array
         queries_t = transposed(queries, arithmetic)
         d_out_t = transposed(d_out, arithmetic)
 
-        def pull_tile(source: KeysValues, reach: Reach, tile: Array, state: tuple) -> tuple:
+        def pull_tile(source: KeysValues, tree_mask: TreeMask, tile: Array, state: tuple) -> tuple:
             d_queries, d_source = state
-            k, v, logits = _tile(queries, source, reach, block, tile, arithmetic)
+            k, v, logits = _tile(queries, source, tree_mask, block, tile, arithmetic)
             weights = jnp.exp(logits - normaliser)
             d_logits = weights * (product(d_out, v, arithmetic, transpose_b=True) - baseline)
             d_tile = product(queries_t, d_logits, arithmetic), product(d_out_t, weights, arithmetic)
@@ -198,14 +200,14 @@ def _attend_backward(arithmetic: Arithmetic, saved: tuple, d_output: Float[Array
 
         d_queries = jnp.zeros_like(queries)
         d_sources = []
-        for source, reach, d_source in zip(sources, reaches, sums[1], strict=True):
-            pull = functools.partial(pull_tile, source, reach)
-            d_queries, d_source = _over_tiles(arithmetic, reach, block, pull, (d_queries, d_source))
+        for source, tree_mask, d_source in zip(sources, masks, sums[1], strict=True):
+            pull = functools.partial(pull_tile, source, tree_mask)
+            d_queries, d_source = _over_tiles(arithmetic, tree_mask, block, pull, (d_queries, d_source))
             d_sources.append(d_source)
         return set_block(sums[0], block, by_token(scaled(d_queries), size)), d_sources
 
     zeros = jnp.zeros_like(q), jax.tree.map(lambda x: jnp.zeros_like(x.mT), sources)
-    d_q, d_sources = _over_blocks(arithmetic, reaches[0], span, pull_block, zeros)
+    d_q, d_sources = _over_blocks(arithmetic, masks[0], span, pull_block, zeros)
     return d_q, jax.tree.map(jnp.matrix_transpose, d_sources), None, None, None
 
 

@@ -100,7 +100,7 @@ class Decoder(nn.Module):
         if not count:
             return lambda x, _: (x, None)
         arch = self.arch
-        turns = arch.rope.turns(layout.positions)
+        rope_tables = arch.rope.tables(layout.positions)
         layers = self._subtree(name, functools.partial(_init_layers, arch, count))
         before = with_products(BeforeAttention(arch, parent=None), layout)
         after = with_products(AfterAttention(arch, parent=None), layout)
@@ -112,7 +112,7 @@ class Decoder(nn.Module):
         def layer(x: Array, visit: tuple[PyTree, PyTree, Array | None]) -> tuple[Array, PyTree]:
             params, memory, last = visit
             known = layout.recall(memory)
-            (q, k, v), early_products = layout.map(before, params["before"], known, x, turns)
+            (q, k, v), early_products = layout.map(before, params["before"], known, x, rope_tables)
             rest = layout if last is None else layout.only_outputs(last)
             attended, state = rest.attend(q, k, v, memory, arch.arithmetic)
             x, late_products = rest.map(after, params["after"], known, x, attended)
@@ -239,10 +239,10 @@ def _pure(module: nn.Module) -> Callable[..., PyTree]:
 
 
 def _init_layers(arch: Architecture, count: int, key: PRNGKeyArray) -> PyTree:
-    x, turns = jnp.zeros((1, arch.hidden_size)), arch.rope.turns(jnp.arange(1))
+    x, rope_tables = jnp.zeros((1, arch.hidden_size)), arch.rope.tables(jnp.arange(1))
 
     def init_layer(keys: PRNGKeyArray) -> PyTree:
-        (q, _, _), before = BeforeAttention(arch, parent=None).init_with_output(keys[0], x, turns)
+        (q, _, _), before = BeforeAttention(arch, parent=None).init_with_output(keys[0], x, rope_tables)
         return {"before": before["params"], "after": AfterAttention(arch, parent=None).init(keys[1], x, q)["params"]}
 
     return jax.vmap(init_layer)(jax.random.split(key, (count, 2)))

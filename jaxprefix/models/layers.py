@@ -78,7 +78,7 @@ class BeforeAttention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "*tokens D"], turns: Float[Array, "*tokens 2 pairs"]
+        self, x: Float[Array, "*tokens D"], rope_tables: Float[Array, "*tokens 2 pairs"]
     ) -> tuple[Float[Array, "*tokens H d"], Float[Array, "*tokens G d"], Float[Array, "*tokens G d"]]:
         arch = self.arch
         x = rms_norm(arch, "input_layernorm")(x)
@@ -97,7 +97,7 @@ class BeforeAttention(nn.Module):
             q, k = q + jnp.broadcast_to(q_bias, q.shape), k + jnp.broadcast_to(k_bias, k.shape)
         if arch.qk_norm:
             q, k = rms_norm(arch, "q_norm")(q), rms_norm(arch, "k_norm")(k)
-        return arch.rope.rotate(q, turns), arch.rope.rotate(k, turns), v
+        return arch.rope.rotate(q, rope_tables), arch.rope.rotate(k, rope_tables), v
 
 
 class AfterAttention(nn.Module):

@@ -55,7 +55,7 @@ class Rope:
             raise InputError(f"rope_type {kind!r} needs the setting {missing}.") from None
         return cls(tuple(frequencies.tolist()), gain)
 
-    def turns(self, positions: Int[Array, "*tokens"]) -> Float[Array, "*tokens 2 pairs"]:
+    def tables(self, positions: Int[Array, "*tokens"]) -> Float[Array, "*tokens 2 pairs"]:
         """The cosine and sine of each position's angles."""
         # A matrix product would allow an accelerator to round the positions.
         frequencies = jnp.broadcast_to(
@@ -64,10 +64,12 @@ class Rope:
         angles = positions.astype(jnp.float32)[..., None] * frequencies
         return self.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-2)
 
-    def rotate(self, x: Float[Array, "*tokens H d"], turns: Float[Array, "*tokens 2 pairs"]) -> Float[Array, "..."]:
+    def rotate(
+        self, x: Float[Array, "*tokens H d"], rope_tables: Float[Array, "*tokens 2 pairs"]
+    ) -> Float[Array, "..."]:
         """Rotate each pair of channels of every head. The pairs come out in split halves, which no score can tell."""
         a, b = (x[..., ::2], x[..., 1::2]) if self.adjacent else jnp.split(x, 2, axis=-1)
-        cos, sin = jnp.split(turns, 2, axis=-2)
+        cos, sin = jnp.split(rope_tables, 2, axis=-2)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 

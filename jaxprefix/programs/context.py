@@ -8,10 +8,10 @@ from jaxtyping import Array, Int
 
 from jaxprefix.compiling import compiled
 from jaxprefix.programs.boundary import Boundary, add_taken, placed, put, with_capacity
+from jaxprefix.programs.prompt_ends import PromptEnds
 from jaxprefix.programs.rows import pad_rows
 from jaxprefix.programs.sizing import BLOCK
 from jaxprefix.programs.trie import Trie
-from jaxprefix.programs.trunk import Trunk
 
 __all__ = ["Context"]
 
@@ -30,21 +30,21 @@ class Context(NamedTuple):
     ends: Int[np.ndarray | Array, " lanes*capacity"]
 
     @classmethod
-    def of(cls, trunk: Trunk, node_ends: Sequence[Int[np.ndarray | Array, " _"]]) -> tuple[Self, Trunk]:
+    def of(cls, prompt_ends: PromptEnds, node_ends: Sequence[Int[np.ndarray | Array, " _"]]) -> tuple[Self, PromptEnds]:
         """Plan the buffer, and give the trunk as it is seen from there: as a single node."""
-        lanes = len(trunk.lanes)
+        lanes = len(prompt_ends.lanes)
         places = np.full((lanes, sum(map(len, node_ends)) // lanes), -1, np.int32)
-        tips = np.full((1, *trunk.homes.shape), -1, np.int32)
+        tips = np.full((1, *prompt_ends.homes.shape), -1, np.int32)
         tries = []
         for lane in range(lanes):
-            paths, filled = pad_rows(trunk.paths(lane, node_ends))
+            paths, filled = pad_rows(prompt_ends.paths(lane, node_ends))
             trie = Trie.merge(paths, filled.sum(axis=1), None)
             places[lane, paths[filled]] = trie.paths[filled]
             tips[0, lane] = trie.tips
             tries.append(trie)
         capacity = 1 << (max(BLOCK, *(len(trie.ends) for trie in tries)) - 1).bit_length()
         ends = np.concatenate([np.pad(trie.ends, (0, capacity - len(trie.ends))) for trie in tries])
-        return cls(places, ends.astype(np.int32)), trunk.replace(tips=tips)
+        return cls(places, ends.astype(np.int32)), prompt_ends.replace(tips=tips)
 
     def pack(self, boundaries: Sequence[Boundary]) -> Boundary:
         """Copy the nodes' `boundaries` into a new buffer."""

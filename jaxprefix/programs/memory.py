@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxprefix.binding import Model, merge_weights
 from jaxprefix.models import Depths
-from jaxprefix.sharding import agreed, axis_sizes
+from jaxprefix.sharding import axis_sizes, broadcast_from_first
 
 __all__ = ["cache_bytes", "kept_slots"]
 
@@ -63,4 +63,4 @@ def _total(model: Model) -> int:
 def _in_all_processes(memory: int) -> int:
     """Processes whose memory differs a little must still compile the same programs."""
     with jax.ensure_compile_time_eval():
-        return int(agreed(np.array([memory], np.int64))[0])
+        return int(broadcast_from_first(np.array([memory], np.int64))[0])

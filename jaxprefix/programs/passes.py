@@ -17,9 +17,10 @@ from jaxprefix.kernels.filters import Filters
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.products import Arithmetic
 from jaxprefix.kernels.readout import Readout, Targets, find_floors, read_out
-from jaxprefix.kernels.tree_attention import Reach, attend
+from jaxprefix.kernels.tree_attention import TreeMask, attend
 from jaxprefix.models import Decoder, Depths, Latent
 from jaxprefix.models.layout import PROJECTED, Layout
+from jaxprefix.programs.accumulate import add_pullback
 from jaxprefix.programs.boundary import Boundary, placed
 from jaxprefix.programs.plan import Microbatch
 from jaxprefix.programs.pullback import SavedPullback
@@ -27,12 +28,11 @@ from jaxprefix.programs.sizing import BLOCK, Size
 from jaxprefix.sharding import LANES, as_weights, constrain, lane_count, per_lane, resize_lanes
 
 __all__ = [
-    "Method",
+    "PassOptions",
     "TreeLayout",
-    "add_pullback",
     "backward",
     "forward",
-    "reaches_of",
+    "masks_of",
     "read_targets",
     "run",
     "zero_weights",
@@ -45,7 +45,7 @@ _KEYS = P("tensor", LANES)
 
 
 @dataclasses.dataclass(frozen=True)
-class Method:
+class PassOptions:
     """All that is static in how a microbatch is run.
 
     Attributes:
@@ -65,24 +65,24 @@ class Method:
     reads: bool = True
 
 
-class Reaches(NamedTuple):
-    """What each token of a microbatch sees: one `Reach` for each earlier source, and a last for its own keys.
+class TreeMasks(NamedTuple):
+    """What each token of a microbatch sees: one `TreeMask` for each earlier source, and a last for its own keys.
 
     Attributes:
         span: For each lane, the start and the stop of the slots to compute.
     """
 
-    each: list[Reach]
+    each: list[TreeMask]
     span: Int[Array, " 2*lanes"]
 
 
-def reaches_of(batch: Microbatch, ends: list[Int[Array, " _"]], platform: Platform, short: bool) -> Reaches:
+def masks_of(batch: Microbatch, ends: list[Int[Array, " _"]], platform: Platform, short: bool) -> TreeMasks:
     """Work out, once for all layers, what `batch` sees of the sources that have these `ends`."""
 
-    def lane(anchors: list[Array], ends: list[Array], size: Array) -> Reaches:
+    def lane(anchors: list[Array], ends: list[Array], size: Array) -> TreeMasks:
         slots = jnp.arange(len(ends[-1]))
         pairs = zip([*anchors, jnp.where(slots < size, slots, -1)], ends, strict=True)
-        return Reaches([Reach.of(*pair, platform, short=short) for pair in pairs], jnp.pad(size, (1, 0)))
+        return TreeMasks([TreeMask.of(*pair, platform, short=short) for pair in pairs], jnp.pad(size, (1, 0)))
 
     return per_lane(lane, _BY_LANE, _BY_LANE)(list(batch.anchors), [*ends, batch.ends], batch.size)
 
@@ -92,21 +92,21 @@ class TreeLayout(Layout):
     """Packed tokens that attend to their ancestors, in earlier microbatches and in their own."""
 
     module: Decoder
-    method: Method
+    pass_options: PassOptions
     batch: Microbatch
     boundaries: list[Boundary]
-    reaches: Reaches
+    masks: TreeMasks
 
     @property
     def positions(self) -> Int[Array, " T"]:
         return self.batch.positions
 
     def saved_names(self, is_looped: bool) -> list[str]:
-        return super().saved_names(is_looped) if self.method.checkpointing else [ATTENDED, PROJECTED]
+        return super().saved_names(is_looped) if self.pass_options.checkpointing else [ATTENDED, PROJECTED]
 
     def only_outputs(self, wanted: Bool[Array, ""]) -> Self:
-        span = jnp.where(wanted, self.batch.outputs, self.reaches.span)
-        return dataclasses.replace(self, reaches=self.reaches._replace(span=span))
+        span = jnp.where(wanted, self.batch.outputs, self.masks.span)
+        return dataclasses.replace(self, masks=self.masks._replace(span=span))
 
     def memory(self, stage: str) -> PyTree:
         return [boundary.keys_values[stage] for boundary in self.boundaries]
@@ -114,30 +114,30 @@ class TreeLayout(Layout):
     def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: PyTree) -> PyTree:
         def lane(params: PyTree, rows: tuple, span: Array) -> PyTree:
             capacity = len(rows[-1])
-            size = block_size(capacity, BLOCK) if self.method.in_blocks else capacity
+            size = block_size(capacity, BLOCK) if self.pass_options.in_blocks else capacity
             return map_rows(function, size, params, rows, span)
 
-        return per_lane(lane, (P(), _BY_LANE, _BY_LANE), _BY_LANE)(as_weights(params), inputs, self.reaches.span)
+        return per_lane(lane, (P(), _BY_LANE, _BY_LANE), _BY_LANE)(as_weights(params), inputs, self.masks.span)
 
     def attend(
         self, q: Array, k: Array, v: Array, memory: PyTree, arithmetic: Arithmetic, known: Attended | None = None
     ) -> tuple[Array, KeysValues]:
-        def lane(q: Array, known: Attended | None, sources: list[KeysValues], reaches: Reaches) -> Array:
-            return attend(q, sources, reaches.each, reaches.span, arithmetic, known)
+        def lane(q: Array, known: Attended | None, sources: list[KeysValues], masks: TreeMasks) -> Array:
+            return attend(q, sources, masks.each, masks.span, arithmetic, known)
 
         own = k.swapaxes(0, 1), v.swapaxes(0, 1)
         by_head = per_lane(lane, (_QUERIES, _QUERIES, _KEYS, _BY_LANE), _QUERIES, heads=k.shape[1])
-        return by_head(q, known, [*memory, own], self.reaches), own
+        return by_head(q, known, [*memory, own], self.masks), own
 
 
 def run(layout: TreeLayout, weights: PyTree, latent: Latent, targets: Targets) -> tuple[Boundary, Readout | None]:
     """Run a microbatch and score its targets. This is the function that is differentiated."""
     module = layout.module
-    method = layout.method
+    pass_options = layout.pass_options
     batch = layout.batch
-    states, keys_values = module.states(weights, constrain(batch.tokens, LANES), layout, method.depths, latent)
+    states, keys_values = module.states(weights, constrain(batch.tokens, LANES), layout, pass_options.depths, latent)
     boundary = placed(Boundary(keys_values, states))
-    if not method.reads:
+    if not pass_options.reads:
         return boundary, None
 
     def parents_in_lane(states: list[Array], read_from: Array) -> Float[Array, "Z T D"]:
@@ -145,7 +145,7 @@ def run(layout: TreeLayout, weights: PyTree, latent: Latent, targets: Targets) -
 
     all_states = [each.states for each in (*layout.boundaries, boundary)]
     parents = per_lane(parents_in_lane, (_STATES, _BY_LANE), _STATES)(all_states, batch.read_from)
-    readout, _ = read_targets(module, method.depths, method.filters, weights, parents, targets, batch.reads)
+    readout, _ = read_targets(module, pass_options.depths, pass_options.filters, weights, parents, targets, batch.reads)
     return boundary, readout
 
 
@@ -186,10 +186,10 @@ def _at_each_depth(targets: Targets, depths: int) -> Targets:
     return repeated._replace(floors=jnp.where(is_last, repeated.floors, -jnp.inf))
 
 
-@compiled(static=["module", "method"], gives="activations")
+@compiled(static=["module", "pass_options"], gives="activations")
 def forward(
     module: Decoder,
-    method: Method,
+    pass_options: PassOptions,
     params: PyTree,
     frozen: PyTree,
     boundaries: list[Boundary],
@@ -200,23 +200,23 @@ def forward(
 ) -> tuple[Boundary, Readout | None, SavedPullback]:
     """Run `batch` below the microbatches that have these `boundaries` and `ends`.
 
-    Only `method.size` of its slots are computed. The results are padded to its capacity again, so that what reads them
+    Only `pass_options.size` of its slots are computed. The results are padded to its capacity again, so that what reads them
     is compiled for one shape.
     """
     capacity = len(batch.tokens) // lane_count()
-    batch = _trimmed(batch, method.size)
-    latent = latent if latent is None or not latent.ndim else resize_lanes(latent, method.size.slots, axis=0)
-    reaches = reaches_of(batch, ends, module.arch.platform, method.short)
+    batch = _trimmed(batch, pass_options.size)
+    latent = latent if latent is None or not latent.ndim else resize_lanes(latent, pass_options.size.slots, axis=0)
+    masks = masks_of(batch, ends, module.arch.platform, pass_options.short)
     targets = Targets(batch.targets, jnp.full(len(batch.targets), temperature))
 
     def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout | None]:
-        layout = TreeLayout(module, method, batch, boundaries, reaches)
+        layout = TreeLayout(module, pass_options, batch, boundaries, masks)
         boundary, readout = run(layout, merge_weights(params, frozen), latent, targets)
         boundary = placed(jax.tree.map(lambda x: resize_lanes(x, capacity, axis=-2), boundary))
         return boundary, jax.tree.map(lambda x: resize_lanes(x, capacity), readout)
 
     outputs, pullback = jax.vjp(differentiated, params, boundaries)
-    return *outputs, SavedPullback.strip(pullback, (params, frozen, boundaries), outputs, method)
+    return *outputs, SavedPullback.strip(pullback, (params, frozen, boundaries), outputs, pass_options)
 
 
 def _trimmed(batch: Microbatch, size: Size) -> Microbatch:
@@ -241,19 +241,6 @@ def backward(
     """
     no_boundary, no_readout = pullback.zero_cotangents()
     return add_pullback(pullback.restore(inputs), (boundary or no_boundary, readout or no_readout), sums)
-
-
-def add_pullback(
-    pullback: PyTree, cotangents: tuple[Boundary, Readout | None], sums: tuple[PyTree, list[Boundary]]
-) -> tuple[PyTree, list[Boundary]]:
-    """Add the result of `pullback`, which `jax.vjp` gave for `run`, to the gradients in `sums`."""
-    # Through references each layer adds in place; a returned gradient would be a second copy of the whole model.
-    # jax 0.10 transposes a scan wrongly if, among its constants or among its inputs, one that is not a reference comes
-    # before one that is. So a model carries its activations through a scan, or lists them after weights and memory.
-    references = jax.tree.map(jax.new_ref, sums)
-    pullback.with_refs(*references)(cotangents)
-    grads, boundaries = jax.tree.map(jax.freeze, references)
-    return as_weights(grads), list(map(placed, boundaries))
 
 
 @compiled(gives="gradient")

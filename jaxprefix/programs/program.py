@@ -17,12 +17,12 @@ from jaxprefix.kernels.readout import Readout
 from jaxprefix.models import Architecture, DepthOptions, Depths, Latent, as_latent, as_tokens, is_key, latent_at
 from jaxprefix.programs.boundary import Boundary
 from jaxprefix.programs.plan import Plan
+from jaxprefix.programs.prompt_ends import PromptEnds
 from jaxprefix.programs.replay import Replay
 from jaxprefix.programs.rows import Prompts, as_rows, plan_rows
 from jaxprefix.programs.stems import Stems
 from jaxprefix.programs.targets import from_targets, to_targets
 from jaxprefix.programs.tree import Options, Tree
-from jaxprefix.programs.trunk import Trunk
 from jaxprefix.sharding import lane_count
 
 __all__ = ["Prefill", "Program", "prefill_of", "prefix_program", "score", "score_after"]
@@ -38,7 +38,7 @@ class Program(struct.PyTreeNode):
 
     _stamp: Stamp
     _tree: Tree
-    _trunk: Trunk
+    _prompt_ends: PromptEnds
     _keys: Latent = None
 
     def __call__(
@@ -80,7 +80,7 @@ class Program(struct.PyTreeNode):
         for name in options:
             if getattr(asked, name) != getattr(made, name):
                 raise refusal(work, f"it was made with {name}={getattr(made, name)!r}, not {getattr(asked, name)!r}")
-        if len(self._trunk.lanes) != lane_count():
+        if len(self._prompt_ends.lanes) != lane_count():
             raise InputError(f"This {work} was made under another mesh. Use it within the same `jax.set_mesh`.")
         return self.replace(_stamp=stamp)
 
@@ -91,7 +91,7 @@ class Program(struct.PyTreeNode):
                 raise InputError(
                     "The program's latent was given as states, so its continuations need their own `latent`."
                 )
-            given = latent_at(self._keys, np.arange(shape[0]) * len(self._trunk.lengths) // shape[0])
+            given = latent_at(self._keys, np.arange(shape[0]) * len(self._prompt_ends.lengths) // shape[0])
         return as_latent(arch, given, shape)
 
     def _grow(
@@ -99,23 +99,23 @@ class Program(struct.PyTreeNode):
     ) -> tuple[Self, list[Readout], Plan]:
         """`layout` has the options of `plan_rows` that say how the rows are given."""
         arch, rows = model.module.arch, as_tokens(tokens, ndim=2)
-        trunk, own = self._trunk.for_rows(len(rows)), self._latent(arch, latent, rows.shape)
+        prompt_ends, own = self._prompt_ends.for_rows(len(rows)), self._latent(arch, latent, rows.shape)
         sizing = self._tree.options.sizing(arch.platform)
-        plan, sound = plan_rows(arch, rows, mask, own, trunk=trunk, read=read, sizing=sizing, **layout)
-        tree, readouts = self._tree.grow(model, plan, trunk, own, read=read)
-        stamp = self._stamp if sound is True else self._stamp.replace(valid=self._stamp.valid & sound)
+        plan, is_valid = plan_rows(arch, rows, mask, own, prompt_ends=prompt_ends, read=read, sizing=sizing, **layout)
+        tree, readouts = self._tree.grow(model, plan, prompt_ends, own, read=read)
+        stamp = self._stamp if is_valid is True else self._stamp.replace(valid=self._stamp.valid & is_valid)
         keys = own if own is not None and is_key(own) else None
-        return self.replace(_stamp=stamp, _tree=tree, _trunk=trunk, _keys=keys), readouts, plan
+        return self.replace(_stamp=stamp, _tree=tree, _prompt_ends=prompt_ends, _keys=keys), readouts, plan
 
     def _extend(self, model: Model, prompts: Prompts, latent: ArrayLike | None) -> Self:
-        rows, mask = as_rows(prompts, len(self._trunk.lengths))
+        rows, mask = as_rows(prompts, len(self._prompt_ends.lengths))
         for empty in np.flatnonzero(~mask.any(axis=1) & (not self._tree.nodes))[:1]:
             which = "The prompt" if len(rows) == 1 else f"Prompt {empty}"
             raise InputError(f"{which} is empty; a continuation's first token needs one to be predicted from.")
         if latent is not None and np.ndim(latent) == 2 and jnp.issubdtype(jnp.asarray(latent).dtype, jnp.floating):
             latent = jnp.broadcast_to(latent, (len(rows), *np.shape(latent)))
         grown, _, plan = self._grow(model, rows, mask, latent, read=False, gaps=False)
-        return grown.replace(_trunk=grown._trunk.extended(plan, mask.sum(axis=1)))
+        return grown.replace(_prompt_ends=grown._prompt_ends.extended(plan, mask.sum(axis=1)))
 
     def _replay(
         self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, **layout: Any
@@ -224,13 +224,13 @@ class Prefill(NamedTuple):
     temperature: Float[Array, ""]
     boundaries: list[Boundary]
     ends: list[Int[np.ndarray, " _"]]
-    trunk: Trunk
+    prompt_ends: PromptEnds
     keys: Latent
 
 
 def prefill_of(program: Program, model: Model, **options: Any) -> Prefill:
     """Check `model`, and open the program."""
-    if is_traced(program._trunk):
+    if is_traced(program._prompt_ends):
         raise UnsupportedError("Sampling is planned on the host, so its program cannot be an argument of jax.jit.")
     nodes = program._tree.nodes
     return Prefill(
@@ -239,8 +239,8 @@ def prefill_of(program: Program, model: Model, **options: Any) -> Prefill:
         temperature=program._tree.temperature,
         boundaries=[node.boundary for node in nodes if node.boundary],
         ends=[np.asarray(node.batch.ends) for node in nodes],
-        trunk=program._trunk,
-        keys=program._latent(model.module.arch, None, (len(program._trunk.lengths), 1)),
+        prompt_ends=program._prompt_ends,
+        keys=program._latent(model.module.arch, None, (len(program._prompt_ends.lengths), 1)),
     )
 
 
@@ -259,4 +259,4 @@ def _program_with(
     options = Options(depths, Filters.of(top_k, top_p, min_p), token_budget, activation_checkpointing)
     if not is_traced(temperature) and not 0 < temperature < math.inf:
         raise InputError(f"Scoring needs a positive, finite temperature, got {temperature}.")
-    return Program(Stamp.of(model), Tree(options, jnp.asarray(temperature, jnp.float32)), Trunk.empty())
+    return Program(Stamp.of(model), Tree(options, jnp.asarray(temperature, jnp.float32)), PromptEnds.empty())

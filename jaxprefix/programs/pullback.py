@@ -16,24 +16,24 @@ class SavedPullback(struct.PyTreeNode):
     Attributes:
         slots: For each residual, its place among the inputs' leaves followed by `activations`.
         outputs: The structure and the shapes of the function's outputs.
-        method: How the function was run, for whoever counts the work.
+        pass_options: How the function was run, for whoever counts the work.
     """
 
     activations: list[Array]
     structure: Any = struct.field(pytree_node=False)
     slots: tuple[int, ...] = struct.field(pytree_node=False)
     outputs: tuple[Any, tuple[tuple[int, ...], ...]] = struct.field(pytree_node=False)
-    method: Any = struct.field(pytree_node=False)
+    pass_options: Any = struct.field(pytree_node=False)
 
     @classmethod
-    def strip(cls, pullback: Any, inputs: PyTree, outputs: PyTree, method: Any) -> Self:
+    def strip(cls, pullback: Any, inputs: PyTree, outputs: PyTree, pass_options: Any) -> Self:
         residuals, structure = jax.tree.flatten(pullback)
         given = jax.tree.leaves(inputs)
         given_ids = set(map(id, given))
         activations = [residual for residual in residuals if id(residual) not in given_ids]
         places = {id(array): place for place, array in enumerate(given + activations)}
         shapes = jax.tree.structure(outputs), tuple(x.shape for x in jax.tree.leaves(outputs))
-        return cls(activations, structure, tuple(places[id(residual)] for residual in residuals), shapes, method)
+        return cls(activations, structure, tuple(places[id(residual)] for residual in residuals), shapes, pass_options)
 
     def zero_cotangents(self) -> PyTree:
         structure, shapes = self.outputs

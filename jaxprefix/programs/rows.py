@@ -13,8 +13,8 @@ from jaxprefix.errors import InputError
 from jaxprefix.kernels.blocks import capacity_for
 from jaxprefix.models import Architecture, Latent, as_tokens, is_key
 from jaxprefix.programs.plan import Plan, plan_tree
+from jaxprefix.programs.prompt_ends import PromptEnds
 from jaxprefix.programs.stems import Stems
-from jaxprefix.programs.trunk import Trunk
 
 __all__ = ["Prompts", "as_rows", "pad_rows", "plan_rows"]
 
@@ -55,13 +55,13 @@ def plan_rows(
     mask: Bool[ArrayLike, "B S"],
     latent: Latent,
     *,
-    trunk: Trunk,
+    prompt_ends: PromptEnds,
     read: bool,
     gaps: bool,
     stems: Stems | None = None,
     **options: Any,
 ) -> tuple[Plan, Bool[Array, ""] | bool]:
-    """Plan rows that each continue their prompt in `trunk`. Each ends with the last true entry of its `mask`.
+    """Plan rows that each continue their prompt in `prompt_ends`. Each ends with the last true entry of its `mask`.
 
     Args:
         read: Score the masked positions. Otherwise run the rows whole.
@@ -72,8 +72,8 @@ def plan_rows(
     Returns:
         The plan, and whether the rows are sound; that is false only under `jax.jit`, where a fault cannot raise.
     """
-    start = trunk.lengths + (stems.lengths[stems.owners] if stems else 0)
-    options |= {"allowed": trunk.homes}
+    start = prompt_ends.lengths + (stems.lengths[stems.owners] if stems else 0)
+    options |= {"allowed": prompt_ends.homes}
     xp = jnp if is_traced(tokens, mask, start, None if latent is None or not latent.ndim else latent) else np
     mask = jnp.asarray(mask, bool) if is_traced(mask) else np.asarray(mask, bool)
     if mask.shape != tokens.shape:
@@ -81,23 +81,23 @@ def plan_rows(
     used = xp.cumsum(mask[:, ::-1], axis=1)[:, ::-1] > 0
     lengths = used.sum(axis=1)
     rootless = mask[:, :1].any(axis=1) & (start == 0) & read
-    holed = (used & ~mask).any(axis=1) & (not gaps)
+    has_gap = (used & ~mask).any(axis=1) & (not gaps)
     if xp is np:
         for row in np.flatnonzero(rootless)[:1]:
             raise InputError(f"Row {row} scores position 0, which has nothing before it to be predicted from.")
-        for row in np.flatnonzero(holed)[:1]:
+        for row in np.flatnonzero(has_gap)[:1]:
             raise InputError(f"Row {row} of the mask has a gap. Pad on the right, or use `score` to skip positions.")
         for row in np.argsort(start + lengths)[-1:]:
             arch.check_length(start[row] + lengths[row], f"Row {row}")
         arch.check_tokens(np.asarray(tokens), used)
         scored = np.asarray(mask) if read else None
-        prompts = trunk.ranks()[:, None] if trunk.tips.size else 0
+        prompts = prompt_ends.ranks()[:, None] if prompt_ends.tips.size else 0
         kinds = _latent_kinds(latent) * len(tokens) + prompts
         return plan_tree(np.asarray(tokens), lengths, scored, kinds=kinds, stems=stems, **options), True
 
     outside = used & ((tokens < 0) | (tokens >= arch.vocab_size))
-    sound = ~(rootless | holed | outside.any(axis=1) | (start + lengths > arch.max_length)).any()
-    return _plan_unseen(jnp.where(used, tokens, 0), mask, read, options), sound
+    is_valid = ~(rootless | has_gap | outside.any(axis=1) | (start + lengths > arch.max_length)).any()
+    return _plan_unseen(jnp.where(used, tokens, 0), mask, read, options), is_valid
 
 
 def _latent_kinds(latent: Latent) -> Int[np.ndarray, "B #S"] | int:

@@ -19,11 +19,11 @@ from jaxprefix.programs import passes
 from jaxprefix.programs.boundary import Boundary, with_capacity, zero_boundary
 from jaxprefix.programs.context import Context
 from jaxprefix.programs.memory import kept_slots
-from jaxprefix.programs.passes import Method
+from jaxprefix.programs.passes import PassOptions
 from jaxprefix.programs.plan import Microbatch, Plan
+from jaxprefix.programs.prompt_ends import PromptEnds
 from jaxprefix.programs.pullback import SavedPullback
 from jaxprefix.programs.sizing import Sizing
-from jaxprefix.programs.trunk import Trunk
 
 __all__ = ["SHORT", "Node", "Options", "Tree"]
 
@@ -55,7 +55,7 @@ class Node(struct.PyTreeNode):
     batch: Microbatch
     latent: Latent
     sources: tuple[int, ...] = struct.field(pytree_node=False)
-    method: Method = struct.field(pytree_node=False)
+    pass_options: PassOptions = struct.field(pytree_node=False)
     context: Context | None = None
     packed: int = struct.field(pytree_node=False, default=0)
     boundary: Boundary | None = None
@@ -77,33 +77,37 @@ class Tree(struct.PyTreeNode):
     nodes: tuple[Node, ...] = ()
     is_nested: bool = struct.field(pytree_node=False, default=False)
 
-    def grow(self, model: Model, plan: Plan, trunk: Trunk, latent: Latent, *, read: bool) -> tuple[Self, list[Readout]]:
-        """Run `plan` with each row below its prompt in `trunk`, and return the new nodes' readouts.
+    def grow(
+        self, model: Model, plan: Plan, prompt_ends: PromptEnds, latent: Latent, *, read: bool
+    ) -> tuple[Self, list[Readout]]:
+        """Run `plan` with each row below its prompt in `prompt_ends`, and return the new nodes' readouts.
 
         Only the new nodes on the way to the first leaf keep their activations. Without `read`, all keep their
         boundaries, for continuations that are not yet known.
         """
         nodes = list(self.nodes)
         first = len(nodes)
-        short = plan.width <= SHORT and all(node.method.short for node in nodes)
+        short = plan.width <= SHORT and all(node.pass_options.short for node in nodes)
         checkpointing = self._must_recompute(model, plan)
         in_blocks = checkpointing and model.module.arch.platform.is_cpu
         ends: list[np.ndarray | Array] = [node.batch.ends for node in nodes]
         context = None
-        if self.is_nested and not is_traced(trunk, ends):
-            context, trunk = Context.of(trunk, ends)
+        if self.is_nested and not is_traced(prompt_ends, ends):
+            context, prompt_ends = Context.of(prompt_ends, ends)
             ends = [context.ends]
-        capacities = [len(each) // len(trunk.lanes) for each in ends]
+        capacities = [len(each) // len(prompt_ends.lanes) for each in ends]
         last_reader = {source: index for index, sources in enumerate(plan.sources) for source in sources}
         readouts = []
         for index, (batch, sources, (rows, positions), size) in enumerate(
             zip(plan.microbatches, plan.sources, plan.origins, plan.sizes, strict=True)
         ):
             node = Node(
-                batch=trunk.graft(batch, rows, capacities),
+                batch=prompt_ends.graft(batch, rows, capacities),
                 latent=latent_at(latent, rows, positions),
                 sources=(*range(first), *(first + source for source in sources)),
-                method=Method(self.options.depths, size, checkpointing, in_blocks, self.options.filters, short, read),
+                pass_options=PassOptions(
+                    self.options.depths, size, checkpointing, in_blocks, self.options.filters, short, read
+                ),
                 context=context,
                 packed=first if context else 0,
             )
@@ -127,7 +131,7 @@ class Tree(struct.PyTreeNode):
         readers = collections.Counter(source for node in self.nodes for source in node.sources)
         grads = passes.zero_weights(model.params)
         path: dict[int, Node] = {}
-        owed: dict[int, Boundary] = {}  # The cotangent of each node's boundary, from its readers so far.
+        pending: dict[int, Boundary] = {}  # The cotangent of each node's boundary, from its readers so far.
         room = kept_slots(model, self.options.depths, self.options.checkpointing) - _kept(self.nodes)
         for index, node in enumerate(self.nodes):
             if readers[index] and node.boundary is None:
@@ -138,9 +142,11 @@ class Tree(struct.PyTreeNode):
                 node = path.pop(done)
                 if node.pullback is None:
                     node = self._run_again(model, path, node, room)
-                sums = [owed.get(source) or zero_boundary(path[source].boundary) for source in node.sources]
-                grads, sums = self._pull_node(model, path, node, (owed.pop(done, None), given.get(done)), grads, sums)
-                owed.update(zip(node.sources, sums, strict=True))
+                sums = [pending.get(source) or zero_boundary(path[source].boundary) for source in node.sources]
+                grads, sums = self._pull_node(
+                    model, path, node, (pending.pop(done, None), given.get(done)), grads, sums
+                )
+                pending.update(zip(node.sources, sums, strict=True))
                 readers.subtract(node.sources)
                 del node, sums
         return grads
@@ -151,14 +157,16 @@ class Tree(struct.PyTreeNode):
             return self.options.checkpointing
         paths = [(*sources, index) for index, sources in enumerate(plan.sources)]
         deepest = max((sum(plan.sizes[index].slots for index in path) for path in paths), default=0)
-        earlier = sum(node.method.size.slots for node in self.nodes)
+        earlier = sum(node.pass_options.size.slots for node in self.nodes)
         return 2 * (earlier + deepest) > kept_slots(model, self.options.depths, checkpointing=None)
 
     def _run_again(self, model: Model, path: Mapping[int, Node], node: Node, room: int) -> Node:
         """Run a node that was let go. While there is `room` it keeps its products, or it would need a third pass."""
         run_again = [above for index, above in path.items() if self.nodes[index].pullback is None]
-        if _kept(run_again) + node.method.size.slots <= room:
-            node = node.replace(method=dataclasses.replace(node.method, checkpointing=False, in_blocks=False))
+        if _kept(run_again) + node.pass_options.size.slots <= room:
+            node = node.replace(
+                pass_options=dataclasses.replace(node.pass_options, checkpointing=False, in_blocks=False)
+            )
         return self._run(model, path, node)[0]
 
     def _pull_node(
@@ -177,7 +185,7 @@ class Tree(struct.PyTreeNode):
         ends = [nodes[source].batch.ends for source in node.sources[node.packed :]]
         boundary, readout, pullback = passes.forward(
             model.module,
-            node.method,
+            node.pass_options,
             model.params,
             model.frozen,
             _boundaries(nodes, node),
@@ -191,7 +199,7 @@ class Tree(struct.PyTreeNode):
 
 def _kept(nodes: Sequence[Node]) -> int:
     """How many of the nodes' slots hold all their activations."""
-    return sum(node.method.size.slots for node in nodes if node.pullback and not node.method.checkpointing)
+    return sum(node.pass_options.size.slots for node in nodes if node.pullback and not node.pass_options.checkpointing)
 
 
 def _boundaries(nodes: Nodes, node: Node) -> list:

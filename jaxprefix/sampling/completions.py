@@ -186,12 +186,12 @@ def _distinct_tokens(starts: Starts, lane: int) -> int:
 
 def _starts_below(prefill: Prefill, model: Model, each: int) -> Starts:
     """Begin `each` rows below every prompt of a program, in the lanes that hold it."""
-    trunk = prefill.trunk
-    prompts = np.arange(len(trunk.lengths)).repeat(each)
-    lanes = deal_evenly(trunk.homes[:, prompts]).argmax(axis=0)
-    paths = [trunk.paths(lane, prefill.ends) for lane in range(lane_count())]
-    keys = latent_at(prefill.keys, np.arange(len(trunk.lengths)))
-    keys, kinds = kinds_of(model.module.arch, keys, len(trunk.lengths))
+    prompt_ends = prefill.prompt_ends
+    prompts = np.arange(len(prompt_ends.lengths)).repeat(each)
+    lanes = deal_evenly(prompt_ends.homes[:, prompts]).argmax(axis=0)
+    paths = [prompt_ends.paths(lane, prefill.ends) for lane in range(lane_count())]
+    keys = latent_at(prefill.keys, np.arange(len(prompt_ends.lengths)))
+    keys, kinds = kinds_of(model.module.arch, keys, len(prompt_ends.lengths))
     inputs = [as_inputs(paths[lane][prompt], kinds[prompt]) for lane, prompt in zip(lanes, prompts, strict=True)]
     return Starts(inputs, lanes, each, dataclasses.replace(prefill.options.depths, all_depths=False), keys, prefill)
 

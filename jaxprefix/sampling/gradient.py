@@ -18,7 +18,7 @@ from jaxprefix.kernels.readout import Readout
 from jaxprefix.programs import passes
 from jaxprefix.programs.boundary import Boundary, with_capacity
 from jaxprefix.programs.memory import kept_slots
-from jaxprefix.programs.passes import Method
+from jaxprefix.programs.passes import PassOptions
 from jaxprefix.programs.plan import Microbatch
 from jaxprefix.programs.sizing import BLOCK, Size
 from jaxprefix.programs.tree import SHORT
@@ -51,19 +51,29 @@ def pull_back(storage: Storage, rows: Rows, cotangent: Readout) -> PyTree:
     # On an accelerator an empty path costs as much as a full one.
     needs_path = storage.is_cpu or len(cuts) > 1
     path_size = max(capacity_for(longest, BLOCK), _LEAST_PATH) if needs_path else _LEAST_PATH
-    owed = with_capacity(storage.pool.boundary, path_size * len(lanes))
-    room = _room_for_products(storage, owed)
+    pending = with_capacity(storage.pool.boundary, path_size * len(lanes))
+    room = _room_for_products(storage, pending)
 
     def arguments(spans: Sequence[range], size: Size) -> tuple:
         piece = _piece(storage, lanes, spans, size, path_size)
         checkpointing = piece.slots is not None or size.slots > room
-        method = Method(storage.network.depths, size, checkpointing, short=longest <= SHORT)
-        return model.module, method, model.params, model.frozen, storage.pool, piece, storage.latent, grads, owed
+        pass_options = PassOptions(storage.network.depths, size, checkpointing, short=longest <= SHORT)
+        return (
+            model.module,
+            pass_options,
+            model.params,
+            model.frozen,
+            storage.pool,
+            piece,
+            storage.latent,
+            grads,
+            pending,
+        )
 
     for size in _sizes_to_come(storage):
         pullback.pull_piece.precompile(*arguments([range(0)] * len(lanes), size))
     for spans, size in reversed(cuts):
-        grads, owed = pullback.pull_piece(*arguments(spans, size))
+        grads, pending = pullback.pull_piece(*arguments(spans, size))
     return grads
 
 
@@ -95,9 +105,11 @@ def _sizes_to_come(storage: Storage) -> list[Size]:
     return [storage.sizing.size(budget, budget) for budget in budgets] if len(budgets) > 1 else []
 
 
-def _room_for_products(storage: Storage, owed: Boundary) -> int:
+def _room_for_products(storage: Storage, pending: Boundary) -> int:
     """The most slots of a piece that can keep their products, beside the pool, its path and that path's cotangents."""
-    held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((storage.pool, [owed] * 3))) // len(storage.indices)
+    held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((storage.pool, [pending] * 3))) // len(
+        storage.indices
+    )
     return kept_slots(storage.model, storage.network.depths, storage.budgets.activation_checkpointing, beside=held)
 
 

@@ -17,8 +17,9 @@ from jaxprefix.kernels.slots import take_visit
 from jaxprefix.models import Decoder, Latent, latent_at
 from jaxprefix.models.layout import Products
 from jaxprefix.programs import passes
+from jaxprefix.programs.accumulate import add_pullback
 from jaxprefix.programs.boundary import Boundary, placed, put, take
-from jaxprefix.programs.passes import Method, TreeLayout
+from jaxprefix.programs.passes import PassOptions, TreeLayout
 from jaxprefix.programs.plan import Microbatch
 from jaxprefix.sampling.pool import NORMALISER, OUTPUT, Pool, Visit
 from jaxprefix.sharding import LANES, lane_count, per_lane
@@ -81,38 +82,38 @@ class _RecalledLayout(TreeLayout):
         return per_lane(take_visit, (P(None, LANES), P(), P(LANES)), P(LANES))(by_visit, visit.number, self.slots)
 
 
-@compiled(static=["module", "method"], donated=["grads", "owed"], gives=("gradient", "activations"))
+@compiled(static=["module", "pass_options"], donated=["grads", "pending"], gives=("gradient", "activations"))
 def pull_piece(
     module: Decoder,
-    method: Method,
+    pass_options: PassOptions,
     params: PyTree,
     frozen: PyTree,
     pool: Pool,
     piece: Piece,
     latent: Latent,
     grads: PyTree,
-    owed: Boundary,
+    pending: Boundary,
 ) -> tuple[PyTree, Boundary]:
     """Add a piece's share to `grads`. The pieces of a tree are taken from the last to the first.
 
     Args:
-        owed: By position, the cotangent that later pieces have sent to the path of the next piece. The one that is
+        pending: By position, the cotangent that later pieces have sent to the path of the next piece. The one that is
             returned is that of this piece's path.
     """
     batch = piece.batch
     path = placed(jax.tree.map(widened, take(pool.boundary, piece.path)))
     path_ends = jnp.where(piece.path < 0, 0, len(piece.path) // lane_count())
-    reaches = passes.reaches_of(batch, [path_ends], module.arch.platform, method.short)
+    masks = passes.masks_of(batch, [path_ends], module.arch.platform, pass_options.short)
     targets = Targets(batch.targets, piece.temperatures, piece.floors)
 
     def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout | None]:
-        layout = TreeLayout(module, method, batch, boundaries, reaches)
+        layout = TreeLayout(module, pass_options, batch, boundaries, masks)
         if piece.slots is not None:
-            layout = _RecalledLayout(module, method, batch, boundaries, reaches, pool, piece.slots)
+            layout = _RecalledLayout(module, pass_options, batch, boundaries, masks, pool, piece.slots)
         return passes.run(layout, merge_weights(params, frozen), latent_at(latent, piece.kinds), targets)
 
-    own = take(owed, piece.continued)
-    owed = put(owed, piece.continued, jax.tree.map(jnp.zeros_like, own))
+    own = take(pending, piece.continued)
+    pending = put(pending, piece.continued, jax.tree.map(jnp.zeros_like, own))
     _, pullback = jax.vjp(differentiated, params, [path])
-    grads, (owed,) = passes.add_pullback(pullback, (own, piece.cotangent), (grads, [owed]))
-    return grads, owed
+    grads, (pending,) = add_pullback(pullback, (own, piece.cotangent), (grads, [pending]))
+    return grads, pending

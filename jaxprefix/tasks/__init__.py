@@ -6,9 +6,9 @@ from jaxprefix.tasks.grpo import GRPO
 from jaxprefix.tasks.rltt import RLTT
 from jaxprefix.tasks.sft import SFT
 from jaxprefix.tasks.speech import Speech
-from jaxprefix.tasks.task import MeshConfig, Report, RunConfig, Task
+from jaxprefix.tasks.task import Report, Task
 
-__all__ = ["TASKS", "MeshConfig", "Report", "RunConfig", "Task"]
+__all__ = ["TASKS", "Report", "Task"]
 
 TASKS: dict[str, type[Task]] = {
     "grpo": GRPO,

@@ -12,10 +12,7 @@ from jaxprefix import automata
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, load_examples
 from jaxprefix.errors import InputError
-from jaxprefix.models import Latent
-from jaxprefix.objectives import choice_loss
-from jaxprefix.settings import suggest
-from jaxprefix.tasks.candidates import (
+from jaxprefix.language.candidates import (
     CandidateCompiler,
     CandidateConfig,
     Question,
@@ -23,10 +20,14 @@ from jaxprefix.tasks.candidates import (
     as_texts,
     largest_sizes,
 )
+from jaxprefix.language.config import LanguageConfig
+from jaxprefix.language.scorer import Scorer
+from jaxprefix.models import Latent
+from jaxprefix.objectives import choice_loss
+from jaxprefix.run_config import RunConfig
+from jaxprefix.settings import suggest
 from jaxprefix.tasks.language import LanguageTask, differentiate, eval_means
-from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.tasks.scorer import Scorer
-from jaxprefix.tasks.task import Progress, Report, RunConfig
+from jaxprefix.tasks.task import Progress, Report
 
 __all__ = ["Choice"]
 

@@ -11,14 +11,15 @@ from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, load_examples
 from jaxprefix.data.shapes import PREFERENCE_COLUMNS, as_preference
 from jaxprefix.data.turns import Marked, encode_answer
+from jaxprefix.language.config import LanguageConfig
+from jaxprefix.language.limits import encode_within, pad_marked, prompts_of
+from jaxprefix.language.scorer import Scorer, tokens_saved
 from jaxprefix.objectives import PreferenceLoss
 from jaxprefix.programs import Replay
+from jaxprefix.run_config import RunConfig
 from jaxprefix.settings import fields_from
 from jaxprefix.tasks.language import LanguageTask, differentiate, eval_means
-from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.tasks.limits import encode_within, pad_marked, prompts_of
-from jaxprefix.tasks.scorer import Scorer, tokens_saved
-from jaxprefix.tasks.task import Progress, Report, RunConfig
+from jaxprefix.tasks.task import Progress, Report
 
 __all__ = ["DPO"]
 

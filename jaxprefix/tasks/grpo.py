@@ -7,14 +7,14 @@ import numpy as np
 import pydantic
 from pydantic import NonNegativeFloat, PositiveInt
 
+from jaxprefix.language.candidates import CandidateConfig
 from jaxprefix.objectives import PolicyLoss
+from jaxprefix.rollouts.config import RolloutConfig
+from jaxprefix.rollouts.policies import Scores
+from jaxprefix.run_config import RunConfig
 from jaxprefix.settings import fields_from
-from jaxprefix.tasks.candidates import CandidateConfig
 from jaxprefix.tasks.language import differentiate
-from jaxprefix.tasks.policies import Scores
-from jaxprefix.tasks.rollout_config import RolloutConfig
 from jaxprefix.tasks.rollouts import Rollout, RolloutTask
-from jaxprefix.tasks.task import RunConfig
 
 __all__ = ["GRPO"]
 

@@ -16,10 +16,10 @@ from jaxprefix.compiling import compiled
 from jaxprefix.data import Example, batch_indices, prefix_groups
 from jaxprefix.data.order import WORTH_SHARING, shared_length
 from jaxprefix.errors import ChangedInputError
+from jaxprefix.language.config import LanguageConfig
+from jaxprefix.language.scorer import Ids, Scorer
+from jaxprefix.language.start import StartingPoint
 from jaxprefix.models import base_model
-from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.tasks.scorer import Ids, Scorer
-from jaxprefix.tasks.start import StartingPoint
 from jaxprefix.tasks.task import Progress
 
 __all__ = ["LanguageTask", "differentiate", "eval_means"]

@@ -7,12 +7,12 @@ from pydantic import NonNegativeFloat
 
 from jaxprefix.errors import UnsupportedError
 from jaxprefix.objectives import TrajectoryLoss
+from jaxprefix.rollouts.config import RolloutConfig
+from jaxprefix.rollouts.policies import Scores
+from jaxprefix.run_config import RunConfig
 from jaxprefix.settings import fields_from
 from jaxprefix.tasks.language import differentiate
-from jaxprefix.tasks.policies import Scores
-from jaxprefix.tasks.rollout_config import RolloutConfig
 from jaxprefix.tasks.rollouts import Rollout, RolloutTask
-from jaxprefix.tasks.task import RunConfig
 
 __all__ = ["RLTT"]
 

@@ -12,16 +12,16 @@ import numpy as np
 
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, load_examples
+from jaxprefix.language.candidates import CandidateCompiler, CandidateConfig, Question, largest_sizes
+from jaxprefix.language.completer import Completer, Completion
+from jaxprefix.language.scorer import Scorer
 from jaxprefix.objectives import group_advantages, mean_and_std
 from jaxprefix.programs import pad_rows
-from jaxprefix.tasks import rewards
-from jaxprefix.tasks.candidates import CandidateCompiler, CandidateConfig, Question, largest_sizes
-from jaxprefix.tasks.completer import Completer, Completion
+from jaxprefix.rollouts import rewards
+from jaxprefix.rollouts.config import RolloutConfig
+from jaxprefix.rollouts.policies import ConstrainedPolicy, FreePolicy, Policy, Scores
+from jaxprefix.rollouts.sampler import RolloutSampler
 from jaxprefix.tasks.language import LanguageTask
-from jaxprefix.tasks.policies import ConstrainedPolicy, FreePolicy, Policy, Scores
-from jaxprefix.tasks.rollout_config import RolloutConfig
-from jaxprefix.tasks.rollout_sampler import RolloutSampler
-from jaxprefix.tasks.scorer import Scorer
 from jaxprefix.tasks.task import Progress, Report
 
 __all__ = ["Rollout", "RolloutTask"]

@@ -12,12 +12,13 @@ from jaxprefix.data import Example, load_examples
 from jaxprefix.data.prompts import as_messages
 from jaxprefix.data.shapes import DEMONSTRATION_COLUMNS, as_demonstration
 from jaxprefix.data.turns import Marked, encode_answer, encode_conversation
+from jaxprefix.language.config import LanguageConfig
+from jaxprefix.language.limits import encode_within, pad_marked, prompts_of
+from jaxprefix.language.scorer import tokens_saved
 from jaxprefix.programs import Replay
+from jaxprefix.run_config import RunConfig
 from jaxprefix.tasks.language import LanguageTask
-from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.tasks.limits import encode_within, pad_marked, prompts_of
-from jaxprefix.tasks.scorer import tokens_saved
-from jaxprefix.tasks.task import Progress, Report, RunConfig
+from jaxprefix.tasks.task import Progress, Report
 
 __all__ = ["SFT"]
 

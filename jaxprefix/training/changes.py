@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from jaxprefix.checkpoints import checksum
 from jaxprefix.errors import ChangedInputError, InputError
+from jaxprefix.run_config import RunConfig
 from jaxprefix.settings import flatten
-from jaxprefix.tasks import RunConfig
 from jaxprefix.training.config import load_config
 
 __all__ = ["Change", "changes_since", "recorded_inputs", "refuse", "refuse_structural"]

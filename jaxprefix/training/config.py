@@ -6,8 +6,9 @@ from typing import Any
 
 from jaxprefix.checkpoints import RunFolder
 from jaxprefix.errors import InputError
+from jaxprefix.run_config import RunConfig
 from jaxprefix.settings import flatten, merge, parse_override, read_yaml, suggest
-from jaxprefix.tasks import TASKS, RunConfig
+from jaxprefix.tasks import TASKS
 from jaxprefix.text import user_path
 
 __all__ = ["bundled_configs", "load_config"]

@@ -14,8 +14,8 @@ from jax.experimental import mesh_utils
 
 from jaxprefix.errors import InputError, JaxprefixError
 from jaxprefix.kernels.platform import Platform
+from jaxprefix.run_config import MeshConfig
 from jaxprefix.sharding import AXES, axis_sizes
-from jaxprefix.tasks import MeshConfig
 
 __all__ = ["make_deterministic", "mesh_shape", "on_mesh"]
 

@@ -15,7 +15,8 @@ from jaxprefix.checkpoints import RunFolder, Saver, amendments
 from jaxprefix.checkpoints.ownership import check_unused_or_a_run
 from jaxprefix.errors import JaxprefixError, RewardError, explaining_out_of_memory
 from jaxprefix.interrupts import Overdue, interruptible
-from jaxprefix.tasks import Report, RunConfig
+from jaxprefix.run_config import RunConfig
+from jaxprefix.tasks import Report
 from jaxprefix.text import user_path
 from jaxprefix.training import recovery
 from jaxprefix.training.config import load_config

@@ -11,8 +11,9 @@ import jax
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, amendments
 from jaxprefix.errors import ChangedInputError, InputError
-from jaxprefix.sharding import anywhere
-from jaxprefix.tasks import TASKS, RunConfig, Task
+from jaxprefix.run_config import RunConfig
+from jaxprefix.sharding import any_process
+from jaxprefix.tasks import TASKS, Task
 from jaxprefix.text import reading_once, user_path
 from jaxprefix.training import recovery
 from jaxprefix.training.changes import Change, changes_since, recorded_inputs, refuse, refuse_structural
@@ -114,7 +115,7 @@ def _amend(config: RunConfig, run: RunFolder, step: int, changed: set[str]) -> N
         if any(key.startswith(("chat_template_path", "decode.")) for key in changed):
             amendments.keep_model_files(run)
             TASKS[config.task].amend_model_files(config, run.model_files)
-    anywhere(False)  # The other processes wait for the files.
+    any_process(False)  # The other processes wait for the files.
 
 
 def _known(fingerprints: dict[str, str | None]) -> dict[str, str]:

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, PyTree
 from jaxprefix.binding import leaf_names
 from jaxprefix.compiling import compiled
 from jaxprefix.numerics import reduce_sum_square
+from jaxprefix.run_config import RunConfig
 from jaxprefix.sharding import as_weights
-from jaxprefix.tasks import RunConfig
 
 __all__ = ["build_optimizer", "build_schedule", "initial_state", "step_metrics"]
 

@@ -17,7 +17,7 @@ from jaxprefix.checkpoints.amendments import reinstate_model_files
 from jaxprefix.checkpoints.ownership import LOCK
 from jaxprefix.errors import InputError
 from jaxprefix.interrupts import Alarm, is_main_thread
-from jaxprefix.sharding import anywhere
+from jaxprefix.sharding import any_process
 from jaxprefix.training.logs import Logs
 
 __all__ = ["deferring_signals", "latest_whole_step", "locked", "restore", "set_aside", "write_config"]
@@ -69,7 +69,7 @@ def deferring_signals() -> Iterator[Callable[[], bool]]:
         logger.warning("Saving and stopping within %d s. Interrupt again to stop at once.", _GRACE_SECONDS)
 
     def interrupted() -> bool:
-        if (stopping := anywhere(bool(caught))) and not caught:
+        if (stopping := any_process(bool(caught))) and not caught:
             caught.append(signal.SIGTERM)  # Or this process would carry on as if training had finished.
         return stopping
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 
-from jaxprefix.tasks import Report, RunConfig
+from jaxprefix.run_config import RunConfig
+from jaxprefix.tasks import Report
 from jaxprefix.training.display import Display
 from jaxprefix.training.health import Health
 from jaxprefix.training.logs import Logs, counting_compilations

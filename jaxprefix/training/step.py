@@ -3,7 +3,8 @@
 import optax
 
 from jaxprefix.binding import Gradients, Model, apply_gradients
-from jaxprefix.tasks import Report, RunConfig, Task
+from jaxprefix.run_config import RunConfig
+from jaxprefix.tasks import Report, Task
 from jaxprefix.training.optimizer import build_optimizer, build_schedule, step_metrics
 
 __all__ = ["Stepper"]

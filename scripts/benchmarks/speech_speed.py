@@ -24,8 +24,8 @@ def transcription(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
 
     import jaxprefix as jp
     from jaxprefix.checkpoints import model_files
-    from jaxprefix.data.speech.audio import read_manifest
-    from jaxprefix.tasks.speech.recognizer import Recognizer
+    from jaxprefix.speech.audio import read_manifest
+    from jaxprefix.speech.recognizer import Recognizer
 
     recordings = [r for name in ("librivox", "ljspeech") for r in read_manifest(arguments.clips / f"{name}.jsonl")]
     model, recognizer = jp.load_pretrained(arguments.model), Recognizer.load(model_files(arguments.model))

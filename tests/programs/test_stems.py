@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from jaxprefix.kernels.platform import Platform
+from jaxprefix.language.scorer import Scorer
 from jaxprefix.programs import pad_rows
 from jaxprefix.programs.plan import plan_tree
 from jaxprefix.programs.sizing import Sizing
 from jaxprefix.programs.stems import Stems
-from jaxprefix.tasks.scorer import Scorer
 from tests.tiny import dense_gradient, dense_readout, normal, relative_error, tiny_looped, tiny_model
 
 CPU = Platform.current()

@@ -47,8 +47,8 @@ def test_attention_visits_no_tile_of_an_unrelated_branch():
     tokens = np.arange(7 * 2 * block).reshape(7, -1)
     tokens[:, :block] = 0
     (batch,) = plan_tree(tokens, np.full(7, 2 * block), None, Sizing(CPU)).microbatches
-    reach = attention.Reach.of(np.arange(8 * block), batch.ends, CPU)
-    assert (reach.counts * keys).tolist() == [block] + [2 * block] * 7
+    tree_mask = attention.TreeMask.of(np.arange(8 * block), batch.ends, CPU)
+    assert (tree_mask.counts * keys).tolist() == [block] + [2 * block] * 7
 
 
 def test_the_gradients_memory_does_not_grow_as_tokens_times_vocabulary():
@@ -89,7 +89,7 @@ def test_by_default_activations_are_recomputed_only_when_memory_is_short(memory,
     with Platform("cpu", memory).assumed():
         model = tiny_model()
     replay = jp.score(model, tokens, scored, token_budget=256)
-    assert [node.method.checkpointing for node in replay._work.program._tree.nodes] == [recomputes]
+    assert [node.pass_options.checkpointing for node in replay._work.program._tree.nodes] == [recomputes]
 
 
 def test_new_trees_within_a_budget_compile_nothing(compilations):

@@ -4,8 +4,8 @@ import soundfile
 
 from jaxprefix import InputError
 from jaxprefix.automata.buckets import bucket
-from jaxprefix.data.speech.audio import read_manifest
-from jaxprefix.data.speech.batches import epoch_batches, spec_augment
+from jaxprefix.speech.audio import read_manifest
+from jaxprefix.speech.batches import epoch_batches, spec_augment
 from tests.runs import write_rows
 from tests.speech.tones import RATE, say
 

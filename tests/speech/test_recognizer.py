@@ -9,12 +9,12 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.data import Row
-from jaxprefix.data.speech.audio import Recording
-from jaxprefix.data.speech.grammars import Grammar
-from jaxprefix.data.speech.units import Units, plain_words, read_lexicon
-from jaxprefix.models.speech import tdnn
-from jaxprefix.tasks.speech.config import Decoding
-from jaxprefix.tasks.speech.recognizer import Recognizer
+from jaxprefix.models.acoustic import tdnn
+from jaxprefix.speech.audio import Recording
+from jaxprefix.speech.config import Decoding
+from jaxprefix.speech.grammars import Grammar
+from jaxprefix.speech.recognizer import Recognizer
+from jaxprefix.speech.units import Units, plain_words, read_lexicon
 
 LETTERS = Units.new([string.ascii_uppercase + "'"], None, None)
 MODULE = tdnn.build(

@@ -6,7 +6,7 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.checkpoints import RunFolder
-from jaxprefix.data.speech.audio import read_manifest
+from jaxprefix.speech.audio import read_manifest
 from tests.runs import task_of
 from tests.speech.tones import manifest
 from tests.tiny import relative_error

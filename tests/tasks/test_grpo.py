@@ -6,8 +6,8 @@ import pytest
 import jaxprefix as jp
 from jaxprefix.checkpoints import RunFolder
 from jaxprefix.data import Tokenizer
+from jaxprefix.language.completer import Completer
 from jaxprefix.programs import pad_rows
-from jaxprefix.tasks.completer import Completer
 from tests.runs import grpo_config, read_lines, task_of, write_rows
 from tests.tiny import dense_gradient, relative_error, tiny_model
 

@@ -8,9 +8,9 @@ import pytest
 
 from jaxprefix import InputError
 from jaxprefix.data import Example
-from jaxprefix.tasks.answers import exact_match, numeric_answer
-from jaxprefix.tasks.completer import Completion
-from jaxprefix.tasks.rewards import Rewards
+from jaxprefix.language.completer import Completion
+from jaxprefix.rollouts.answers import exact_match, numeric_answer
+from jaxprefix.rollouts.rewards import Rewards
 
 EXAMPLES = [Example(f"rows.csv:{line}", f"q{line}", {"answer": answer}) for line, answer in [(2, "1"), (3, "x")]]
 COMPLETIONS = [Completion([7, 0], "1", False, 0.0), Completion([8], "2", True, 0.0)]

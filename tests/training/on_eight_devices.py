@@ -8,7 +8,7 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.checkpoints import RunFolder, digests
-from jaxprefix.tasks import MeshConfig
+from jaxprefix.run_config import MeshConfig
 from jaxprefix.training.devices import on_mesh
 from jaxprefix.training.optimizer import initial_state
 from tests.runs import TINY, grpo_config, read_lines, task_of

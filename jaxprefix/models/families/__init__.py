@@ -11,9 +11,9 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxprefix.compiling import compiled
 from jaxprefix.errors import UnsupportedError
+from jaxprefix.models.acoustic import AcousticModel, tdnn, wav2vec2
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.families import huginn, llama, mistral, nanbeige, ouro, qwen2, qwen3
-from jaxprefix.models.speech import AcousticModel, tdnn, wav2vec2
 from jaxprefix.sharding import as_weights
 
 __all__ = ["Module", "build_module", "draw_params", "resized"]

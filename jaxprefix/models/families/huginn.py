@@ -98,8 +98,8 @@ class Huginn(Decoder):
 
     @nn.nowrap
     def buffers(self, params: PyTree) -> dict[str, Array]:
-        turns = self.arch.rope.turns(jnp.arange(self.arch.max_position_embeddings))
-        return {"freqs_cis": turns.mT[None, :, None], "lm_head.weight": self.head(params)}
+        rope_tables = self.arch.rope.tables(jnp.arange(self.arch.max_position_embeddings))
+        return {"freqs_cis": rope_tables.mT[None, :, None], "lm_head.weight": self.head(params)}
 
 
 def build(config: dict[str, Any]) -> Decoder:

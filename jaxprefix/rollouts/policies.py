@@ -11,15 +11,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxprefix.binding import Gradients, Model
+from jaxprefix.language.candidates import Question, ScoredCandidates
+from jaxprefix.language.completer import Completion
+from jaxprefix.language.continuations import Continuations
+from jaxprefix.language.scorer import Scorer, tokens_saved
 from jaxprefix.models import Latent
 from jaxprefix.objectives import constrained_logprobs
 from jaxprefix.programs import pad_rows
+from jaxprefix.rollouts.sampler import RolloutSampler
 from jaxprefix.sampling import PrefixCache, sample
-from jaxprefix.tasks.candidates import Question, ScoredCandidates
-from jaxprefix.tasks.completer import Completion
-from jaxprefix.tasks.continuations import Continuations
-from jaxprefix.tasks.rollout_sampler import RolloutSampler
-from jaxprefix.tasks.scorer import Scorer, tokens_saved
 
 __all__ = ["ConstrainedPolicy", "FreePolicy", "Policy", "Scores"]
 

@@ -1,5 +1,5 @@
 """Acoustic models: from audio to a score for each frame and column."""
 
-from jaxprefix.models.speech.acoustic import AcousticModel
+from jaxprefix.models.acoustic.model import AcousticModel
 
 __all__ = ["AcousticModel"]

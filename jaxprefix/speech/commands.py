@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxprefix.checkpoints import load_pretrained, model_files
-from jaxprefix.data.speech.audio import Recording, read_manifest
-from jaxprefix.data.speech.grammars import Grammar
-from jaxprefix.data.speech.units import read_lexicon
 from jaxprefix.errors import InputError
-from jaxprefix.tasks.speech import formats
-from jaxprefix.tasks.speech.config import Decoding
-from jaxprefix.tasks.speech.outputs import OutputFolder
-from jaxprefix.tasks.speech.recognizer import Recognizer
+from jaxprefix.speech import formats
+from jaxprefix.speech.audio import Recording, read_manifest
+from jaxprefix.speech.config import Decoding
+from jaxprefix.speech.grammars import Grammar
+from jaxprefix.speech.outputs import OutputFolder
+from jaxprefix.speech.recognizer import Recognizer
+from jaxprefix.speech.units import read_lexicon
 from jaxprefix.text import user_path
 
 __all__ = ["align_file", "transcribe_file"]

@@ -15,8 +15,8 @@ from jaxprefix.automata import Automaton
 from jaxprefix.automata.arpa import BackoffModel
 from jaxprefix.automata.lines import read_lines
 from jaxprefix.data.files import read_choices
-from jaxprefix.data.speech.units import Units
 from jaxprefix.errors import InputError
+from jaxprefix.speech.units import Units
 
 __all__ = ["Grammar"]
 

@@ -7,8 +7,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxprefix.models.acoustic.model import AcousticModel, Acoustics, frame_mask
 from jaxprefix.models.architecture import positive
-from jaxprefix.models.speech.acoustic import AcousticModel, Acoustics, frame_mask
 
 _DILATIONS = (1, 2, 4, 8)
 

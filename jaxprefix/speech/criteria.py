@@ -15,14 +15,14 @@ from jaxprefix import automata
 from jaxprefix.automata import Automaton
 from jaxprefix.automata.buckets import bucket
 from jaxprefix.compiling import compiled
-from jaxprefix.data.speech.batches import padded
-from jaxprefix.data.speech.units import Units
 from jaxprefix.errors import InputError
-from jaxprefix.models.speech import AcousticModel
-from jaxprefix.models.speech.acoustic import frame_mask
+from jaxprefix.models.acoustic import AcousticModel
+from jaxprefix.models.acoustic.model import frame_mask
 from jaxprefix.sharding import LANES, as_weights, constrain
-from jaxprefix.tasks.speech.config import SpeechConfig
-from jaxprefix.tasks.speech.recognizer import log_probabilities
+from jaxprefix.speech.batches import padded
+from jaxprefix.speech.config import SpeechConfig
+from jaxprefix.speech.recognizer import log_probabilities
+from jaxprefix.speech.units import Units
 
 __all__ = ["Criterion"]
 

@@ -14,7 +14,7 @@ from jaxprefix.data.columns import Row
 from jaxprefix.data.files import read_rows
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.extras import speech_library
-from jaxprefix.models.speech.acoustic import Acoustics
+from jaxprefix.models.acoustic.model import Acoustics
 from jaxprefix.text import user_path
 
 __all__ = ["Recording", "model_inputs", "read_manifest"]

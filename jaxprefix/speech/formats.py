@@ -3,9 +3,9 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxprefix.data.speech.audio import Recording
 from jaxprefix.extras import speech_library
-from jaxprefix.tasks.speech.recognizer import Recognizer, Word
+from jaxprefix.speech.audio import Recording
+from jaxprefix.speech.recognizer import Recognizer, Word
 from jaxprefix.text import printable
 
 __all__ = ["ctm", "plot", "write_textgrid"]

@@ -10,8 +10,8 @@ from typing import Any
 
 from jaxprefix.checkpoints import checksum
 from jaxprefix.errors import InputError
+from jaxprefix.rollouts import answers
 from jaxprefix.settings import suggest
-from jaxprefix.tasks import answers
 from jaxprefix.text import read_bytes, text_fingerprint, user_path
 
 __all__ = ["RewardFunction", "describe_error", "find_rewards", "function_name", "rewards_fingerprint"]

@@ -16,19 +16,20 @@ from jaxprefix.automata.buckets import bucket
 from jaxprefix.binding import Gradients, Model, Stamp
 from jaxprefix.checkpoints import RunFolder, checksum, copy_companions, digests, load_pretrained, model_files
 from jaxprefix.data.files import check_exists
-from jaxprefix.data.speech.audio import Recording, read_manifest
-from jaxprefix.data.speech.batches import epoch_batches, padded, spec_augment
-from jaxprefix.data.speech.grammars import Grammar
-from jaxprefix.data.speech.units import Units, plain_words, read_lexicon
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.extras import speech_library
 from jaxprefix.models import draw_params
-from jaxprefix.models.speech import tdnn
+from jaxprefix.models.acoustic import tdnn
+from jaxprefix.run_config import RunConfig
 from jaxprefix.sharding import lane_count
-from jaxprefix.tasks.speech.config import SpeechConfig
-from jaxprefix.tasks.speech.criteria import Criterion
-from jaxprefix.tasks.speech.recognizer import Recognizer
-from jaxprefix.tasks.task import Progress, Report, RunConfig
+from jaxprefix.speech.audio import Recording, read_manifest
+from jaxprefix.speech.batches import epoch_batches, padded, spec_augment
+from jaxprefix.speech.config import SpeechConfig
+from jaxprefix.speech.criteria import Criterion
+from jaxprefix.speech.grammars import Grammar
+from jaxprefix.speech.recognizer import Recognizer
+from jaxprefix.speech.units import Units, plain_words, read_lexicon
+from jaxprefix.tasks.task import Progress, Report
 
 __all__ = ["Speech"]
 

@@ -9,9 +9,9 @@ from jaxtyping import Bool, Int
 from jaxprefix.data import Example
 from jaxprefix.data.turns import Marked
 from jaxprefix.errors import InputError
+from jaxprefix.language.completer import check_ids
 from jaxprefix.models import Architecture
 from jaxprefix.programs import pad_rows
-from jaxprefix.tasks.completer import check_ids
 
 __all__ = ["encode_within", "pad_marked", "prompts_of"]
 

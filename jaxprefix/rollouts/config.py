@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from jaxprefix.language.completer import StopConfig
+from jaxprefix.language.config import LanguageConfig
 from jaxprefix.objectives import RewardScale
+from jaxprefix.rollouts.reward_files import RewardFunction, function_name, rewards_fingerprint
 from jaxprefix.settings import Several
-from jaxprefix.tasks.completer import StopConfig
-from jaxprefix.tasks.language_config import LanguageConfig
-from jaxprefix.tasks.reward_files import RewardFunction, function_name, rewards_fingerprint
 
 __all__ = ["RolloutConfig"]
 

@@ -5,8 +5,9 @@ from typing import Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from jaxprefix.checkpoints.source_config import SourceConfig
+from jaxprefix.run_config import RunConfig
 from jaxprefix.settings import Section
-from jaxprefix.tasks.task import RunConfig, SourceConfig
 
 __all__ = ["Decoding", "SpeechConfig"]
 

@@ -28,9 +28,9 @@ from jaxprefix.compiling import compiled, is_rehearsal
 from jaxprefix.data import Tokenizer
 from jaxprefix.data.templates import read_template
 from jaxprefix.errors import ChangedInputError, InputError
+from jaxprefix.language.config import LanguageConfig
 from jaxprefix.models import Decoder, Lora, add_lora, build_module, draw_params, resized
 from jaxprefix.sharding import Place, as_weights, place_weight, to_host
-from jaxprefix.tasks.language_config import LanguageConfig
 from jaxprefix.text import user_path
 
 __all__ = ["StartingPoint"]

@@ -6,12 +6,13 @@ from typing import Any, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from jaxprefix.checkpoints.source_config import SourceConfig
 from jaxprefix.data import DataConfig
 from jaxprefix.data.templates import template_fingerprint
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.models import place_in_bf16
+from jaxprefix.run_config import RunConfig
 from jaxprefix.settings import Several
-from jaxprefix.tasks.task import RunConfig, SourceConfig
 
 __all__ = ["LanguageConfig", "ModelConfig"]
 

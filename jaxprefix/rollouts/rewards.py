@@ -16,10 +16,10 @@ from jaxtyping import Float
 from jaxprefix.data import Example
 from jaxprefix.errors import RewardError, UnsupportedError
 from jaxprefix.interrupts import Alarm, Overdue, interruptible, is_main_thread
+from jaxprefix.language.completer import Completion
 from jaxprefix.objectives import mean_and_std
-from jaxprefix.sharding import agreed, anywhere
-from jaxprefix.tasks.completer import Completion
-from jaxprefix.tasks.reward_files import RewardFunction, describe_error, find_rewards, function_name
+from jaxprefix.rollouts.reward_files import RewardFunction, describe_error, find_rewards, function_name
+from jaxprefix.sharding import any_process, broadcast_from_first
 
 __all__ = ["Rewarded", "Rewards"]
 
@@ -85,14 +85,14 @@ class Rewards:
         try:
             each = [self._score(name, examples, completions, hooks) for name in self._functions]
         except (RewardError, Overdue) as error:
-            anywhere(True)
-            if anywhere(isinstance(error, RewardError)) and isinstance(error, Overdue):
+            any_process(True)
+            if any_process(isinstance(error, RewardError)) and isinstance(error, Overdue):
                 raise RewardError(_ELSEWHERE) from None
             raise
-        if anywhere(False):
-            raise RewardError(_ELSEWHERE) if anywhere(False) else Overdue
+        if any_process(False):
+            raise RewardError(_ELSEWHERE) if any_process(False) else Overdue
         # A function need not be repeatable, and processes that disagreed would plan different trees.
-        return agreed(np.array(each))
+        return broadcast_from_first(np.array(each))
 
     def _score(self, name: str, examples: list[Example], completions: list[Completion], hooks: dict) -> list[float]:
         culprit = f"The batch that begins with {examples[0].place}: the reward function {name}"

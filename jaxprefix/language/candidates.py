@@ -12,10 +12,10 @@ from jaxprefix import automata
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, Tokenizer, delimited, read_choices
 from jaxprefix.errors import InputError
+from jaxprefix.language.completer import StopConfig, check_ids
+from jaxprefix.language.scorer import Scorer
 from jaxprefix.models import Architecture, Latent, latent_at
 from jaxprefix.settings import Several
-from jaxprefix.tasks.completer import StopConfig, check_ids
-from jaxprefix.tasks.scorer import Scorer
 
 __all__ = [
     "CandidateCompiler",

@@ -13,10 +13,10 @@ from jaxprefix.errors import InputError
 from jaxprefix.programs.plan import Microbatch, Plan
 from jaxprefix.sharding import lane_count
 
-__all__ = ["Trunk"]
+__all__ = ["PromptEnds"]
 
 
-class Trunk(struct.PyTreeNode):
+class PromptEnds(struct.PyTreeNode):
     """The ends of `Q` prompts. The arrays stay on the host unless a caller's `jax.jit` traces them.
 
     Attributes:

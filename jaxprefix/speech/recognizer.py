@@ -13,15 +13,15 @@ from jaxprefix.automata.buckets import bucket
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import read_json, read_module, write_json
 from jaxprefix.compiling import compiled
-from jaxprefix.data.speech.audio import Recording, model_inputs
-from jaxprefix.data.speech.batches import padded
-from jaxprefix.data.speech.grammars import Grammar
-from jaxprefix.data.speech.units import Units
 from jaxprefix.errors import InputError, UnsupportedError
-from jaxprefix.models.speech import AcousticModel
+from jaxprefix.models.acoustic import AcousticModel
 from jaxprefix.numerics import reduce_log_sum_exp
 from jaxprefix.sharding import to_host
-from jaxprefix.tasks.speech.config import Decoding
+from jaxprefix.speech.audio import Recording, model_inputs
+from jaxprefix.speech.batches import padded
+from jaxprefix.speech.config import Decoding
+from jaxprefix.speech.grammars import Grammar
+from jaxprefix.speech.units import Units
 
 __all__ = ["Recognizer", "Word", "log_probabilities"]
 

@@ -11,11 +11,11 @@ from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, load_pretrained, model_files, read_module
 from jaxprefix.data import Example, Row, Tokenizer, checked_prompt, read_choices, read_rows
 from jaxprefix.errors import InputError
+from jaxprefix.language.candidates import CandidateCompiler, ScoredCandidates, as_texts
+from jaxprefix.language.completer import Completer, check_ids
+from jaxprefix.language.scorer import Scorer
 from jaxprefix.models import Decoder
 from jaxprefix.sampling import generate
-from jaxprefix.tasks.candidates import CandidateCompiler, ScoredCandidates, as_texts
-from jaxprefix.tasks.completer import Completer, check_ids
-from jaxprefix.tasks.scorer import Scorer
 from jaxprefix.text import user_path
 
 __all__ = ["choose_file", "generate_file", "score_file"]

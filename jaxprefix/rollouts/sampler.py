@@ -1,7 +1,7 @@
 """Sample a run's free completions: each step's on a prefix cache, and an evaluation's in one stream."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,9 @@ from jaxtyping import PRNGKeyArray
 from jaxprefix.binding import Model
 from jaxprefix.data.order import WORTH_SHARING, shared_length
 from jaxprefix.kernels.filters import Filters
+from jaxprefix.language.completer import Completer, Completion
 from jaxprefix.models import Latent
+from jaxprefix.rollouts.config import RolloutConfig
 from jaxprefix.sampling import PrefixCache
 from jaxprefix.sampling.cache import open_cache, with_given_turn
 from jaxprefix.sampling.completions import complete, starts_of_prompts
@@ -19,9 +21,6 @@ from jaxprefix.sampling.sizes import Budgets, Workload
 from jaxprefix.sampling.step import Sampler
 from jaxprefix.sampling.storage import Storage
 from jaxprefix.sharding import lane_count
-from jaxprefix.tasks.completer import Completer, Completion
-from jaxprefix.tasks.rollout_config import RolloutConfig
-from jaxprefix.tasks.task import Progress
 
 __all__ = ["RolloutSampler"]
 
@@ -61,7 +60,9 @@ class RolloutSampler:
         filters: dict[str, Any] = self._config.filters
         return with_given_turn(open_for_role(model, prompts, group, latent), completions, Filters.of(**filters))
 
-    def complete_greedily(self, model: Model, prompts: Sequence[np.ndarray], progress: Progress) -> list[Completion]:
+    def complete_greedily(
+        self, model: Model, prompts: Sequence[np.ndarray], progress: Callable[[int, int], None]
+    ) -> list[Completion]:
         """Complete any number of prompts. As one ends, another takes its room."""
         config = self._config
         self._last_storage = None

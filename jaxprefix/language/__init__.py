@@ -1,0 +1,1 @@
+"""A language model with its tokenizer: scoring and completing text, and weighing candidate answers."""

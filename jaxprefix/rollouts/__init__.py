@@ -1,0 +1,1 @@
+"""How completions are sampled for training, and how they are rewarded."""

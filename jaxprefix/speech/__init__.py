@@ -1,0 +1,1 @@
+"""Speech: audio, units, grammars, the losses on them, the recognizer and its file formats."""
