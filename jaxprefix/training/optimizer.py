@@ -11,23 +11,11 @@ from jaxprefix.numerics import reduce_sum_square
 from jaxprefix.run_config import RunConfig
 from jaxprefix.sharding import as_weights
 
-__all__ = ["build_optimizer", "build_schedule", "initial_state", "step_metrics"]
+__all__ = ["build_optimizer", "initial_state", "step_metrics"]
 
 
 def _global_norm(tree: PyTree) -> Float[Array, ""]:
     return jnp.sqrt(sum(reduce_sum_square(leaf) for leaf in jax.tree.leaves(tree)))
-
-
-def build_schedule(config: RunConfig, max_steps: int) -> optax.Schedule:
-    rate, kind = config.learning_rate, config.lr_scheduler_type
-    warmup = 0 if kind == "constant" else config.warmup_steps
-    remaining = max(max_steps - warmup, 1)
-    decays = {
-        "linear": optax.linear_schedule(rate, 0, remaining),
-        "cosine": optax.cosine_decay_schedule(rate, remaining),
-    }
-    decay = decays.get(kind, optax.constant_schedule(rate))
-    return optax.join_schedules([optax.linear_schedule(0, rate, warmup), decay], [warmup]) if warmup else decay
 
 
 def build_optimizer(config: RunConfig, schedule: optax.Schedule) -> optax.GradientTransformation:

@@ -5,14 +5,14 @@ import optax
 from jaxprefix.binding import Gradients, Model, apply_gradients
 from jaxprefix.run_config import RunConfig
 from jaxprefix.tasks import Report, Task
-from jaxprefix.training.optimizer import build_optimizer, build_schedule, step_metrics
+from jaxprefix.training.optimizer import build_optimizer, step_metrics
 
 __all__ = ["Stepper"]
 
 
 class Stepper:
     def __init__(self, config: RunConfig, task: Task) -> None:
-        self._schedule = build_schedule(config, task.max_steps)
+        self._schedule = config.schedule(task.max_steps)
         self.optimizer = build_optimizer(config, self._schedule)
 
     def update(
