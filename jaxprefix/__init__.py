@@ -11,17 +11,22 @@ if TYPE_CHECKING:
     from jaxprefix.models import add_lora, base_model, to_hf_tensors
     from jaxprefix.programs import Program, Replay, prefix_program, score
     from jaxprefix.sampling import PrefixCache, Turn, generate, prefix_cache, sample
+    from jaxprefix.tasks import Batch, Example, Marked, Task
     from jaxprefix.training import train
 
 __all__ = [
+    "Batch",
     "BindingError",
+    "Example",
     "Gradients",
     "InputError",
     "JaxprefixError",
+    "Marked",
     "Model",
     "PrefixCache",
     "Program",
     "Replay",
+    "Task",
     "Turn",
     "UnsupportedError",
     "add_lora",
@@ -40,17 +45,20 @@ __all__ = [
 ]
 
 # Lightest first, so that a name loads no more than it needs, and `jaxprefix.automata` loads none of them.
-_PACKAGES = ("binding", "models", "programs", "sampling", "checkpoints", "training")
+_PACKAGES = ("binding", "models", "programs", "sampling", "checkpoints", "tasks", "training")
+_PUBLIC_MODULES = ("automata", "numerics", "objectives")
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("automata", "numerics"):
+    if name in _PUBLIC_MODULES:
         return importlib.import_module(f"jaxprefix.{name}")
-    for package in _PACKAGES if name in __all__ else ():
-        if name in (module := importlib.import_module(f"jaxprefix.{package}")).__all__:
-            return globals().setdefault(name, getattr(module, name))
+    if name in __all__:
+        for package in _PACKAGES:
+            module = importlib.import_module(f"jaxprefix.{package}")
+            if name in module.__all__:
+                return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'jaxprefix' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "automata", "numerics"]
+    return [*__all__, *_PUBLIC_MODULES]

@@ -16,19 +16,46 @@ __all__ = [
 
 
 class JaxprefixError(Exception):
-    """The base of every named exception; the command line prints these without a traceback."""
+    """The base of every named exception; the command line prints these without a traceback.
+
+    Example:
+        >>> try:
+        ...     jp.prefix_program(actor, [])
+        ... except jp.JaxprefixError as error:
+        ...     print(type(error).__name__)
+        InputError
+    """
 
 
 class BindingError(JaxprefixError, RuntimeError):
-    """Saved work met a model other than the one it was computed with."""
+    """Saved work met a model other than the one it was computed with. The message names what differs.
+
+    Example:
+        >>> program = jp.prefix_program(actor, [1, 9, 4])
+        >>> program.extend(actor.with_role("reference"), [7])
+        Traceback (most recent call last):
+        jaxprefix.errors.BindingError: This program is bound to another model state: it was made for the role 'actor'...
+    """
 
 
 class InputError(JaxprefixError, ValueError):
-    """A file, config or argument is malformed; the message gives the place and the cause."""
+    """A file, config or argument is malformed; the message gives the place and the cause.
+
+    Example:
+        >>> jp.score(actor, np.array([[1, 9]]), np.array([[True, True]]))
+        Traceback (most recent call last):
+        jaxprefix.errors.InputError: Row 0 scores position 0, which has nothing before it to be predicted from.
+    """
 
 
 class UnsupportedError(InputError):
-    """The input is well formed, but asks for an option that is not implemented or exceeds a stated limit."""
+    """The input is well formed, but asks for an option that is not implemented or exceeds a stated limit.
+
+    Example:
+        >>> actor.logits(np.array([[1, 9]]), depth=2)
+        Traceback (most recent call last):
+        jaxprefix.errors.UnsupportedError: depth=2 needs a looped model...
+    """
 
 
 class RewardError(InputError):

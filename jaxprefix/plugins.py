@@ -6,16 +6,32 @@ import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxprefix.errors import InputError
 from jaxprefix.settings import suggest
 from jaxprefix.text import read_bytes, text_fingerprint, user_path
 
-__all__ = ["Finder", "code_fingerprint", "describe_error", "file_of", "name_of", "passed_in_python", "short_name"]
+__all__ = [
+    "Finder",
+    "Found",
+    "code_fingerprint",
+    "describe_error",
+    "file_of",
+    "name_of",
+    "passed_in_python",
+    "short_name",
+]
 
 _MAX_BYTES = 2**26
 _IN_PYTHON = "<passed in Python: "
+
+
+class Found(NamedTuple):
+    """An object that a config names, and the fingerprint of the file that it came from, if any."""
+
+    value: Any
+    fingerprint: str | None = None
 
 
 class Finder:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxprefix.plugins import code_fingerprint, passed_in_python
+from jaxprefix.plugins import Found, passed_in_python
 from jaxprefix.schedules import ScheduleConfig, StepsOrShare
 from jaxprefix.settings import Section, Several, flatten
 from jaxprefix.sharding import place_weight
@@ -87,6 +87,18 @@ class RunConfig(ScheduleConfig):
     """On a GPU, use only kernels that repeat their results bit for bit, so that a resumed run does. They are slower."""
     mesh: MeshConfig = MeshConfig()
 
+    _code: dict[str, Found] = pydantic.PrivateAttr(default_factory=dict)
+
+    def with_code(self, **code: Found) -> Self:
+        """Attach the objects that the keys `task` and `optimizer` name."""
+        config = self.model_copy()
+        config._code = code
+        return config
+
+    def code(self, key: str) -> Any:
+        """The object that `with_code` attached for `key`."""
+        return self._code[key].value
+
     def steps(self, steps_per_epoch: float) -> int:
         """The length of the run."""
         if self.max_steps is not None:
@@ -102,7 +114,7 @@ class RunConfig(ScheduleConfig):
         """The fingerprint of each text file that the config names, by its key. A file that is gone has None."""
         values = flatten(self.model_dump())
         texts = {key: text_fingerprint(values.get(key)) for key in _TEXT_FILES}
-        return texts | {"task": code_fingerprint(self.task), "optimizer": code_fingerprint(self.optimizer)}
+        return texts | {key: found.fingerprint for key, found in self._code.items()}
 
     def at_its_heaviest(self) -> Self:
         """The config that an estimate walks, under which no work is left out."""

@@ -60,6 +60,14 @@ def chat_model(tmp_path_factory):
     return save_chat_model(tmp_path_factory.mktemp("chat_model"))
 
 
+@pytest.fixture(scope="session")
+def teacher_model(tmp_path_factory):
+    """The folder of a wider model with the vocabulary of `chat_model`."""
+    from tests.runs import save_chat_model
+
+    return save_chat_model(tmp_path_factory.mktemp("teacher_model"), seed=1, hidden_size=24)
+
+
 @pytest.fixture
 def command(capsys, monkeypatch):
     """Run a command, and give its exit status, the objects on standard output, and standard error."""

@@ -7,7 +7,6 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.data import Tokenizer
-from jaxprefix.tasks import TASKS
 from jaxprefix.training.config import load_config
 from tests.tiny import tiny_model
 
@@ -32,8 +31,9 @@ def chat_tokenizer(template=TEMPLATE):
     return tokenizer
 
 
-def save_chat_model(folder):
-    jp.save_pretrained(tiny_model(vocab_size=len(chat_tokenizer()), eos_token_id=0, bos_token_id=None), folder)
+def save_chat_model(folder, **config):
+    model = tiny_model(vocab_size=len(chat_tokenizer()), eos_token_id=0, bos_token_id=None, **config)
+    jp.save_pretrained(model, folder)
     chat_tokenizer().save(folder)
     return str(folder)
 
@@ -83,7 +83,17 @@ def grpo_config(folder, **keys):
 
 def task_of(config):
     settings = load_config(config)
-    return TASKS[settings.task](settings, None)
+    return settings.code("task")(settings, None)
+
+
+def step_of(task, model, step, **state):
+    """The gradient and the report of one step, from the first state with these changes."""
+    grads, _, report = task.step(model, task.initial_state() | state, step)
+    return grads, report
+
+
+def evaluation_of(task, model):
+    return evaluation_of(task, model, task.initial_state())
 
 
 def snapshot(folder):

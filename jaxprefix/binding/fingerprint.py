@@ -18,13 +18,17 @@ def fingerprints(tree: PyTree[Array]) -> UInt32[Array, "leaves 2"]:
 
 
 def _fingerprint(x: Array) -> UInt32[Array, "2"]:
+    if x.dtype == bool:
+        x = x.astype(jnp.uint8)
     bits = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.dtype(f"uint{8 * min(x.dtype.itemsize, 4)}"))
     bits = jnp.atleast_1d(bits).astype(jnp.uint32)
     place = _places(bits.shape)
-    # Wrapping sums are exact in any order. One variadic reduce keeps XLA from materialising either lane.
-    lanes = _mix(bits ^ place), _mix((bits + np.uint32(0x7F4A7C15)) * np.uint32(0x9E3779B1) + place)
+    # Wrapping sums are exact in any order. One variadic reduce keeps XLA from materialising either half.
+    high = _mix(bits ^ place)
+    low = _mix((bits + np.uint32(0x7F4A7C15)) * np.uint32(0x9E3779B1) + place)
     zero = np.uint32(0)
-    return jnp.stack(lax.reduce(lanes, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), range(bits.ndim)))
+    sums = lax.reduce((high, low), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), range(bits.ndim))
+    return jnp.stack(sums)
 
 
 def _places(shape: tuple[int, ...]) -> UInt32[Array, "..."]:

@@ -29,14 +29,22 @@ def merge_weights(params: PyTree, frozen: PyTree | None) -> PyTree:
 
 
 class Model(struct.PyTreeNode):
-    """Parameters and the Flax module that runs them.
+    """Parameters and the code that runs them. Get one from `load_pretrained` or `train`.
 
     Attributes:
+        params: The weights that are trained.
+        module: The architecture, which is static.
         versions: One write counter for each parameter. It sits beside `params`, where `jax.grad` and optimizers
             never see it.
         lineage: A random id, drawn at each load or initialisation.
         role: What the model is used as. Work saved under one role is refused under another.
         frozen: Weights that are not trained, such as the base under a LoRA adapter. They are bound like `params`.
+
+    Example:
+        >>> actor.logits(np.array([[1, 9, 4]])).shape
+        (1, 3, 23)
+        >>> actor.with_role("reference").role
+        'reference'
     """
 
     params: PyTree[Float[Array, "..."]]

@@ -15,7 +15,7 @@ from jaxprefix.binding.model import Model, leaf_names
 from jaxprefix.compiling import compiled, is_traced
 from jaxprefix.errors import BindingError
 
-__all__ = ["Stamp", "refusal"]
+__all__ = ["Identity", "Stamp", "refusal"]
 
 _LEAVES_NAMED = 3
 
@@ -45,7 +45,8 @@ class Identity:
             return f"it was made for the role {self.role!r}, and this model's role is {live.role!r}"
         if self.module != live.module:
             return "it was made for another architecture, depth or precision"
-        was, now = sorted(set(self.leaves) - set(live.leaves)), sorted(set(live.leaves) - set(self.leaves))
+        was = sorted(set(self.leaves) - set(live.leaves))
+        now = sorted(set(live.leaves) - set(self.leaves))
         return f"it was made for the parameters {was[:_LEAVES_NAMED]}, and this model has {now[:_LEAVES_NAMED]}"
 
 
@@ -65,7 +66,7 @@ class Stamp(struct.PyTreeNode):
     @staticmethod
     @compiled()
     def of(model: Model) -> "Stamp":
-        """Record `model`, hashing its live parameters. The arrays are new, so donating the model leaves them whole."""
+        """Record `model`, hashing its live parameters. The arrays are new, so donating the model leaves them intact."""
         versions = jnp.pad(jnp.stack(jax.tree.leaves(model.versions)), (0, len(jax.tree.leaves(model.frozen))))
         hashes = fingerprints((model.params, model.frozen))
         return Stamp(Identity.of(model), jnp.copy(model.lineage), versions, hashes, jnp.array(True))
@@ -107,10 +108,14 @@ def _agree(a: Stamp, b: Stamp) -> Bool[Array, ""]:
 def _difference(was: Stamp, now: Stamp) -> str:
     names = [leaf.name for leaf in was.identity.leaves]
     if not (was.valid and now.valid):
-        return "it met another model or bad input inside jax.jit, where no error could be raised"
+        return (
+            "it met another model or bad input inside jax.jit, where no error could be raised, "
+            "or jax.tree.map mixed it with another state's gradient or overwrote its binding"
+        )
     if (was.lineage != now.lineage).any():
         return "this model comes from another load or initialisation"
-    if (moved := np.flatnonzero(was.versions != now.versions)).size:
+    moved = np.flatnonzero(was.versions != now.versions)
+    if moved.size:
         changes = [f"{names[i]} from version {was.versions[i]} to {now.versions[i]}" for i in moved]
         return f"an update or a restore has moved {_first(changes)}"
     edited = np.flatnonzero((was.fingerprints != now.fingerprints).any(axis=1))

@@ -1,31 +1,19 @@
-"""Gradients that remember their weights, and the update that accepts no others."""
-
-from typing import Self
+"""The update, which accepts only gradients that were taken at the weights it is to move."""
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, PyTree
 
+from jaxprefix.binding.gradients import Gradients
 from jaxprefix.binding.model import Model
 from jaxprefix.binding.stamp import Stamp
 from jaxprefix.compiling import compiled
+from jaxprefix.errors import InputError
 from jaxprefix.sharding import as_weights
 
-__all__ = ["Gradients", "apply_gradients"]
-
-
-class Gradients(struct.PyTreeNode):
-    """A gradient, bound to the model state it was taken at. Accumulate with `+`, which checks both sides."""
-
-    params: PyTree[Float[Array, "..."]]
-    _stamp: Stamp
-
-    def __add__(self, other: Self) -> Self:
-        stamp = self._stamp.check(other._stamp, "gradient")
-        return self.replace(params=stamp.poison(jax.tree.map(jnp.add, self.params, other.params)), _stamp=stamp)
+__all__ = ["apply_gradients"]
 
 
 def apply_gradients(
@@ -41,6 +29,10 @@ def apply_gradients(
     A non-finite gradient, or a stale one under `jax.jit`, leaves parameters, versions and optimizer state as they were.
 
     Args:
+        model: The model that `grads` were taken at.
+        grads: What `Replay.backward` gave, or any sum or multiple of such gradients.
+        optimizer: Any optax optimizer.
+        opt_state: The optimizer's state, which begins as `optimizer.init(model.params)`.
         donate: Reuse the memory of `model.params` and `opt_state`. This deletes their arrays, also for any other
             model that shares them, such as one from `with_role`.
 
@@ -49,7 +41,20 @@ def apply_gradients(
 
     Raises:
         BindingError: If `grads` were taken at another state of the model. Nothing is donated then.
+
+    Example:
+        >>> replay = jp.score(actor, np.array([[1, 9, 4]]), np.array([[False, True, True]]))
+        >>> grads = replay.backward(actor, -np.ones((1, 3)))
+        >>> optimizer = optax.sgd(0.1)
+        >>> updated, opt_state, applied = jp.apply_gradients(actor, grads, optimizer, optimizer.init(actor.params))
+        >>> bool(applied)
+        True
     """
+    if not isinstance(grads, Gradients):
+        raise InputError(
+            f"apply_gradients takes jp.Gradients, which know the weights that they were taken at, not a "
+            f"{type(grads).__name__}. Bind a plain tree, such as jax.grad gives, with jp.Gradients.of(model, tree)."
+        )
     stamp = grads._stamp.check(Stamp.of(model), "gradient")
     update = _update_in_place if donate else _update_into_copy
     params, opt_state, versions, applied = update(

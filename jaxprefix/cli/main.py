@@ -65,6 +65,14 @@ def estimate(
 
 
 @app.command()
+def evaluate(model: Source, config: Config, overrides: Overrides = None) -> None:
+    """Print the metrics that a config's evaluation gives for a model. Nothing is trained or written."""
+    from jaxprefix.training.evaluation import evaluate
+
+    _print_lines([evaluate(model, config, *overrides or ())])
+
+
+@app.command()
 def score(
     model: Source,
     file: Annotated[Path, Argument(help='JSON lines of {"prompt": ..., "completions": [...]}.')],
@@ -95,7 +103,8 @@ def generate(
     kv_budget: Annotated[int | None, Option(min=1, help="The most tokens cached at once; other rows wait.")] = None,
 ) -> None:
     """Print completions for each prompt; with --choices, each candidate's probability and the likeliest one."""
-    if "" in (stop := stop or []):
+    stop = stop or []
+    if "" in stop:
         raise InputError("A stop string cannot be empty.")
     if choices and (num_generations, top_k, top_p, min_p) != (1, 0, 1, 0):
         raise InputError("--choices samples nothing, so it takes no --num-generations, --top-k, --top-p or --min-p.")
@@ -155,9 +164,11 @@ class _Formatter(logging.Formatter):
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command, turning a user's mistake into one message and a non-zero exit."""
-    logger, handler = logging.getLogger("jaxprefix"), logging.StreamHandler()
+    handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    logger.handlers, logger.propagate = [handler], False
+    logger = logging.getLogger("jaxprefix")
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     _keep_compiled_programs()
     try:
@@ -165,7 +176,8 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="jaxprefix")
     except (JaxprefixError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
-        if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+        jax = sys.modules.get("jax")
+        if jax and jax.distributed.is_initialized():
             os._exit(1)  # An orderly exit would wait for the other processes.
         sys.exit(1)
 

@@ -31,13 +31,24 @@ def prefix_groups(rows: Sequence[np.ndarray]) -> Int[np.ndarray, " rows"]:
     return np.cumsum([0, *apart])[np.argsort(order)]
 
 
-def batch_indices(count: int, size: int, batch: int, seed: int | None, groups: np.ndarray | None = None) -> list[int]:
+def batch_indices(
+    count: int, size: int, batch: int, seed: int | None, groups: np.ndarray | None = None, per_epoch: int | None = None
+) -> list[int]:
     """The examples of batch number `batch`, from an endless run of epochs over `count` of them.
 
     Each epoch is shuffled by `seed`, or left in order if that is None. There is no state, so a resume loses none.
     Shuffling keeps up to `size` examples of one of the `groups` together; each example still comes once in an epoch.
+
+    Args:
+        per_epoch: Begin a new epoch after this many batches, the last of which may be smaller. By default a batch that
+            reaches the end of an epoch is filled from the next.
     """
-    epochs, places = np.divmod(np.arange(batch * size, (batch + 1) * size), count)
+    if per_epoch is None:
+        epochs, places = np.divmod(np.arange(batch * size, (batch + 1) * size), count)
+    else:
+        start = batch % per_epoch * size
+        places = np.arange(start, min(start + size, count))
+        epochs = np.full(len(places), batch // per_epoch)
     if seed is not None:
         packed = None if groups is None else groups.astype(np.int64).tobytes()
         for epoch in np.unique(epochs).tolist():

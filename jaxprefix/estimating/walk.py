@@ -6,7 +6,6 @@ from jaxprefix.estimating.cards import Card
 from jaxprefix.estimating.counts import Counts
 from jaxprefix.estimating.rehearsal import Peak, Rehearsal
 from jaxprefix.run_config import RunConfig
-from jaxprefix.tasks import TASKS
 from jaxprefix.training.devices import mesh_shape
 from jaxprefix.training.optimizer import initial_state
 from jaxprefix.training.step import Stepper
@@ -29,15 +28,18 @@ def walk(config: RunConfig, card: Card, devices: int) -> Walk:
     rehearsal = Rehearsal(card, mesh_shape(config.mesh, devices), observers=[counts.observe])
     with rehearsal.running():
         config = _with_a_short_evaluation(config.resolved(None).at_its_heaviest())
-        task = TASKS[config.task](config, None)
+        task = config.code("task")(config, None)
         model = task.initial_model()
         stepper = Stepper(config, task)
         opt_state = initial_state(stepper.optimizer, model.params)
+        state = task.initial_state()
         for step in task.heaviest_steps():
-            model, opt_state, _ = stepper.update(model, opt_state, *task.gradients(model, step))
+            grads, state, report = stepper.gradients(model, state, step)
+            model, opt_state, _ = stepper.update(model, opt_state, grads, report)
+            del grads
         in_training = rehearsal.peak
         rehearsal.observers.clear()
-        task.evaluate(model, task.max_steps, lambda *_: None)
+        task.evaluate(model, state, task.max_steps, lambda *_: None)
     return Walk(rehearsal.peak, rehearsal.peak is not in_training, counts)
 
 

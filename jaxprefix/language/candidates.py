@@ -1,20 +1,23 @@
 """Candidate answers: compile each list once into an automaton, and score them all under their prompts."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple, Self
 
+import jax
 import numpy as np
 import pydantic
 from jaxtyping import Float, Int
 
 from jaxprefix import automata
-from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, Tokenizer, delimited, read_choices
 from jaxprefix.errors import InputError
 from jaxprefix.language.completer import StopConfig, check_ids
 from jaxprefix.language.scorer import Scorer
-from jaxprefix.models import Architecture, Latent, latent_at
+from jaxprefix.models import Architecture, Conditioning
+from jaxprefix.programs import Replay
+from jaxprefix.programs.replay import rearranged
 from jaxprefix.settings import Several
 
 __all__ = [
@@ -22,9 +25,12 @@ __all__ = [
     "CandidateConfig",
     "Candidates",
     "Question",
-    "ScoredCandidates",
     "as_texts",
     "largest_sizes",
+    "score_candidates",
+    "totals_of",
+    "unshared_tokens",
+    "with_total_one",
 ]
 
 
@@ -32,9 +38,9 @@ class CandidateConfig(StopConfig):
     choices: Annotated[Several[str], pydantic.Field(min_length=1)] | None = None
     """The candidate answers, the same for every row."""
     choices_file: str | None = None
-    """Or a file of them: one a line, or a JSON list."""
+    """A file of the candidate answers: one a line, or a JSON list."""
     choices_column: str | None = None
-    """Or the column that holds each row's own list."""
+    """The column that holds each row's own list of candidate answers."""
 
     @pydantic.model_validator(mode="after")
     def _has_one_list(self) -> Self:
@@ -44,8 +50,9 @@ class CandidateConfig(StopConfig):
 
     def candidates_of(self, examples: Sequence[Example]) -> list[list[str]] | None:
         """Each example's candidates, if the config has any."""
-        if column := self.choices_column:
-            return [as_texts(e.columns[column], e.place, column) for e in examples]
+        column = self.choices_column
+        if column:
+            return [as_texts(example.columns[column], example.place, column) for example in examples]
         if self.choices_file:
             return [as_texts(read_choices(self.choices_file), self.choices_file, "the list")] * len(examples)
         return [as_texts(list(self.choices), "choices", "the list")] * len(examples) if self.choices else None
@@ -78,12 +85,16 @@ class Candidates:
     @classmethod
     def compile(cls, texts: tuple[str, ...], ids: list[list[int]], place: str) -> Self:
         graph, ends = automata.trie(ids)
-        arcs, first = np.zeros((len(graph.sources), 2), int), dict[int, int]()
+        arcs = np.zeros((len(graph.sources), 2), int)
+        first_to_end: dict[int, int] = {}
         for answer, state in enumerate(ends):
-            if (twin := first.setdefault(state, answer)) != answer:
+            twin = first_to_end.setdefault(state, answer)
+            if twin != answer:
                 raise InputError(f"{place}: the answers {texts[twin]!r} and {texts[answer]!r} have the same tokens.")
+            # In a trie, arc `state - 1` is the one that leads to `state`.
             for position in reversed(range(len(ids[answer]))):
-                arcs[state - 1], state = (answer, position), graph.sources[state - 1]
+                arcs[state - 1] = answer, position
+                state = graph.sources[state - 1]
         return cls(texts, ids, graph, ends, arcs)
 
 
@@ -95,7 +106,7 @@ class Question(NamedTuple):
 
 
 def largest_sizes(questions: Sequence[Question]) -> dict[str, int]:
-    """The options of `ScoredCandidates` under which no batch of these `questions` brings a new shape."""
+    """The options of `score_candidates` under which no batch of these `questions` brings a new shape."""
     lists = [candidates.ids for candidates in {question.candidates for question in questions}]
     return {
         "count": max(map(len, lists)),
@@ -108,7 +119,10 @@ class CandidateCompiler:
     """Tokenizes and closes candidates, compiling each distinct list once."""
 
     def __init__(self, arch: Architecture, tokenizer: Tokenizer, stop_strings: Sequence[str], delimiter: str) -> None:
-        self._arch, self._tokenizer, self._stop, self._delimiter = arch, tokenizer, "".join(stop_strings[:1]), delimiter
+        self._arch = arch
+        self._tokenizer = tokenizer
+        self._stop = stop_strings[0] if stop_strings else ""
+        self._delimiter = delimiter
         self._compiled: dict[tuple, Candidates] = {}
 
     def __call__(self, example: Example, texts: Sequence[str], **template_options: Any) -> Question:
@@ -131,33 +145,42 @@ class CandidateCompiler:
         return ids
 
 
-class ScoredCandidates:
-    """Every candidate of every question, from one tree. Lists are padded to `count` candidates."""
+def score_candidates(
+    scorer: Scorer,
+    questions: Sequence[Question],
+    conditioning: Conditioning = Conditioning(),  # noqa: B008
+    count: int | None = None,
+    **sizes: int,
+) -> Replay:
+    """Score every candidate of every question in one tree. The replay is `[Q, C, R]`, with lists padded to `count`."""
+    lists = [question.candidates.ids for question in questions]
+    count = count or max(map(len, lists))
+    answers = []
+    for own in lists:
+        answers += own + [[]] * (count - len(own))
+    owners = np.arange(len(answers)) // count
+    prompts = [question.ids for question in questions]
+    replay = scorer.score_after(prompts, owners, answers, conditioning=conditioning.at(owners), **sizes)
 
-    def __init__(
-        self,
-        scorer: Scorer,
-        questions: Sequence[Question],
-        count: int | None = None,
-        latent: Latent = None,
-        **sizes: int,
-    ) -> None:
-        lists = [question.candidates.ids for question in questions]
-        count = count or max(map(len, lists))
-        answers = [ids for answers in lists for ids in answers + [[]] * (count - len(answers))]
-        owners = np.arange(len(answers)) // count
-        prompts = [question.ids for question in questions]
-        options: dict[str, Any] = sizes | {"latent": latent_at(latent, owners)}
-        self._replay, self.tokens_saved = scorer.score_after(prompts, owners, answers, **options)
-        self.logprobs: Float[np.ndarray, "B C R"] = np.asarray(self._replay.logprobs).reshape(len(questions), count, -1)
-        exists = np.arange(count) < np.array([[len(answers)] for answers in lists])
-        self.totals: Float[np.ndarray, "B C"] = np.where(exists, self.logprobs.sum(axis=-1), np.float32(-np.inf))
+    def by_question(values: np.ndarray) -> np.ndarray:
+        return values.reshape(len(questions), count, -1)
 
-    @property
-    def probabilities(self) -> Float[np.ndarray, "B C"]:
-        """Normalised over each question's candidates."""
-        totals = self.totals.astype(float)
-        return np.exp(totals - np.logaddexp.reduce(totals, axis=1, keepdims=True))
+    return rearranged(replay, by_question, functools.partial(jax.tree.map, lambda x: x.reshape(len(answers), -1)))
 
-    def backward(self, model: Model, logprobs: Float[np.ndarray, "B C R"]) -> Gradients:
-        return self._replay.backward(model, logprobs.reshape(-1, logprobs.shape[-1]))
+
+def totals_of(candidates: Replay, questions: Sequence[Question]) -> Float[np.ndarray, "Q C"]:
+    """Each candidate's log-probability, from the result of `score_candidates`. The padding gets `-inf`."""
+    totals = np.asarray(candidates.logprobs).sum(axis=-1)
+    counts = np.array([len(question.candidates.ids) for question in questions])
+    return np.where(np.arange(totals.shape[1]) < counts[:, None], totals, np.float32(-np.inf))
+
+
+def with_total_one(totals: Float[np.ndarray, "Q C"]) -> Float[np.ndarray, "Q C"]:
+    """Turn log-probabilities into probabilities that sum to 1 over each question's candidates."""
+    totals = totals.astype(float)
+    return np.exp(totals - np.logaddexp.reduce(totals, axis=1, keepdims=True))
+
+
+def unshared_tokens(questions: Sequence[Question]) -> int:
+    """How many tokens would be run if each candidate had its own copy of its prompt."""
+    return sum(len(question.ids) + len(ids) - 1 for question in questions for ids in question.candidates.ids)

@@ -17,7 +17,7 @@ from jaxprefix.sampling.sizes import Budgets
 from jaxprefix.sampling.stops import Stops
 from jaxprefix.settings import Section, Several
 
-__all__ = ["Completer", "Completion", "StopConfig", "check_ids"]
+__all__ = ["Completer", "Completion", "StopConfig", "check_ids", "length_metrics"]
 
 
 class StopConfig(Section):
@@ -34,10 +34,22 @@ class Completion(NamedTuple):
     entropy: float
 
 
+def length_metrics(completions: Sequence[Completion]) -> dict[str, float]:
+    """The completions' lengths, under the names that TRL logs."""
+    lengths = [len(completion.ids) for completion in completions]
+    return {
+        "completions/mean_length": float(np.mean(lengths)),
+        "completions/min_length": min(lengths),
+        "completions/max_length": max(lengths),
+        "completions/clipped_ratio": float(np.mean([completion.truncated for completion in completions])),
+    }
+
+
 def check_ids(arch: Architecture, ids: list[int] | np.ndarray, place: str, what: str, reserve: int = 0) -> None:
     """Refuse the row at `place` if the model cannot run its `ids` and `reserve` more."""
     arch.check_length(len(ids) + reserve, f"{place}: {what}")
-    if (largest := np.max(ids)) >= arch.vocab_size:
+    largest = np.max(ids)
+    if largest >= arch.vocab_size:
         raise InputError(f"{place}: the token id {largest} is outside the model's vocabulary of {arch.vocab_size}.")
 
 

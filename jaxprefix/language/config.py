@@ -1,5 +1,6 @@
 """The config keys that all language tasks share."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -27,15 +28,15 @@ class ModelConfig(SourceConfig):
     depth: PositiveInt | None = None
     """A looped model's loops, in the run and in its export. By default the source's, or 4."""
     hidden_size: PositiveInt = 64
-    """A random model's width."""
+    """The width of a randomly initialised model."""
     intermediate_size: PositiveInt = 128
-    """Its MLP's width."""
+    """The MLP width of a randomly initialised model."""
     num_hidden_layers: PositiveInt = 2
-    """Its layers; for Huginn, those of the core."""
+    """The layers of a randomly initialised model; for Huginn, those of its core."""
     num_attention_heads: PositiveInt = 4
-    """Its query heads."""
+    """The query heads of a randomly initialised model."""
     num_key_value_heads: PositiveInt | None = None
-    """Its key and value heads; by default as many."""
+    """The key and value heads of a randomly initialised model; by default as many as its query heads."""
 
     @pydantic.model_validator(mode="after")
     def _has_an_origin(self) -> Self:
@@ -48,11 +49,11 @@ class LanguageConfig(RunConfig):
     model: ModelConfig
     data: DataConfig
     per_device_train_batch_size: PositiveInt = 8
-    """Rows in a step, whatever the mesh; in GRPO and RLTT, completions."""
+    """The rows in a step, whatever the mesh. A task that samples counts completions."""
     gradient_accumulation_steps: PositiveInt = 1
-    """Multiplies that number. The whole step is one tree, and `token_budget` is what bounds its memory."""
+    """A multiplier of the batch size. The whole step is one tree, and `token_budget` is what bounds its memory."""
     per_device_eval_batch_size: PositiveInt = 64
-    """Rows evaluated together."""
+    """The rows that are evaluated together."""
     token_budget: PositiveInt = 2048
     """A cap on the distinct tokens in a microbatch, on each data shard. A step that fits in one is fastest."""
     activation_checkpointing: bool | None = None
@@ -61,12 +62,15 @@ class LanguageConfig(RunConfig):
     """Multiply matrices, and hold frozen ones, in bfloat16. `auto`: in a new run, if its GPU or TPU has bfloat16."""
     shuffle_dataset: bool = True
     """Shuffle the training rows anew for each epoch."""
+    batches_span_epochs: bool | None = None
+    """Fill an epoch's last batch from the next epoch. Otherwise, as in TRL, that batch is smaller, or is left out by a
+    task that samples. By default this is on in a new run that sets `max_steps`."""
     group_by_prefix: bool = True
     """In shuffling, keep together rows that share most of their tokens. Each row still comes once in an epoch."""
     chat_template_path: str | None = None
     """A Jinja file, or a model to take the template from, in place of the tokenizer's chat template."""
     chat_template_kwargs: dict[str, Any] = Field(default={})
-    """Passed to the chat template."""
+    """Options that are passed to the chat template."""
     backprop_depth: NonNegativeInt | None = None
     """Differentiate through only this many of a looped model's last loops; by default all."""
     use_peft: bool = False
@@ -76,29 +80,39 @@ class LanguageConfig(RunConfig):
     lora_alpha: PositiveFloat = 32
     """The adapter is scaled by `lora_alpha / lora_r`."""
     lora_target_modules: Several[str] | None = None
-    """The matrices to adapt, by their Hugging Face names, or `all-linear`. By default the queries' and values'."""
+    """The matrices to adapt, as Hugging Face names, one regular expression, or `all-linear`. By default the
+    queries' and values'."""
     use_rslora: bool = False
-    """Scale by `lora_alpha / sqrt(lora_r)` instead."""
+    """Scale the adapter by `lora_alpha / sqrt(lora_r)`, in place of `lora_alpha / lora_r`."""
 
     @property
     def rows_per_step(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps
 
     @property
-    def uses_bf16(self) -> bool:
-        return Platform.current().has_bf16 if self.bf16 == "auto" else bool(self.bf16)
+    def spans_epochs(self) -> bool:
+        return self.max_steps is not None if self.batches_span_epochs is None else self.batches_span_epochs
 
     @property
-    def uses_reference(self) -> bool:
-        """Whether the loss compares the model with the one of step 0."""
-        return False
+    def lora_targets(self) -> tuple[str, ...] | str | None:
+        """As `add_lora` takes them. A single entry that is not a plain name is a pattern."""
+        targets = self.lora_target_modules
+        is_a_pattern = targets is not None and len(targets) == 1 and not re.fullmatch(r"\w+(\.\w+)*", targets[0])
+        return targets[0] if targets and is_a_pattern else targets
+
+    @property
+    def uses_bf16(self) -> bool:
+        return Platform.current().has_bf16 if self.bf16 == "auto" else bool(self.bf16)
 
     def place_frozen(self, name: str, x: Any) -> Any:
         return place_in_bf16(name, x) if self.uses_bf16 else super().place_frozen(name, x)
 
     def resolved(self, saved: Mapping[str, Any] | None) -> Self:
         bf16 = saved.get("bf16", False) if saved and self.bf16 == "auto" else self.uses_bf16
-        return super().resolved(saved).model_copy(update={"bf16": bf16})
+        spans = self.spans_epochs
+        if saved and self.batches_span_epochs is None:
+            spans = saved.get("batches_span_epochs", True)  # Format 1 has no such key, and always spans.
+        return super().resolved(saved).model_copy(update={"bf16": bf16, "batches_span_epochs": spans})
 
     def fingerprints(self) -> dict[str, str | None]:
         return super().fingerprints() | {"chat_template_path": template_fingerprint(self.chat_template_path)}

@@ -11,7 +11,7 @@ from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, load_pretrained, model_files, read_module
 from jaxprefix.data import Example, Row, Tokenizer, checked_prompt, read_choices, read_rows
 from jaxprefix.errors import InputError
-from jaxprefix.language.candidates import CandidateCompiler, ScoredCandidates, as_texts
+from jaxprefix.language.candidates import CandidateCompiler, as_texts, score_candidates, totals_of, with_total_one
 from jaxprefix.language.completer import Completer, check_ids
 from jaxprefix.language.scorer import Scorer
 from jaxprefix.models import Decoder
@@ -46,7 +46,7 @@ def score_file(source: str, path: Path, **options: Any) -> Iterator[dict[str, An
         owners = np.repeat(np.arange(len(batch)), [len(own) for own in lists])
         sums = np.zeros(0)
         if len(owners):
-            replay, _ = scorer.score_after(prompts, owners, [ids for own in lists for ids in own])
+            replay = scorer.score_after(prompts, owners, [ids for own in lists for ids in own])
             sums = np.asarray(replay.logprobs).sum(axis=1, dtype=float)
         for number in range(len(batch)):
             yield {"logprobs": sums[owners == number].tolist()}
@@ -79,12 +79,10 @@ def choose_file(
     model, tokenizer, trained = _load(source)
     delimiter = trained["data"]["target_delimiter"] if trained else " "
     compiler = CandidateCompiler(model.module.arch, tokenizer, stop or trained.get("stop_strings", ()), delimiter)
-    questions, scorer = (
-        [compiler(e, texts, **_options(e, trained)) for e in examples],
-        Scorer(model, activation_checkpointing=True, **options),
-    )
+    questions = [compiler(example, texts, **_options(example, trained)) for example in examples]
+    scorer = Scorer(model, activation_checkpointing=True, **options)
     for batch in _batches(questions, max(_CANDIDATES_PER_BATCH // len(texts), 1)):
-        for shares in ScoredCandidates(scorer, batch).probabilities:
+        for shares in with_total_one(totals_of(score_candidates(scorer, batch), batch)):
             yield {
                 "completions": [texts[shares.argmax()]],
                 "probabilities": dict(zip(texts, shares.tolist(), strict=True)),

@@ -25,37 +25,42 @@ def encode_within(
     examples: Sequence[Example],
     encode: Callable[[Example], list[Marked]],
     usable: Callable[[Iterable[object]], bool],
-) -> tuple[list[list[Marked]], dict[str, float]]:
+) -> tuple[list[tuple[Example, list[Marked]]], dict[str, float]]:
     """Tokenize each example, keeping the start of its sequences.
 
     Args:
         usable: `any` or `all`: how many of a row's sequences must keep a token to learn, or the row is dropped.
 
     Returns:
-        The rows that are left, and metrics that count those that were cut and dropped.
+        The examples that are left with their sequences, and metrics that count those that were cut and dropped.
     """
-    rows, places = [], {"cut": list[str](), "dropped": list[str]()}
+    rows = []
+    cut = []
+    dropped = []
     for example in examples:
-        whole = encode(example)
-        kept = [Marked(ids[:max_length], scored[:max_length]) for ids, scored in whole]
+        uncut = encode(example)
+        kept = [Marked(ids[:max_length], scored[:max_length]) for ids, scored in uncut]
         if not usable(sequence.scored.any() for sequence in kept):
-            places["dropped"].append(example.place)
+            dropped.append(example.place)
             continue
-        if max_length and any(len(sequence.ids) > max_length for sequence in whole):
-            places["cut"].append(example.place)
+        if max_length and any(len(sequence.ids) > max_length for sequence in uncut):
+            cut.append(example.place)
         for sequence in kept:
             check_ids(arch, sequence.ids, example.place, "the row")
-        rows.append([sequence for sequence in kept if sequence.scored.any()])
-    if examples and not rows:
+        rows.append((example, [sequence for sequence in kept if sequence.scored.any()]))
+    if not examples:
+        return rows, {}
+    if not rows:
         raise InputError(
             f"{examples[0].place}: neither this row nor any other has an answer within max_length={max_length}."
         )
-    for fate, found in places.items():
-        if found:
-            why = "are longer than" if fate == "cut" else "have no answer within"
-            message = "data.%s: %d of %d rows %s max_length=%s and were %s, such as %s."
-            logger.warning(message, split, len(found), len(examples), why, max_length, fate, found[0])
-    return rows, {f"data/{split}_rows_{fate}": len(found) for fate, found in places.items() if examples}
+    message = "data.%s: %d of %d rows %s max_length=%s and were %s, such as %s."
+    if cut:
+        logger.warning(message, split, len(cut), len(examples), "are longer than", max_length, "cut", cut[0])
+    if dropped:
+        reason = "have no answer within"
+        logger.warning(message, split, len(dropped), len(examples), reason, max_length, "dropped", dropped[0])
+    return rows, {f"data/{split}_rows_cut": len(cut), f"data/{split}_rows_dropped": len(dropped)}
 
 
 def pad_marked(rows: Sequence[Sequence[Marked]], width: int) -> tuple[Int[np.ndarray, "B S"], Bool[np.ndarray, "B S"]]:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -24,16 +24,17 @@ from jaxprefix.checkpoints import (
     read_base,
     read_module,
 )
+from jaxprefix.checkpoints.peft import split_revision
 from jaxprefix.compiling import compiled, is_rehearsal
 from jaxprefix.data import Tokenizer
 from jaxprefix.data.templates import read_template
 from jaxprefix.errors import ChangedInputError, InputError
-from jaxprefix.language.config import LanguageConfig
-from jaxprefix.models import Decoder, Lora, add_lora, build_module, draw_params, resized
+from jaxprefix.language.config import LanguageConfig, ModelConfig
+from jaxprefix.models import Decoder, Lora, add_lora, build_module, draw_params, merge_lora, resized
 from jaxprefix.sharding import Place, as_weights, place_weight, to_host
 from jaxprefix.text import user_path
 
-__all__ = ["StartingPoint"]
+__all__ = ["StartingPoint", "load_frozen"]
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ class StartingPoint:
         """Use the files that a run has `saved`, or the source's, or make a new model for the characters of `texts`."""
         if saved:
             return cls(config, read_module(saved, Decoder), Tokenizer.load(saved))
-        wanted, template = config.model, config.chat_template_path and read_template(config.chat_template_path)
+        wanted = config.model
+        template = config.chat_template_path and read_template(config.chat_template_path)
         if wanted.source:
             module = read_module(model_files(wanted.pinned), Decoder)
             tokenizer = _tokenizer_of(wanted.pinned, texts)
@@ -59,15 +61,7 @@ class StartingPoint:
                 module = build_module(resized(json.loads(module.arch.hf_config), wanted.depth))
         else:
             tokenizer = Tokenizer.of_characters([*texts, template or ""])
-            sizes = wanted.model_dump(exclude={"source", "revision", "family", "depth"}) | {
-                "num_key_value_heads": wanted.num_key_value_heads or wanted.num_attention_heads,
-                "head_dim": wanted.hidden_size // wanted.num_attention_heads,
-                "vocab_size": len(tokenizer),
-            }
-            named = {"model_type": wanted.family, "bos_token_id": None, **tokenizer.generation_config}
-            if wanted.family in ("tdnn", "wav2vec2"):
-                raise InputError(f"model.family={wanted.family} is for the speech tasks: ctc, hmm and lfmmi.")
-            module = build_module(resized(named, wanted.depth, **sizes))
+            module = _random_module(wanted, tokenizer)
         tokenizer.backend.chat_template = template or tokenizer.backend.chat_template
         return cls(config, module, tokenizer)
 
@@ -94,7 +88,7 @@ class StartingPoint:
             model = Model.create(self.module, self._base_weights(place_weight))
             return Loaded(self.in_precision(model), _fingerprint(model.params), is_new_adapter=False)
         weights, fingerprint = self._fingerprinted_base(config.place_frozen)
-        targets = "all-linear" if config.lora_target_modules == ("all-linear",) else config.lora_target_modules
+        targets = config.lora_targets
         options = config.model_dump(include={"lora_alpha", "use_rslora"})
         key = jax.random.fold_in(jax.random.key(config.seed), 2**32 - 1)
         base = self.in_precision(Model.create(self.module, weights))
@@ -134,7 +128,8 @@ class StartingPoint:
             model = model.replace(frozen=exact)
         # An exported adapter names its source as its base, if that is a plain model and the run uses it as it is.
         is_changed = self.config.model.depth or self.config.chat_template_path or is_continued
-        is_base = source and not is_changed and not RunFolder(user_path(self.config.model.source or "")).is_ours()
+        is_a_run = bool(source) and RunFolder(user_path(split_revision(source)[0])).is_ours()
+        is_base = source and not is_changed and not is_a_run
         run.write_model_files(model, source if is_base else None)
         self.tokenizer.save(run.model_files)
         if source:
@@ -146,16 +141,7 @@ class StartingPoint:
         return as_weights(draw_params(self.module, jax.random.key(self.config.seed)), place)
 
     def _fingerprinted_base(self, place: Place) -> tuple[PyTree, str]:
-        """The base's weights as `place` leaves them, and the fingerprint of their exact values."""
-        seen: dict[str, str] = {}
-
-        def noting(name: str, x: Array) -> Array:
-            exact = place_weight(name, x)
-            seen.update(digests({name: exact}))
-            return place(name, exact)
-
-        weights = self._base_weights(noting)
-        return weights, checksum(seen)
+        return _read_and_fingerprint(self._base_weights, place)
 
 
 class Loaded(NamedTuple):
@@ -164,6 +150,43 @@ class Loaded(NamedTuple):
     model: Model
     fingerprint: str
     is_new_adapter: bool
+
+
+def load_frozen(config: LanguageConfig, source: str, role: str) -> tuple[Model, str]:
+    """Load a model that a run only reads, as the run holds frozen weights, and give the fingerprint of its weights."""
+
+    def read(place: Place) -> PyTree:
+        if has_adapter(source):
+            return as_weights(merge_lora(load_pretrained(source)).params, place)
+        return read_base(source, place)
+
+    module = read_module(model_files(source), Decoder).with_arch(bf16=config.uses_bf16)
+    weights, fingerprint = _read_and_fingerprint(read, config.place_frozen)
+    return Model.create(module, weights).with_role(role), fingerprint
+
+
+def _read_and_fingerprint(read: Callable[[Place], PyTree], place: Place) -> tuple[PyTree, str]:
+    """The weights that `read` gives, as `place` leaves them, and the fingerprint of their exact values."""
+    seen: dict[str, str] = {}
+
+    def noting(name: str, x: Array) -> Array:
+        exact = place_weight(name, x)
+        seen.update(digests({name: exact}))
+        return place(name, exact)
+
+    weights = read(noting)
+    return weights, checksum(seen)
+
+
+def _random_module(wanted: ModelConfig, tokenizer: Tokenizer) -> Decoder:
+    if wanted.family in ("tdnn", "wav2vec2"):
+        raise InputError(f"model.family={wanted.family} is for the speech tasks: ctc, hmm and lfmmi.")
+    sizes = wanted.model_dump(exclude={"source", "revision", "family", "depth"})
+    sizes["num_key_value_heads"] = wanted.num_key_value_heads or wanted.num_attention_heads
+    sizes["head_dim"] = wanted.hidden_size // wanted.num_attention_heads
+    sizes["vocab_size"] = len(tokenizer)
+    named = {"model_type": wanted.family, "bos_token_id": None, **tokenizer.generation_config}
+    return build_module(resized(named, wanted.depth, **sizes))
 
 
 def _fingerprint(params: PyTree) -> str:

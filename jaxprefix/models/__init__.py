@@ -1,35 +1,32 @@
 """Decoders, plain and looped; LoRA; acoustic models; and their Hugging Face configs and tensor names."""
 
 from jaxprefix.models.architecture import Architecture, Lora
+from jaxprefix.models.conditioning import Conditioning
 from jaxprefix.models.decoder import Decoder, as_tokens
 from jaxprefix.models.depths import DepthOptions, Depths
 from jaxprefix.models.families import Module, build_module, draw_params, resized
 from jaxprefix.models.frozen import is_unrounded_matrix, place_in_bf16
-from jaxprefix.models.latent import Latent, as_latent, is_key, latent_at
 from jaxprefix.models.layout import DenseLayout
 from jaxprefix.models.lora import add_lora, base_model, init_adapter, merge_lora
 from jaxprefix.models.tensors import from_hf_tensors, to_hf_tensors
 
 __all__ = [
     "Architecture",
+    "Conditioning",
     "Decoder",
     "DenseLayout",
     "DepthOptions",
     "Depths",
-    "Latent",
     "Lora",
     "Module",
     "add_lora",
-    "as_latent",
     "as_tokens",
     "base_model",
     "build_module",
     "draw_params",
     "from_hf_tensors",
     "init_adapter",
-    "is_key",
     "is_unrounded_matrix",
-    "latent_at",
     "merge_lora",
     "place_in_bf16",
     "resized",

@@ -5,13 +5,12 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxprefix.errors import InputError
 from jaxprefix.models.architecture import Architecture
 
-__all__ = ["Latent", "as_latent", "initial_state", "is_key", "latent_at"]
+__all__ = ["Latent", "as_latent", "initial_state", "is_key"]
 
 Latent = Array | None
 """One key for all rows, `[B, 1]` keys, the states `[B, S, D]` themselves, or None for a model that has none."""
@@ -37,15 +36,6 @@ def as_latent(arch: Architecture, given: ArrayLike | None, shape: tuple[int, ...
         f"latent must be a key, one key for each of the {shape[0]} rows, or states of the shape "
         f"{(*shape, arch.hidden_size)}; got {latent.dtype} of the shape {latent.shape}."
     )
-
-
-def latent_at(
-    latent: Latent, rows: Int[np.ndarray | Array, " n"], positions: Int[np.ndarray, " n"] | int = 0
-) -> Latent:
-    """The latent of each of some tokens or rows; one that serves all rows stays as it is."""
-    if latent is None or not latent.ndim:
-        return latent
-    return latent[rows] if latent.ndim == 1 else latent[rows, 0 if is_key(latent) else positions]
 
 
 def initial_state(latent: Array, positions: Int[Array, "*tokens"], width: int) -> Float[Array, "*tokens D"]:

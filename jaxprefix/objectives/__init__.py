@@ -1,17 +1,19 @@
-"""Losses as pure functions of scores."""
+"""Losses as pure functions of scores. They need no model, so a task of your own can call them."""
 
-from jaxprefix.objectives.choice import choice_loss, constrained_logprobs
+from jaxprefix.objectives.advantages import group_advantages, leave_one_out_advantages
+from jaxprefix.objectives.distillation import divergence, sampled_token_loss
 from jaxprefix.objectives.dpo import PreferenceLoss
-from jaxprefix.objectives.grpo import PolicyLoss, RewardScale, group_advantages, mean_and_std
+from jaxprefix.objectives.grpo import PolicyLoss
+from jaxprefix.objectives.rloo import ReinforceLoss
 from jaxprefix.objectives.rltt import TrajectoryLoss
 
 __all__ = [
     "PolicyLoss",
     "PreferenceLoss",
-    "RewardScale",
+    "ReinforceLoss",
     "TrajectoryLoss",
-    "choice_loss",
-    "constrained_logprobs",
+    "divergence",
     "group_advantages",
-    "mean_and_std",
+    "leave_one_out_advantages",
+    "sampled_token_loss",
 ]

@@ -1,35 +1,18 @@
-"""Group-relative advantages and the clipped policy loss (Shao et al., 2024), with TRL's variants and metrics."""
+"""The clipped policy loss of GRPO (Shao et al., 2024), with TRL's variants and metrics."""
 
 import dataclasses
 from typing import Literal
 
 import chex
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
-__all__ = ["PolicyLoss", "RewardScale", "group_advantages", "mean_and_std"]
+from jaxprefix.objectives.options import check_choices
 
-RewardScale = Literal["group", "batch", "none"]
+__all__ = ["PolicyLoss", "clipped_objective"]
 
-
-def mean_and_std(rewards: Float[np.ndarray, "... n"]) -> tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."]]:
-    """The mean and sample deviation of the rewards that are not NaN; 0 where there are too few.
-
-    Equal rewards give exactly their value and exactly 0, since the sums are taken of differences from one of them.
-    """
-    scored = ~np.isnan(rewards)
-    count = scored.sum(axis=-1)
-    pivot = np.nan_to_num(np.fmax.reduce(rewards, axis=-1))
-    mean = pivot + np.nansum(rewards - pivot[..., None], axis=-1) / np.maximum(count, 1)
-    return mean, np.sqrt(np.nansum((rewards - mean[..., None]) ** 2, axis=-1) / np.maximum(count - 1, 1))
-
-
-def group_advantages(rewards: Float[np.ndarray, "groups n"], scale: RewardScale) -> Float[np.ndarray, "groups n"]:
-    """Centre each group's rewards and divide by `std + 1e-4`. A NaN is an unscored completion, whose advantage is 0."""
-    mean, std = mean_and_std(rewards)
-    divisor = {"group": std[:, None] + 1e-4, "batch": mean_and_std(rewards.ravel())[1] + 1e-4, "none": 1}[scale]
-    return np.nan_to_num((rewards - mean[:, None]) / divisor).astype(np.float32)
+_CISPO_LIMIT = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,17 +21,31 @@ class PolicyLoss:
 
     Attributes:
         loss_type: How tokens are averaged: "grpo" within each completion and then over them, "dapo" over all tokens,
-            "dr_grpo" over all `R` places of every completion, filled or not.
+            "dr_grpo" over all `R` places of every completion, filled or not. "cispo" averages as "dapo" does, but its
+            loss is `-min(r, epsilon_high) A log p` with the first factor held constant, so no token loses its gradient.
+        epsilon, epsilon_high: `r` is clipped to between `1 - epsilon` and `1 + epsilon_high`. The second is by default
+            the first, and 5 for "cispo".
+        beta: The weight of the KL divergence from the reference.
         importance_sampling_level: With "sequence", `r` is the geometric mean over the completion (GSPO).
         use_bias_correction_kl: Weight the k3 estimate of KL by each token's ratio.
+
+    Example:
+        >>> logprobs = jnp.array([[-1.0, -2.0], [-0.5, 0.0]])
+        >>> mask = jnp.array([[True, True], [True, False]])
+        >>> loss, metrics = jp.objectives.PolicyLoss()(logprobs, logprobs, None, jnp.array([1.0, -1.0]), mask)
+        >>> round(float(loss), 3)
+        -0.333
     """
 
-    loss_type: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
+    loss_type: Literal["grpo", "dapo", "dr_grpo", "cispo"] = "dapo"
     epsilon: float = 0.2
     epsilon_high: float | None = None
     beta: float = 0.0
     importance_sampling_level: Literal["token", "sequence"] = "token"
     use_bias_correction_kl: bool = True
+
+    def __post_init__(self) -> None:
+        check_choices(self)
 
     def __call__(
         self,
@@ -58,29 +55,59 @@ class PolicyLoss:
         advantages: Float[Array, " B"],
         mask: Bool[Array, "B R"],
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
-        """Compute the loss of a whole step, and its metrics."""
+        """Compute the loss of a whole step, and its metrics.
+
+        Args:
+            logprobs: Each sampled token's log-probability under the model that is trained.
+            old_logprobs: The same under the model that sampled it. No gradient passes through them.
+            reference_logprobs: The same under the reference, or None for no KL term.
+            advantages: One for each completion.
+            mask: The completions' tokens.
+        """
         chex.assert_equal_shape([logprobs, old_logprobs, mask])
         chex.assert_shape(advantages, logprobs.shape[:1])
-        weights, advantage = mask.astype(jnp.float32), advantages[:, None]
+        weights = mask.astype(jnp.float32)
+        advantage = advantages[:, None]
         lengths = jnp.maximum(weights.sum(axis=1, keepdims=True), 1)
         by_token = weights / jnp.maximum(weights.sum(), 1)
         by_sequence = weights / lengths / len(weights)
 
-        token_log_ratio = log_ratio = jnp.where(mask, logprobs - old_logprobs, 0)
+        token_log_ratio = jnp.where(mask, logprobs - lax.stop_gradient(old_logprobs), 0)
         if self.importance_sampling_level == "sequence":
-            log_ratio = log_ratio.sum(axis=1, keepdims=True) / lengths
-        ratio = jnp.exp(log_ratio)
-        too_low = (ratio < 1 - self.epsilon) & (advantage < 0)
-        high = 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
-        too_high = (ratio > high) & (advantage > 0)
-        losses = -advantage * jnp.where(too_low, 1 - self.epsilon, jnp.where(too_high, high, ratio))
+            ratio = jnp.exp(token_log_ratio.sum(axis=1, keepdims=True) / lengths)
+            shares = by_sequence
+        else:
+            ratio = jnp.exp(token_log_ratio)
+            shares = by_token
 
-        shares = by_sequence if self.importance_sampling_level == "sequence" else by_token
-        clipped = {"low": too_low, "high": too_high, "region": too_low | too_high}
-        metrics = {f"clip_ratio/{name}_mean": jnp.where(where, shares, 0).sum() for name, where in clipped.items()}
+        if self.loss_type == "cispo":
+            limit = _CISPO_LIMIT if self.epsilon_high is None else self.epsilon_high
+            losses = -lax.stop_gradient(jnp.minimum(ratio, limit)) * advantage * jnp.where(mask, logprobs, 0)
+            clipped = {"cispo_clip_ratio": (ratio > limit) & (advantage > 0)}
+        else:
+            losses, clipped = clipped_objective(ratio, advantage, self.epsilon, self.epsilon_high)
+        metrics = {name: jnp.where(where, shares, 0).sum() for name, where in clipped.items()}
+
         if reference_logprobs is not None:
             gap = jnp.where(mask, reference_logprobs - logprobs, 0)
-            kl = (jnp.expm1(gap) - gap) * (jnp.exp(token_log_ratio) if self.use_bias_correction_kl else 1)
-            losses, metrics["kl"] = losses + self.beta * kl, (kl * by_token).sum()
-        averaging = {"grpo": by_sequence, "dapo": by_token, "dr_grpo": weights / weights.size}[self.loss_type]
-        return (losses * averaging).sum(), metrics
+            kl = jnp.expm1(gap) - gap
+            if self.use_bias_correction_kl:
+                kl *= jnp.exp(token_log_ratio)
+            losses += self.beta * kl
+            metrics["kl"] = (kl * by_token).sum()
+
+        averaging = {"grpo": by_sequence, "dapo": by_token, "cispo": by_token, "dr_grpo": weights / weights.size}
+        return (losses * averaging[self.loss_type]).sum(), metrics
+
+
+def clipped_objective(
+    ratio: Float[Array, "..."], advantage: Float[Array, "..."], epsilon: float, epsilon_high: float | None
+) -> tuple[Float[Array, "..."], dict[str, Bool[Array, "..."]]]:
+    """PPO's loss `-min(r A, clip(r) A)`, and where it was clipped, under the names of TRL's metrics."""
+    low = 1 - epsilon
+    high = 1 + (epsilon if epsilon_high is None else epsilon_high)
+    too_low = (ratio < low) & (advantage < 0)
+    too_high = (ratio > high) & (advantage > 0)
+    losses = -advantage * jnp.where(too_low, low, jnp.where(too_high, high, ratio))
+    clipped = {"low": too_low, "high": too_high, "region": too_low | too_high}
+    return losses, {f"clip_ratio/{name}_mean": where for name, where in clipped.items()}

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxprefix.objectives.options import check_choices
+
 __all__ = ["TrajectoryLoss"]
 
 
@@ -18,7 +20,15 @@ class TrajectoryLoss:
     Attributes:
         depth_weighting: `w_r` is equal, grows as `r ** progressive_alpha`, or is each token's exit distribution.
         train_exit_gate: Let the gradient reach the exit distribution; otherwise it is a constant.
+        beta, entropy_coef: The weights of the KL divergence from the reference, and of the entropy bonus.
         normalization: Average over all the step's tokens, or within each response and then over those with a token.
+
+    Example:
+        >>> logprobs = jnp.array([[[-2.0]], [[-1.0]]])  # One token, read after each of two loops.
+        >>> mask = jnp.array([[True]])
+        >>> loss, metrics = jp.objectives.TrajectoryLoss()(logprobs, 0 * logprobs, None, None, jnp.ones(1), mask)
+        >>> float(loss)
+        1.5
     """
 
     depth_weighting: Literal["uniform", "progressive", "exit_distribution"] = "uniform"
@@ -28,7 +38,10 @@ class TrajectoryLoss:
     entropy_coef: float = 0.0
     normalization: Literal["token", "response"] = "token"
 
-    def depth_weights(self, depth: int) -> Float[Array, " depth"]:
+    def __post_init__(self) -> None:
+        check_choices(self)
+
+    def _depth_weights(self, depth: int) -> Float[Array, " depth"]:
         alpha = self.progressive_alpha if self.depth_weighting == "progressive" else 0
         weights = (jnp.arange(1.0, depth + 1) / depth) ** alpha
         return weights / weights.sum()
@@ -50,7 +63,7 @@ class TrajectoryLoss:
             shares /= jnp.maximum(shares.sum(axis=1, keepdims=True), 1)
         shares /= jnp.maximum(shares.sum(), 1)
 
-        weights = self.depth_weights(len(logprobs))[:, None, None]
+        weights = self._depth_weights(len(logprobs))[:, None, None]
         if self.depth_weighting == "exit_distribution":
             assert exit_distribution is not None
             weights = exit_distribution if self.train_exit_gate else lax.stop_gradient(exit_distribution)

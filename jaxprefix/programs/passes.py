@@ -18,7 +18,7 @@ from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.products import Arithmetic
 from jaxprefix.kernels.readout import Readout, Targets, find_floors, read_out
 from jaxprefix.kernels.tree_attention import TreeMask, attend
-from jaxprefix.models import Decoder, Depths, Latent
+from jaxprefix.models import Conditioning, Decoder, Depths
 from jaxprefix.models.layout import PROJECTED, Layout
 from jaxprefix.programs.accumulate import add_pullback
 from jaxprefix.programs.boundary import Boundary, placed
@@ -33,8 +33,10 @@ __all__ = [
     "backward",
     "forward",
     "masks_of",
+    "parents_of_targets",
     "read_targets",
     "run",
+    "run_tokens",
     "zero_weights",
 ]
 
@@ -130,23 +132,35 @@ class TreeLayout(Layout):
         return by_head(q, known, [*memory, own], self.masks), own
 
 
-def run(layout: TreeLayout, weights: PyTree, latent: Latent, targets: Targets) -> tuple[Boundary, Readout | None]:
+def run(
+    layout: TreeLayout, weights: PyTree, conditioning: Conditioning, targets: Targets
+) -> tuple[Boundary, Readout | None]:
     """Run a microbatch and score its targets. This is the function that is differentiated."""
-    module = layout.module
-    pass_options = layout.pass_options
-    batch = layout.batch
-    states, keys_values = module.states(weights, constrain(batch.tokens, LANES), layout, pass_options.depths, latent)
-    boundary = placed(Boundary(keys_values, states))
-    if not pass_options.reads:
+    options = layout.pass_options
+    boundary = run_tokens(layout, weights, conditioning)
+    if not options.reads:
         return boundary, None
+    parents = parents_of_targets(layout, boundary)
+    counts = layout.batch.reads
+    readout, _ = read_targets(layout.module, options.depths, options.filters, weights, parents, targets, counts)
+    return boundary, readout
 
-    def parents_in_lane(states: list[Array], read_from: Array) -> Float[Array, "Z T D"]:
+
+def run_tokens(layout: TreeLayout, weights: PyTree, conditioning: Conditioning) -> Boundary:
+    """Run a microbatch's tokens through the model."""
+    tokens = constrain(layout.batch.tokens, LANES)
+    states, keys_values = layout.module.states(weights, tokens, layout, layout.pass_options.depths, conditioning.latent)
+    return placed(Boundary(keys_values, states))
+
+
+def parents_of_targets(layout: TreeLayout, own: Boundary) -> Float[Array, "Z T D"]:
+    """The state that predicts each target. It may belong to the microbatch's `own` tokens, or to a source's."""
+
+    def in_lane(states: list[Array], read_from: Array) -> Float[Array, "Z T D"]:
         return jnp.concatenate(states, axis=1)[:, read_from]
 
-    all_states = [each.states for each in (*layout.boundaries, boundary)]
-    parents = per_lane(parents_in_lane, (_STATES, _BY_LANE), _STATES)(all_states, batch.read_from)
-    readout, _ = read_targets(module, pass_options.depths, pass_options.filters, weights, parents, targets, batch.reads)
-    return boundary, readout
+    states = [each.states for each in (*layout.boundaries, own)]
+    return per_lane(in_lane, (_STATES, _BY_LANE), _STATES)(states, layout.batch.read_from)
 
 
 def read_targets(
@@ -195,23 +209,23 @@ def forward(
     boundaries: list[Boundary],
     ends: list[Int[Array, " _"]],
     batch: Microbatch,
-    latent: Latent,
+    conditioning: Conditioning,
     temperature: Float[Array, ""],
 ) -> tuple[Boundary, Readout | None, SavedPullback]:
     """Run `batch` below the microbatches that have these `boundaries` and `ends`.
 
-    Only `pass_options.size` of its slots are computed. The results are padded to its capacity again, so that what reads them
-    is compiled for one shape.
+    Only `pass_options.size` of its slots are computed. The results are padded to its capacity again, so that what
+    reads them is compiled for one shape.
     """
     capacity = len(batch.tokens) // lane_count()
     batch = _trimmed(batch, pass_options.size)
-    latent = latent if latent is None or not latent.ndim else resize_lanes(latent, pass_options.size.slots, axis=0)
+    conditioning = conditioning.resized(pass_options.size.slots)
     masks = masks_of(batch, ends, module.arch.platform, pass_options.short)
     targets = Targets(batch.targets, jnp.full(len(batch.targets), temperature))
 
     def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout | None]:
         layout = TreeLayout(module, pass_options, batch, boundaries, masks)
-        boundary, readout = run(layout, merge_weights(params, frozen), latent, targets)
+        boundary, readout = run(layout, merge_weights(params, frozen), conditioning, targets)
         boundary = placed(jax.tree.map(lambda x: resize_lanes(x, capacity, axis=-2), boundary))
         return boundary, jax.tree.map(lambda x: resize_lanes(x, capacity), readout)
 

@@ -14,7 +14,8 @@ from jaxprefix.compiling import is_traced
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.kernels.filters import Filters
 from jaxprefix.kernels.readout import Readout
-from jaxprefix.models import Architecture, DepthOptions, Depths, Latent, as_latent, as_tokens, is_key, latent_at
+from jaxprefix.models import Architecture, Conditioning, DepthOptions, Depths, as_tokens
+from jaxprefix.programs.autodiff import constant, detached
 from jaxprefix.programs.boundary import Boundary
 from jaxprefix.programs.plan import Plan
 from jaxprefix.programs.prompt_ends import PromptEnds
@@ -27,19 +28,27 @@ from jaxprefix.sharding import lane_count
 
 __all__ = ["Prefill", "Program", "prefill_of", "prefix_program", "score", "score_after"]
 
+_NO_LATENT_GRADIENT = "A replay has no derivative in its latent. For that, differentiate model.logits."
+
 
 class Program(struct.PyTreeNode):
     """One or more prompts that have been run once, to be continued any number of times by the model that ran them.
 
-    Rows that continue several prompts come in as many equal groups, in order. A continuation takes the program's depth
-    and readout; it may name them again, but no others. For Huginn it also takes its prompt's key as its `latent`,
-    unless it is given its own.
+    With Q prompts, pass Q times G rows: rows 0 to G - 1 continue prompt 0, and so on. The depth and the readout are
+    fixed when the program is made, and other values raise `BindingError`. For Huginn, a continuation takes its prompt's
+    key as its `latent`, unless it is given its own.
+
+    Example:
+        >>> program = jp.prefix_program(actor, [1, 9, 4])
+        >>> replay = program(actor, np.array([[7, 2], [8, 2]]), np.ones((2, 2), bool))
+        >>> replay.logprobs.shape
+        (2, 2)
     """
 
     _stamp: Stamp
     _tree: Tree
     _prompt_ends: PromptEnds
-    _keys: Latent = None
+    _inherited: Conditioning | None = None  # What continuations take from the prompts, if they can.
 
     def __call__(
         self,
@@ -51,6 +60,11 @@ class Program(struct.PyTreeNode):
         **options: Unpack[DepthOptions],
     ) -> Replay:
         """Score continuations, padded on the right. They share their own common prefixes too.
+
+        Args:
+            model: The model that made the program.
+            tokens, mask: The continuations, and which of their positions hold a token.
+            latent, options: As in `score`.
 
         Raises:
             BindingError: If `model` is not, in its present state, the one that made the program.
@@ -65,7 +79,7 @@ class Program(struct.PyTreeNode):
         *,
         latent: ArrayLike | None = None,
     ) -> Replay:
-        """Like a call, but read only the `scored` positions, as `score` does. A row ends at its last."""
+        """Score continuations only at the `scored` positions, as the function `score` does. A row ends at its last."""
         return self._checked(model, "program")._replay(model, tokens, scored, latent, gaps=True)
 
     def extend(
@@ -75,7 +89,9 @@ class Program(struct.PyTreeNode):
         return self._checked(model, "program", **options)._extend(model, tokens, latent)
 
     def _checked(self, model: Model, work: str, **options: Any) -> Self:
-        stamp, made = self._stamp.check(Stamp.of(model), work), self._tree.options.depths
+        """Refuse another model, other depth options or another mesh than the program was made with."""
+        stamp = self._stamp.check(Stamp.of(detached(model)), work)
+        made = self._tree.options.depths
         asked = Depths.choose(model.module.arch, **dataclasses.asdict(made) | options) if options else made
         for name in options:
             if getattr(asked, name) != getattr(made, name):
@@ -84,48 +100,54 @@ class Program(struct.PyTreeNode):
             raise InputError(f"This {work} was made under another mesh. Use it within the same `jax.set_mesh`.")
         return self.replace(_stamp=stamp)
 
-    def _latent(self, arch: Architecture, given: ArrayLike | None, shape: tuple[int, ...]) -> Latent:
-        """The latent of rows of this `shape` that continue the prompts."""
-        if given is None and arch.has_latent and self._tree.nodes:
-            if self._keys is None:
-                raise InputError(
-                    "The program's latent was given as states, so its continuations need their own `latent`."
-                )
-            given = latent_at(self._keys, np.arange(shape[0]) * len(self._prompt_ends.lengths) // shape[0])
-        return as_latent(arch, given, shape)
+    def _conditioning(self, arch: Architecture, given: Any, shape: tuple[int, ...]) -> Conditioning:
+        """The conditioning of rows of this `shape` that continue the prompts."""
+        if given is not None or not self._tree.nodes:
+            return Conditioning.of(arch, constant(given, _NO_LATENT_GRADIENT), shape)
+        if self._inherited is None:
+            raise InputError("The program's latent was given as states, so its continuations need their own `latent`.")
+        prompt_of_row = np.arange(shape[0]) * len(self._prompt_ends.lengths) // shape[0]
+        return Conditioning.of(arch, self._inherited.at(prompt_of_row), shape)
 
     def _grow(
-        self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, *, read: bool, **layout: Any
+        self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: Any, *, read: bool, **layout: Any
     ) -> tuple[Self, list[Readout], Plan]:
-        """`layout` has the options of `plan_rows` that say how the rows are given."""
-        arch, rows = model.module.arch, as_tokens(tokens, ndim=2)
-        prompt_ends, own = self._prompt_ends.for_rows(len(rows)), self._latent(arch, latent, rows.shape)
+        """Plan rows below the prompts, and run them. `layout` has the options of `plan_rows`."""
+        arch = model.module.arch
+        rows = as_tokens(tokens, ndim=2)
+        prompt_ends = self._prompt_ends.for_rows(len(rows))
+        conditioning = self._conditioning(arch, latent, rows.shape)
         sizing = self._tree.options.sizing(arch.platform)
-        plan, is_valid = plan_rows(arch, rows, mask, own, prompt_ends=prompt_ends, read=read, sizing=sizing, **layout)
-        tree, readouts = self._tree.grow(model, plan, prompt_ends, own, read=read)
-        stamp = self._stamp if is_valid is True else self._stamp.replace(valid=self._stamp.valid & is_valid)
-        keys = own if own is not None and is_key(own) else None
-        return self.replace(_stamp=stamp, _tree=tree, _prompt_ends=prompt_ends, _keys=keys), readouts, plan
+        plan, is_valid = plan_rows(
+            arch, rows, mask, conditioning, prompt_ends=prompt_ends, read=read, sizing=sizing, **layout
+        )
+        tree, readouts = self._tree.grow(detached(model), plan, prompt_ends, conditioning, read=read)
 
-    def _extend(self, model: Model, prompts: Prompts, latent: ArrayLike | None) -> Self:
+        stamp = self._stamp
+        if is_valid is not True:
+            stamp = stamp.replace(valid=stamp.valid & is_valid)
+        inherited = conditioning if conditioning.extends else None
+        return type(self)(stamp, tree, prompt_ends, inherited), readouts, plan
+
+    def _extend(self, model: Model, prompts: Prompts, latent: Any) -> Self:
         rows, mask = as_rows(prompts, len(self._prompt_ends.lengths))
-        for empty in np.flatnonzero(~mask.any(axis=1) & (not self._tree.nodes))[:1]:
-            which = "The prompt" if len(rows) == 1 else f"Prompt {empty}"
+        empty = np.flatnonzero(~mask.any(axis=1))
+        if empty.size and not self._tree.nodes:
+            which = "The prompt" if len(rows) == 1 else f"Prompt {empty[0]}"
             raise InputError(f"{which} is empty; a continuation's first token needs one to be predicted from.")
-        if latent is not None and np.ndim(latent) == 2 and jnp.issubdtype(jnp.asarray(latent).dtype, jnp.floating):
+        is_one_prompts_states = np.ndim(latent) == 2 and jnp.issubdtype(jnp.asarray(latent).dtype, jnp.floating)
+        if is_one_prompts_states:
             latent = jnp.broadcast_to(latent, (len(rows), *np.shape(latent)))
         grown, _, plan = self._grow(model, rows, mask, latent, read=False, gaps=False)
         return grown.replace(_prompt_ends=grown._prompt_ends.extended(plan, mask.sum(axis=1)))
 
-    def _replay(
-        self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: ArrayLike | None, **layout: Any
-    ) -> Replay:
+    def _replay(self, model: Model, tokens: ArrayLike, mask: ArrayLike, latent: Any, **layout: Any) -> Replay:
         grown, readouts, plan = self._grow(model, tokens, mask, latent, read=True, **layout)
         depths = self._tree.options.depths
-        gated = depths.all_depths and model.module.arch.exit_threshold is not None
-        readout = from_targets(readouts, plan.results, (depths.depth,) if depths.all_depths else (), gated)
-        readout = grown._stamp.poison(readout)
-        return Replay(**readout._asdict(), _work=_ScoredTree(grown, plan.results, len(self._tree.nodes)))
+        depth_axis = (depths.depth,) if depths.all_depths else ()
+        has_exits = depths.all_depths and model.module.arch.exit_threshold is not None
+        readout = from_targets(readouts, plan.results, depth_axis, has_exits)
+        return Replay._of(model, grown._stamp.poison(readout), _ScoredTree(grown, plan.results, len(self._tree.nodes)))
 
 
 class _ScoredTree(struct.PyTreeNode):
@@ -158,7 +180,20 @@ def prefix_program(
     latent: ArrayLike | None = None,
     **options: Unpack[DepthOptions],
 ) -> Program:
-    """Run `prompt`, or a list of prompts, once, and bind the result to `model` as it is now. See `score`'s options."""
+    """Run a prompt once, and bind the result to `model` as it is now.
+
+    Args:
+        model: A language model.
+        prompt: Token ids, or a list of prompts, which then share their own common prefixes.
+        temperature, top_k, top_p, min_p: The distribution that continuations are scored under, as in `score`.
+        token_budget, activation_checkpointing, latent, options: As in `score`.
+
+    Example:
+        >>> system = jp.prefix_program(actor, [1, 9, 4])
+        >>> replay = system(actor, np.array([[7, 2], [8, 2]]), np.ones((2, 2), bool))
+        >>> int(replay.tokens_run)  # The prompt's 3 tokens, and the first of each continuation.
+        5
+    """
     program = _program_with(model, temperature, top_k, top_p, min_p, token_budget, activation_checkpointing, **options)
     return program._extend(model, prompt, latent)
 
@@ -180,8 +215,12 @@ def score(
     """Compute `log p(tokens[b, s] | tokens[b, :s])` where `scored`, running each distinct prefix of the rows once.
 
     A row ends at its last scored position. The tree is found on the host, so tokens traced by `jax.jit` share nothing.
+    `jax.grad` in the model's parameters gives what `Replay.backward` gives, with the same sharing.
 
     Args:
+        model: A language model.
+        tokens: Whole sequences. What follows a row's last scored position is ignored.
+        scored: The positions to score.
         temperature: Divides the logits. Use the one that the tokens were sampled at.
         top_k, top_p, min_p: Score under the distribution that `sample` draws from with these filters. A scored token
             that they would drop is added to those that pass, so its log-probability stays finite.
@@ -192,6 +231,16 @@ def score(
         latent: For Huginn: a key, one key for each row, or each position's initial state; by default the key of seed
             0. Rows share a prefix only where they share its latent.
         options: `depth`, `backprop_depth`, `all_depths`, `readout` and `threshold`; see `DepthOptions`.
+
+    Example:
+        >>> tokens = np.array([[1, 9, 4, 7, 2], [1, 9, 4, 8, 2]])
+        >>> scored = np.array([[0, 0, 0, 1, 1], [0, 0, 0, 1, 1]], bool)
+        >>> int(jp.score(actor, tokens, scored).tokens_run)  # Apart, the two rows would run 8.
+        5
+        >>> def loss(params):
+        ...     return -jp.score(actor.replace(params=params), tokens, scored).logprobs.sum()
+        >>> jax.grad(loss)(actor.params)["embedding"].shape
+        (23, 16)
     """
     program = _program_with(model, temperature, top_k, top_p, min_p, token_budget, activation_checkpointing, **options)
     return program._replay(model, tokens, scored, latent, gaps=True)
@@ -202,13 +251,13 @@ def score_after(
     stems: Stems,
     tokens: Int[np.ndarray, "B R"],
     mask: Bool[np.ndarray, "B R"],
-    latent: ArrayLike | None,
+    conditioning: Conditioning,
     root: Program | None,
     **options: Any,
 ) -> Replay:
     """`score` for rows that come after `stems`, in a `root` if there is one. The replay has the shape of `tokens`."""
     program = root._checked(model, "program") if root else _program_with(model, **options)
-    return program._replay(model, tokens, mask, latent, gaps=False, stems=stems)
+    return program._replay(model, tokens, mask, conditioning, gaps=False, stems=stems)
 
 
 class Prefill(NamedTuple):
@@ -216,7 +265,7 @@ class Prefill(NamedTuple):
 
     Attributes:
         ends: Those of each node's `Microbatch`.
-        keys: The key of the latent, for all prompts or for each.
+        conditioning: That of each prompt.
     """
 
     stamp: Stamp
@@ -225,7 +274,7 @@ class Prefill(NamedTuple):
     boundaries: list[Boundary]
     ends: list[Int[np.ndarray, " _"]]
     prompt_ends: PromptEnds
-    keys: Latent
+    conditioning: Conditioning
 
 
 def prefill_of(program: Program, model: Model, **options: Any) -> Prefill:
@@ -240,7 +289,7 @@ def prefill_of(program: Program, model: Model, **options: Any) -> Prefill:
         boundaries=[node.boundary for node in nodes if node.boundary],
         ends=[np.asarray(node.batch.ends) for node in nodes],
         prompt_ends=program._prompt_ends,
-        keys=program._latent(model.module.arch, None, (len(program._prompt_ends.lengths), 1)),
+        conditioning=program._conditioning(model.module.arch, None, (len(program._prompt_ends.lengths), 1)),
     )
 
 
@@ -259,4 +308,6 @@ def _program_with(
     options = Options(depths, Filters.of(top_k, top_p, min_p), token_budget, activation_checkpointing)
     if not is_traced(temperature) and not 0 < temperature < math.inf:
         raise InputError(f"Scoring needs a positive, finite temperature, got {temperature}.")
-    return Program(Stamp.of(model), Tree(options, jnp.asarray(temperature, jnp.float32)), PromptEnds.empty())
+    temperature = constant(temperature, "A replay has no derivative in its temperature.")
+    tree = Tree(options, jnp.asarray(temperature, jnp.float32))
+    return Program(Stamp.of(detached(model)), tree, PromptEnds.empty())

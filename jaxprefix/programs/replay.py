@@ -1,6 +1,7 @@
 """Scored sequences, and the way from their cotangents to the gradient."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, Self
 
 import jax
 import numpy as np
@@ -10,8 +11,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.errors import InputError
 from jaxprefix.kernels.readout import Readout
+from jaxprefix.programs.autodiff import ONLY_FIRST_ORDER, constant, tied_to
 
-__all__ = ["Replay", "Work"]
+__all__ = ["Replay", "Work", "rearranged", "without_work"]
 
 
 class Work(Protocol):
@@ -25,7 +27,10 @@ class Work(Protocol):
 
 
 class Replay(struct.PyTreeNode):
-    """Scored sequences, and what their backward pass needs. Each readout is 0 where nothing was scored.
+    """The scores of some sequences, together with the saved work that their gradient needs.
+
+    Its arrays are called readouts. Each is 0 where nothing was scored. Differentiate them with `jax.grad`, or call
+    `backward`.
 
     Attributes:
         logprobs: Each scored token's log-probability.
@@ -33,6 +38,12 @@ class Replay(struct.PyTreeNode):
         accuracy: 1 where it was the likeliest token. This has no gradient.
         exit_distribution: With `all_depths` and an exit gate, the probability that the position which predicted it
             would leave after each loop. Otherwise None.
+
+    Example:
+        >>> replay = jp.score(actor, np.array([[1, 9, 4]]), np.array([[False, True, True]]))
+        >>> (replay.logprobs < 0).tolist()
+        [[False, True, True]]
+        >>> grads = replay.backward(actor, -np.ones((1, 3)))  # The gradient of -replay.logprobs.sum().
     """
 
     logprobs: Float[Array, "*depth B S"]
@@ -40,6 +51,11 @@ class Replay(struct.PyTreeNode):
     accuracy: Float[Array, "*depth B S"]
     exit_distribution: Float[Array, "depth B S"] | None
     _work: Work
+
+    @classmethod
+    def _of(cls, model: Model, readout: Readout, work: Work) -> Self:
+        """`model` is the caller's own, which `jax.grad` may be tracing."""
+        return cls(**tied_to(model, readout, work)._asdict(), _work=work)
 
     @property
     def tokens_run(self) -> Int[Array, ""]:
@@ -56,7 +72,13 @@ class Replay(struct.PyTreeNode):
     ) -> Gradients:
         """Turn the cotangent of `logprobs`, and optionally those of other readouts, into the parameters' gradient.
 
-        Cotangents at unscored positions are ignored. It can be called again with others.
+        A readout's cotangent is the derivative of the loss with respect to it. Its entries at unscored positions are
+        ignored. The method can be called again with other cotangents.
+
+        Args:
+            model: The model that was replayed.
+            cotangent: The cotangent of `logprobs`.
+            entropy, exit_distribution: The cotangents of those readouts; by default 0.
 
         Raises:
             BindingError: If `model` is not, in its present state, the one that was replayed.
@@ -70,7 +92,8 @@ class Replay(struct.PyTreeNode):
             accuracy=self._checked(None),
             exit_distribution=self._checked(exit_distribution) if has_exits else None,
         )
-        return self._work.gradient(model, cotangents)
+        params, cotangents = constant((model.params, cotangents), ONLY_FIRST_ORDER)
+        return self._work.gradient(model.replace(params=params), cotangents)
 
     def _checked(self, cotangent: ArrayLike | None) -> Any:
         """A cotangent from the host stays there. JAX would compile a program for each new shape to move it."""
@@ -80,3 +103,38 @@ class Replay(struct.PyTreeNode):
         if np.shape(cotangent) != shape:
             raise InputError(f"A cotangent must have the shape {shape}, got {np.shape(cotangent)}.")
         return cotangent if isinstance(cotangent, jax.Array) else np.asarray(cotangent, np.float32)
+
+
+def rearranged(
+    replay: Replay, arrange: Callable[[np.ndarray], np.ndarray], back: Callable[[Readout], Readout]
+) -> Replay:
+    """The same work, with each readout laid out anew on the host by `arrange`. `back` undoes that for cotangents."""
+    readout = Readout(replay.logprobs, replay.entropy, replay.accuracy, replay.exit_distribution)
+    arranged = jax.tree.map(lambda x: arrange(np.asarray(x)), readout)
+    return Replay(**arranged._asdict(), _work=_Rearranged(replay._work, back))
+
+
+class _Rearranged(struct.PyTreeNode):
+    work: Work
+    back: Callable[[Readout], Readout] = struct.field(pytree_node=False)
+
+    def tokens_run(self) -> Int[Array, ""]:
+        return self.work.tokens_run()
+
+    def gradient(self, model: Model, cotangent: Readout) -> Gradients:
+        return self.work.gradient(model, self.back(jax.tree.map(np.asarray, cotangent)))
+
+
+def without_work(replay: Replay) -> Replay:
+    """Only the readouts, to be passed to a compiled loss that must not depend on the shape of their tree."""
+    return replay.replace(_work=_Count(np.int32(replay.tokens_run)))
+
+
+class _Count(struct.PyTreeNode):
+    count: Any
+
+    def tokens_run(self) -> Int[Array, ""]:
+        return self.count
+
+    def gradient(self, model: Model, cotangent: Readout) -> Gradients:
+        raise InputError("A loss only returns its value. The trainer calls backward itself.")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
@@ -11,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 from jaxprefix.compiling import is_traced
 from jaxprefix.errors import InputError
 from jaxprefix.kernels.blocks import capacity_for
-from jaxprefix.models import Architecture, Latent, as_tokens, is_key
+from jaxprefix.models import Architecture, Conditioning, as_tokens
 from jaxprefix.programs.plan import Plan, plan_tree
 from jaxprefix.programs.prompt_ends import PromptEnds
 from jaxprefix.programs.stems import Stems
@@ -36,15 +35,15 @@ def pad_rows(
 
 def as_rows(prompts: Any, count: int) -> tuple[Int[np.ndarray | Array, "Q P"], Bool[np.ndarray, "Q P"]]:
     """Pad a list of prompts, or repeat a single one `count` times; and mask them by their lengths."""
-    several = (
-        prompts.ndim == 2
-        if hasattr(prompts, "ndim")
-        else isinstance(prompts, Sequence) and any(map(np.ndim, prompts[:1]))
-    )
-    rows = [as_tokens(row, ndim=1) for row in (prompts if several else [prompts] * count)]
+    if hasattr(prompts, "ndim"):
+        is_a_list = prompts.ndim == 2
+    else:
+        is_a_list = isinstance(prompts, Sequence) and len(prompts) > 0 and np.ndim(prompts[0]) > 0
+    rows = [as_tokens(row, ndim=1) for row in (prompts if is_a_list else [prompts] * count)]
     if not rows:
         raise InputError("There are no prompts.")
-    xp, lengths = jnp if is_traced(rows) else np, np.array([len(row) for row in rows])
+    xp = jnp if is_traced(rows) else np
+    lengths = np.array([len(row) for row in rows])
     tokens = xp.stack([xp.pad(row, (0, lengths.max() - len(row))).astype(int) for row in rows])
     return tokens, np.arange(lengths.max()) < lengths[:, None]
 
@@ -53,7 +52,7 @@ def plan_rows(
     arch: Architecture,
     tokens: Int[np.ndarray | Array, "B S"],
     mask: Bool[ArrayLike, "B S"],
-    latent: Latent,
+    conditioning: Conditioning,
     *,
     prompt_ends: PromptEnds,
     read: bool,
@@ -70,47 +69,42 @@ def plan_rows(
         options: Those of `plan_tree`.
 
     Returns:
-        The plan, and whether the rows are sound; that is false only under `jax.jit`, where a fault cannot raise.
+        The plan, and whether the rows are valid; that is false only under `jax.jit`, where a fault cannot raise.
     """
     start = prompt_ends.lengths + (stems.lengths[stems.owners] if stems else 0)
     options |= {"allowed": prompt_ends.homes}
-    xp = jnp if is_traced(tokens, mask, start, None if latent is None or not latent.ndim else latent) else np
+    is_on_host = not is_traced(tokens, mask, start, None if conditioning.is_shared else conditioning)
+    xp = np if is_on_host else jnp
     mask = jnp.asarray(mask, bool) if is_traced(mask) else np.asarray(mask, bool)
     if mask.shape != tokens.shape:
         raise InputError(f"The mask has the shape {mask.shape}, but the tokens have {tokens.shape}.")
     used = xp.cumsum(mask[:, ::-1], axis=1)[:, ::-1] > 0
     lengths = used.sum(axis=1)
-    rootless = mask[:, :1].any(axis=1) & (start == 0) & read
+    scores_first = mask[:, :1].any(axis=1) & (start == 0) & read
     has_gap = (used & ~mask).any(axis=1) & (not gaps)
-    if xp is np:
-        for row in np.flatnonzero(rootless)[:1]:
-            raise InputError(f"Row {row} scores position 0, which has nothing before it to be predicted from.")
-        for row in np.flatnonzero(has_gap)[:1]:
-            raise InputError(f"Row {row} of the mask has a gap. Pad on the right, or use `score` to skip positions.")
-        for row in np.argsort(start + lengths)[-1:]:
-            arch.check_length(start[row] + lengths[row], f"Row {row}")
-        arch.check_tokens(np.asarray(tokens), used)
-        scored = np.asarray(mask) if read else None
-        prompts = prompt_ends.ranks()[:, None] if prompt_ends.tips.size else 0
-        kinds = _latent_kinds(latent) * len(tokens) + prompts
-        return plan_tree(np.asarray(tokens), lengths, scored, kinds=kinds, stems=stems, **options), True
 
-    outside = used & ((tokens < 0) | (tokens >= arch.vocab_size))
-    is_valid = ~(rootless | has_gap | outside.any(axis=1) | (start + lengths > arch.max_length)).any()
-    return _plan_unseen(jnp.where(used, tokens, 0), mask, read, options), is_valid
+    if not is_on_host:
+        is_unknown_token = used & ((tokens < 0) | (tokens >= arch.vocab_size))
+        is_too_long = start + lengths > arch.max_length
+        is_valid = ~(scores_first | has_gap | is_unknown_token.any(axis=1) | is_too_long).any()
+        return _plan_unseen(jnp.where(used, tokens, 0), mask, read, options), is_valid
 
+    if scores_first.any():
+        row = scores_first.argmax()
+        raise InputError(f"Row {row} scores position 0, which has nothing before it to be predicted from.")
+    if has_gap.any():
+        row = has_gap.argmax()
+        raise InputError(f"Row {row} of the mask has a gap. Pad on the right, or use `score` to skip positions.")
+    if len(lengths):
+        row = np.argsort(start + lengths)[-1]
+        arch.check_length(start[row] + lengths[row], f"Row {row}")
+    arch.check_tokens(np.asarray(tokens), used)
 
-def _latent_kinds(latent: Latent) -> Int[np.ndarray, "B #S"] | int:
-    """Number the rows' keys, or the positions' states, so that equal ones get equal numbers."""
-    if latent is None or not latent.ndim:
-        return 0
-    return _numbered(jax.random.key_data(latent) if is_key(latent) else latent)
-
-
-def _numbered(vectors: ArrayLike) -> Int[np.ndarray, "..."]:
-    values = np.ascontiguousarray(vectors)
-    whole = values.view(f"V{values.shape[-1] * values.itemsize}")
-    return np.unique(whole, return_inverse=True)[1].reshape(values.shape[:-1])
+    # Equal tokens are one prefix only below the same prompt, and under the same conditioning.
+    prompts = prompt_ends.ranks()[:, None] if prompt_ends.tips.size else 0
+    kinds = conditioning.kinds() * len(tokens) + prompts
+    scored = np.asarray(mask) if read else None
+    return plan_tree(np.asarray(tokens), lengths, scored, kinds=kinds, stems=stems, **options), True
 
 
 def _plan_unseen(tokens: Int[Array, "B S"], mask: Any, read: bool, options: dict[str, Any]) -> Plan:
@@ -119,9 +113,5 @@ def _plan_unseen(tokens: Int[Array, "B S"], mask: Any, read: bool, options: dict
     lengths = np.full(len(tokens), tokens.shape[1]) if read else np.sum(mask, axis=1)
     plan = plan_tree(places, lengths, np.ones(tokens.shape, bool) if read else None, **options)
     flat = tokens.ravel().astype(jnp.int32)
-    return plan._replace(
-        microbatches=[
-            part._replace(tokens=flat[part.tokens], targets=flat[part.targets]) for part in plan.microbatches
-        ],
-        results=jnp.where(mask, plan.results, -1),
-    )
+    microbatches = [part._replace(tokens=flat[part.tokens], targets=flat[part.targets]) for part in plan.microbatches]
+    return plan._replace(microbatches=microbatches, results=jnp.where(mask, plan.results, -1))

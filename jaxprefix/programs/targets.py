@@ -20,13 +20,19 @@ def from_targets(readouts: list[Readout], results: Int[Array, "B S"], leading: t
     def gather(*parts: Float[Array, "Z _"]) -> Array:
         return jnp.concatenate(parts, axis=1)[:, results].reshape(*leading, *results.shape)
 
-    return constrain(jax.tree.map(gather, *readouts, Readout(*jnp.zeros((3 + gated, math.prod(leading), 1)))))
+    return constrain(jax.tree.map(gather, *readouts, _zeros(leading, 1, gated)))
 
 
 @compiled()
 def to_targets(cotangent: Readout, results: Int[Array, "B S"], targets: list[Int[Array, " T"]]) -> list[Readout]:
     """The transpose of `from_targets`: sum the cotangents of the positions that share a target."""
-    leading, gated = cotangent.logprobs.shape[:-2], cotangent.exit_distribution is not None
-    readouts = [Readout(*jnp.zeros((3 + gated, math.prod(leading), len(part)))) for part in targets]
+    leading = cotangent.logprobs.shape[:-2]
+    gated = cotangent.exit_distribution is not None
+    readouts = [_zeros(leading, len(part), gated) for part in targets]
     _, pullback = jax.vjp(lambda readouts: from_targets(readouts, results, leading, gated), readouts)
     return pullback(jax.tree.map(lambda x: x.astype(jnp.float32), cotangent))[0]
+
+
+def _zeros(leading: tuple[int, ...], targets: int, gated: bool) -> Readout:
+    zeros = jnp.zeros((math.prod(leading), targets))
+    return Readout(zeros, zeros, zeros, zeros if gated else None)

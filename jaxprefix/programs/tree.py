@@ -14,7 +14,7 @@ from jaxprefix.compiling import is_traced
 from jaxprefix.kernels.filters import Filters
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.readout import Readout
-from jaxprefix.models import Depths, Latent, latent_at
+from jaxprefix.models import Conditioning, Depths
 from jaxprefix.programs import passes
 from jaxprefix.programs.boundary import Boundary, with_capacity, zero_boundary
 from jaxprefix.programs.context import Context
@@ -53,7 +53,7 @@ class Node(struct.PyTreeNode):
     """
 
     batch: Microbatch
-    latent: Latent
+    conditioning: Conditioning
     sources: tuple[int, ...] = struct.field(pytree_node=False)
     pass_options: PassOptions = struct.field(pytree_node=False)
     context: Context | None = None
@@ -78,9 +78,9 @@ class Tree(struct.PyTreeNode):
     is_nested: bool = struct.field(pytree_node=False, default=False)
 
     def grow(
-        self, model: Model, plan: Plan, prompt_ends: PromptEnds, latent: Latent, *, read: bool
+        self, model: Model, plan: Plan, prompt_ends: PromptEnds, conditioning: Conditioning, *, read: bool
     ) -> tuple[Self, list[Readout]]:
-        """Run `plan` with each row below its prompt in `prompt_ends`, and return the new nodes' readouts.
+        """Run `plan` with each row below its prompt, and return the new nodes' readouts.
 
         Only the new nodes on the way to the first leaf keep their activations. Without `read`, all keep their
         boundaries, for continuations that are not yet known.
@@ -90,65 +90,80 @@ class Tree(struct.PyTreeNode):
         short = plan.width <= SHORT and all(node.pass_options.short for node in nodes)
         checkpointing = self._must_recompute(model, plan)
         in_blocks = checkpointing and model.module.arch.platform.is_cpu
+
+        # A pass is compiled for the number of buffers that it reads. So the nodes of a program that has been extended
+        # are read as one packed buffer, or every further turn would compile again.
         ends: list[np.ndarray | Array] = [node.batch.ends for node in nodes]
         context = None
         if self.is_nested and not is_traced(prompt_ends, ends):
             context, prompt_ends = Context.of(prompt_ends, ends)
             ends = [context.ends]
         capacities = [len(each) // len(prompt_ends.lanes) for each in ends]
+
         last_reader = {source: index for index, sources in enumerate(plan.sources) for source in sources}
         readouts = []
-        for index, (batch, sources, (rows, positions), size) in enumerate(
-            zip(plan.microbatches, plan.sources, plan.origins, plan.sizes, strict=True)
-        ):
+        for index, batch in enumerate(plan.microbatches):
+            sources = plan.sources[index]
+            rows, positions = plan.origins[index]
+            pass_options = PassOptions(
+                self.options.depths, plan.sizes[index], checkpointing, in_blocks, self.options.filters, short, read
+            )
+            # The plan knows only the new rows. Grafting makes its roots attend to the ends of their prompts.
             node = Node(
                 batch=prompt_ends.graft(batch, rows, capacities),
-                latent=latent_at(latent, rows, positions),
+                conditioning=conditioning.at(rows, positions),
                 sources=(*range(first), *(first + source for source in sources)),
-                pass_options=PassOptions(
-                    self.options.depths, size, checkpointing, in_blocks, self.options.filters, short, read
-                ),
+                pass_options=pass_options,
                 context=context,
                 packed=first if context else 0,
             )
             node, readout = self._run(model, nodes, node)
-            on_first_path = len(sources) == index and (not index or nodes[-1].pullback is not None)
-            nodes.append(node if on_first_path else node.replace(pullback=None))
             readouts.append(readout)
-            del node
-            for done in (i for i in (*sources, index) if read and last_reader.get(i, i) == index):
-                # A node that keeps its pullback is not run again, so its readers will need this boundary.
-                if nodes[first + done].pullback is None or done not in last_reader:
-                    nodes[first + done] = nodes[first + done].replace(boundary=None)
+
+            # Memory may hold the activations of one path. The first is kept, because the backward pass begins there.
+            is_on_first_path = len(sources) == index and (not index or nodes[-1].pullback is not None)
+            nodes.append(node if is_on_first_path else node.replace(pullback=None))
+            del node  # Its activations must go before the next node's are made.
+
+            # Keys and values go once their last reader has run. But a node that keeps its activations is not run again,
+            # so it keeps them too, for the second run of its readers.
+            finished = [each for each in (*sources, index) if read and last_reader.get(each, each) == index]
+            for each in finished:
+                if nodes[first + each].pullback is None or each not in last_reader:
+                    nodes[first + each] = nodes[first + each].replace(boundary=None)
         return self.replace(nodes=tuple(nodes), is_nested=first > 0), readouts
 
     def pull_back(self, model: Model, cotangents: list[Readout]) -> PyTree:
         """Turn the cotangents of the last nodes' readouts into a gradient, through those nodes and all before them.
 
-        Each node is pulled back once, as soon as all that read it have been.
+        A node's output is read by the loss and by its descendants. Backpropagation is linear, so their cotangents can
+        be summed first, and the node pulled back once for all of them. That is what sharing a gradient means.
         """
-        given = dict(enumerate(cotangents, start=len(self.nodes) - len(cotangents)))
-        readers = collections.Counter(source for node in self.nodes for source in node.sources)
+        from_loss = dict(enumerate(cotangents, start=len(self.nodes) - len(cotangents)))
+        from_readers: dict[int, Boundary] = {}  # The sum so far of the cotangents of each node's boundary.
+        readers_left = collections.Counter(source for node in self.nodes for source in node.sources)
+        path: dict[int, Node] = {}  # The nodes that have been reached, and not yet pulled back.
         grads = passes.zero_weights(model.params)
-        path: dict[int, Node] = {}
-        pending: dict[int, Boundary] = {}  # The cotangent of each node's boundary, from its readers so far.
         room = kept_slots(model, self.options.depths, self.options.checkpointing) - _kept(self.nodes)
+
         for index, node in enumerate(self.nodes):
-            if readers[index] and node.boundary is None:
+            # On the way down, a node's descendants need its keys and values again.
+            if readers_left[index] and node.boundary is None:
                 node = self._run_again(model, path, node, room)
             path[index] = node
-            while finished := [i for i in path if not readers[i]]:
-                done = finished[-1]
-                node = path.pop(done)
+
+            # On the way up, a node is ready when no reader is left. Pulling it back may make its parent ready.
+            while any(not readers_left[each] for each in path):
+                ready = max(each for each in path if not readers_left[each])
+                node = path.pop(ready)
                 if node.pullback is None:
                     node = self._run_again(model, path, node, room)
-                sums = [pending.get(source) or zero_boundary(path[source].boundary) for source in node.sources]
-                grads, sums = self._pull_node(
-                    model, path, node, (pending.pop(done, None), given.get(done)), grads, sums
-                )
-                pending.update(zip(node.sources, sums, strict=True))
-                readers.subtract(node.sources)
-                del node, sums
+                sums = [from_readers.get(source) or zero_boundary(path[source].boundary) for source in node.sources]
+                own_cotangents = from_readers.pop(ready, None), from_loss.get(ready)
+                grads, sums = self._pull_node(model, path, node, own_cotangents, grads, sums)
+                from_readers.update(zip(node.sources, sums, strict=True))
+                readers_left.subtract(node.sources)
+                del node, own_cotangents, sums  # They must go before the next node is run again.
         return grads
 
     def _must_recompute(self, model: Model, plan: Plan) -> bool:
@@ -191,7 +206,7 @@ class Tree(struct.PyTreeNode):
             _boundaries(nodes, node),
             [node.context.ends, *ends] if node.context else ends,
             node.batch,
-            node.latent,
+            node.conditioning,
             self.temperature,
         )
         return node.replace(boundary=boundary, pullback=pullback), readout

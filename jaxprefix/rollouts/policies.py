@@ -1,113 +1,149 @@
 """The two ways to answer a batch, freely or within a set of candidates. Each samples and scores from the same work."""
 
-import dataclasses
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxprefix.binding import Gradients, Model
-from jaxprefix.language.candidates import Question, ScoredCandidates
+from jaxprefix.kernels.readout import Readout
+from jaxprefix.language.candidates import Question, score_candidates, totals_of, unshared_tokens, with_total_one
 from jaxprefix.language.completer import Completion
-from jaxprefix.language.continuations import Continuations
-from jaxprefix.language.scorer import Scorer, tokens_saved
-from jaxprefix.models import Latent
-from jaxprefix.objectives import constrained_logprobs
-from jaxprefix.programs import pad_rows
+from jaxprefix.language.scorer import Scorer, share_saved, tokens_saved
+from jaxprefix.models import Conditioning
+from jaxprefix.objectives.choice import constrained_logprobs
+from jaxprefix.programs import Replay, pad_rows
+from jaxprefix.programs.replay import rearranged
 from jaxprefix.rollouts.sampler import RolloutSampler
 from jaxprefix.sampling import PrefixCache, sample
 
-__all__ = ["ConstrainedPolicy", "FreePolicy", "Policy", "Scores"]
+__all__ = ["Asked", "ConstrainedPolicy", "FreePolicy", "Policy", "ScoreCompletions", "completions_of"]
+
+ScoreCompletions = Callable[[Sequence[list[int]]], tuple[Replay, float]]
+"""Gives a replay of the shape `[*depth, B, R]` for a batch's completions, and the share of tokens that was saved.
+
+Tokens are scored under the distribution that they were drawn from. An empty completion has no gradient.
+"""
 
 
-class Scores(NamedTuple):
-    """Readouts of `[*depth, B, R]` by name, and the way from their cotangents to the gradient, as in `Replay`."""
+class Asked(NamedTuple):
+    """Questions, each of which gets a `group` of consecutive completions."""
 
-    read: Callable[[str], Any]
-    backward: Callable[..., Gradients]
-    tokens_saved: float
+    questions: Sequence[Question]
+    group: int
+    conditioning: Conditioning
+
+    @property
+    def prompts(self) -> list[np.ndarray]:
+        return [question.ids for question in self.questions]
 
 
 class Policy(Protocol):
-    """One model's answers to some questions, each of which has a group of consecutive completions."""
+    """A way to answer. `length` is the most tokens in an answer."""
 
-    def sample(self, key: PRNGKeyArray) -> list[Completion]:
-        """Draw completions, under the run's temperature and filters."""
+    length: int
 
-    def score(self, completions: Sequence[list[int]]) -> Scores:
-        """Score completions under the distribution that they were drawn from. An empty one has no gradient."""
+    def sample(self, key: PRNGKeyArray, scorer: Scorer, asked: Asked) -> tuple[list[Completion], ScoreCompletions]:
+        """Draw completions. The function that comes with them scores them, or some of them, without running again."""
+
+    def score(self, scorer: Scorer, asked: Asked, completions: Sequence[list[int]]) -> tuple[Replay, float]:
+        """Score completions that another model drew, as a `ScoreCompletions` does."""
 
 
-@dataclasses.dataclass
 class FreePolicy:
-    """Any tokens, up to an end token, a stop string or the length limit. `latent` is one key, or each question's."""
+    """Any tokens, up to an end token, a stop string or the length limit."""
 
-    sampler: RolloutSampler
-    scorer: Scorer
-    questions: Sequence[Question]
-    group: int
-    latent: Latent
-    _cache: PrefixCache | None = None
+    def __init__(self, sampler: RolloutSampler) -> None:
+        self.sampler = sampler
+        self.length = sampler.completer.max_new_tokens
 
-    def sample(self, key: PRNGKeyArray) -> list[Completion]:
-        prompts = [question.ids for question in self.questions]
-        self._cache, completions = self.sampler.roll_out(key, self.scorer.model, prompts, self.group, self.latent)
-        return completions
+    def sample(self, key: PRNGKeyArray, scorer: Scorer, asked: Asked) -> tuple[list[Completion], ScoreCompletions]:
+        cache, completions = self.sampler.roll_out(key, scorer.model, asked.prompts, asked.group, asked.conditioning)
+        return completions, lambda kept: self._read(cache, scorer, asked, kept)
 
-    def score(self, completions: Sequence[list[int]]) -> Scores:
-        """What this policy has sampled is read from its cache. Another policy's completions are run."""
-        model = self.scorer.model
-        prompts = [question.ids for question in self.questions]
-        cache = self._cache or self.sampler.follow(model, prompts, self.group, self.latent, completions)
-        replay = cache.replay(model)
-        starts = np.repeat([len(prompt) for prompt in prompts], self.group)
-        sampled = Continuations(replay, starts, pad_rows(completions, self.sampler.completer.max_new_tokens)[1])
-        return Scores(sampled.read, sampled.backward, tokens_saved(replay, cache.sampled))
+    def score(self, scorer: Scorer, asked: Asked, completions: Sequence[list[int]]) -> tuple[Replay, float]:
+        cache = self.sampler.follow(scorer.model, asked.prompts, asked.group, asked.conditioning, completions)
+        return self._read(cache, scorer, asked, completions)
+
+    def _read(
+        self, cache: PrefixCache, scorer: Scorer, asked: Asked, completions: Sequence[list[int]]
+    ) -> tuple[Replay, float]:
+        replay = cache.replay(scorer.model)
+        _, mask = pad_rows(completions, self.length)
+        return completions_of(replay, asked, mask), tokens_saved(replay, cache.sampled)
 
 
-@dataclasses.dataclass
+def completions_of(replay: Replay, asked: Asked, mask: Bool[np.ndarray, "B R"]) -> Replay:
+    """Turn the replay of whole rows into one of only their completions, whose tokens `mask` marks."""
+    starts = np.repeat([len(prompt) for prompt in asked.prompts], asked.group)
+    rows, offsets = np.nonzero(mask)
+    places = ..., rows, starts[rows] + offsets
+
+    def cut(whole: np.ndarray) -> np.ndarray:
+        values = np.zeros((*whole.shape[:-2], *mask.shape), np.float32)
+        values[..., mask] = whole[places]
+        return values
+
+    def spread(values: np.ndarray) -> np.ndarray:
+        whole = np.zeros(replay.logprobs.shape, np.float32)
+        whole[places] = values[..., mask]
+        return whole
+
+    return rearranged(replay, cut, lambda cotangent: jax.tree.map(spread, cotangent))
+
+
 class ConstrainedPolicy:
-    """The model's distribution given that the answer is a candidate, which is what `choice` trains too."""
+    """The model's distribution given that the answer is a candidate, which is what `choice` trains too.
 
-    sizes: dict[str, int]
-    scorer: Scorer
-    questions: Sequence[Question]
-    group: int
-    latent: Latent
+    Args:
+        sizes: From `largest_sizes`.
+    """
 
-    @functools.cached_property
-    def _scored(self) -> ScoredCandidates:
-        return ScoredCandidates(self.scorer, self.questions, latent=self.latent, **self.sizes)
+    def __init__(self, sizes: dict[str, int]) -> None:
+        self._sizes = sizes
+        self.length = sizes["length"]
 
-    def sample(self, key: PRNGKeyArray, *, greedily: bool = False) -> list[Completion]:
-        totals = self._scored.totals.repeat(self.group, axis=0)  # The scorer has applied the temperature.
-        picks = np.asarray(sample(key, totals, temperature=0 if greedily else 1))
-        shares = self._scored.probabilities
+    def sample(
+        self, key: PRNGKeyArray, scorer: Scorer, asked: Asked, *, greedily: bool = False
+    ) -> tuple[list[Completion], ScoreCompletions]:
+        candidates = score_candidates(scorer, asked.questions, asked.conditioning, **self._sizes)
+        totals = totals_of(candidates, asked.questions)  # The scorer has applied the temperature.
+        picks = np.asarray(sample(key, totals.repeat(asked.group, axis=0), temperature=0 if greedily else 1))
+        shares = with_total_one(totals)
         entropies = -(shares * np.log(np.where(shares > 0, shares, 1))).sum(axis=1)
-        return [
-            Completion(question.candidates.ids[pick], question.candidates.texts[pick], False, float(entropy))
-            for question, entropy, drawn in zip(self.questions, entropies, picks.reshape(-1, self.group), strict=True)
-            for pick in drawn
-        ]
 
-    def score(self, completions: Sequence[list[int]]) -> Scores:
-        scored, length = self._scored, self.sizes["length"]
-        answers, mask = pad_rows(completions, length)
-        agrees = np.zeros((len(completions), self.sizes["count"], length), bool)
+        completions = []
+        for row, pick in enumerate(picks):
+            number = row // asked.group
+            listed = asked.questions[number].candidates
+            completions.append(Completion(listed.ids[pick], listed.texts[pick], False, float(entropies[number])))
+        return completions, lambda kept: self._read(candidates, asked, kept)
+
+    def score(self, scorer: Scorer, asked: Asked, completions: Sequence[list[int]]) -> tuple[Replay, float]:
+        candidates = score_candidates(scorer, asked.questions, asked.conditioning, **self._sizes)
+        return self._read(candidates, asked, completions)
+
+    def _read(self, candidates: Replay, asked: Asked, completions: Sequence[list[int]]) -> tuple[Replay, float]:
+        """A completion's log-probabilities depend on the total of every candidate, and so does their gradient."""
+        answers, mask = pad_rows(completions, self.length)
+        agrees = np.zeros((len(completions), self._sizes["count"], self.length), bool)
         for row, answer in enumerate(answers):
-            candidates, _ = pad_rows(self.questions[row // self.group].candidates.ids, length)
-            agrees[row, : len(candidates)] = np.logical_and.accumulate((candidates == answer) | ~mask[row], axis=1)
-        logprobs, pullback = jax.vjp(lambda totals: _constrained(totals, agrees), jnp.asarray(scored.totals))
+            listed, _ = pad_rows(asked.questions[row // asked.group].candidates.ids, self.length)
+            agrees[row, : len(listed)] = np.logical_and.accumulate((listed == answer) | ~mask[row], axis=1)
+        totals = jnp.asarray(totals_of(candidates, asked.questions))
+        logprobs, pullback = jax.vjp(lambda totals: _constrained(totals, agrees), totals)
 
-        def backward(model: Model, logprobs: Float[np.ndarray, "B R"]) -> Gradients:
-            (d_totals,) = pullback(logprobs * mask)
-            return scored.backward(model, np.broadcast_to(np.asarray(d_totals)[..., None], scored.logprobs.shape))
+        def to_candidates(cotangent: Readout) -> Readout:
+            (of_totals,) = pullback(cotangent.logprobs * mask)
+            of_tokens = np.broadcast_to(np.asarray(of_totals)[..., None], candidates.logprobs.shape)
+            zeros = np.zeros_like(of_tokens)
+            return Readout(of_tokens, zeros, zeros)  # type: ignore[arg-type]
 
-        return Scores({"logprobs": np.asarray(logprobs)}.get, backward, scored.tokens_saved)
+        # Only the log-probabilities are defined within the candidates.
+        replay = rearranged(candidates, lambda _: np.zeros(mask.shape, np.float32), to_candidates)
+        return replay.replace(logprobs=np.asarray(logprobs)), share_saved(replay, unshared_tokens(asked.questions))
 
 
 @jax.jit

@@ -17,7 +17,7 @@ from jaxprefix.data import Example
 from jaxprefix.errors import RewardError, UnsupportedError
 from jaxprefix.interrupts import Alarm, Overdue, interruptible, is_main_thread
 from jaxprefix.language.completer import Completion
-from jaxprefix.objectives import mean_and_std
+from jaxprefix.objectives.advantages import mean_and_std
 from jaxprefix.rollouts.reward_files import RewardFunction, describe_error, find_rewards, function_name
 from jaxprefix.sharding import any_process, broadcast_from_first
 

@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     """The new tokens of a pass, lane after lane.
 
     Attributes:
-        kinds: Which of the latent's keys each token starts from.
+        kinds: The row whose conditioning each token has.
         slots: Where each token is to be stored; -1 for padding.
     """
 

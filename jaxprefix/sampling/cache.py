@@ -16,12 +16,13 @@ from jaxprefix.compiling import is_traced
 from jaxprefix.errors import BindingError, InputError, UnsupportedError
 from jaxprefix.kernels.filters import Filters
 from jaxprefix.kernels.readout import Readout
-from jaxprefix.models import DepthOptions, Depths
+from jaxprefix.models import Conditioning, DepthOptions, Depths
 from jaxprefix.programs import Replay
+from jaxprefix.programs.autodiff import detached
 from jaxprefix.programs.trie import distinct_tokens
 from jaxprefix.sampling.completions import TokenRows
 from jaxprefix.sampling.gradient import pull_back
-from jaxprefix.sampling.rows import Rows, checked_rows, kinds_of, lanes_for
+from jaxprefix.sampling.rows import Rows, checked_rows, lanes_for
 from jaxprefix.sampling.scheduler import Request, sample_turn
 from jaxprefix.sampling.scoring import score_turn
 from jaxprefix.sampling.sizes import Budgets, Workload
@@ -31,7 +32,7 @@ from jaxprefix.sampling.storage import Storage
 from jaxprefix.sampling.tokens import as_temperature
 from jaxprefix.sharding import lane_count, to_host
 
-__all__ = ["PrefixCache", "Turn", "open_cache", "prefix_cache", "with_given_turn"]
+__all__ = ["PrefixCache", "Turn", "open_cache", "prefix_cache", "reserve", "with_given_turn"]
 
 
 class Turn(NamedTuple):
@@ -179,7 +180,7 @@ class PrefixCache:
         filters = Filters.of(top_k, top_p, min_p)
         sampler = Sampler.of(key, default if temperature is None else temperature, filters, len(rows), default or 1)
         request = Request(rows.ragged_inputs(), rows.lanes, limits, Stops.of(stop_tokens))
-        _reserve(storage, rows, limits)
+        reserve(storage, rows, limits)
         with storage.in_use():
             records, lengths = sample_turn(storage, request, sampler)
         turn = Turn(records["id"], lengths.astype(np.int32), records["logprobs"][..., -1], records["entropy"][..., -1])
@@ -189,8 +190,9 @@ class PrefixCache:
         """Score the sampled tokens, each under the distribution that drew it. This runs nothing.
 
         The replay is that of `score(model, cache.tokens, cache.sampled)`, and stays valid when the cache moves on.
+        `jax.grad` passes through it, outside `jax.jit`.
         """
-        self._check(model)
+        self._check(detached(model))
         all_depths = self._shared.storage.network.depths.all_depths
 
         def readout(name: str) -> Any:
@@ -198,13 +200,13 @@ class PrefixCache:
             return jax.device_put(by_depth.copy() if all_depths else by_depth[0].copy())
 
         has_exits = all_depths and model.module.arch.exit_threshold is not None
-        return Replay(
+        readouts = Readout(
             logprobs=readout("logprobs"),
             entropy=readout("entropy"),
             accuracy=readout("accuracy"),
             exit_distribution=readout("exit_distribution") if has_exits else None,
-            _work=_SampledRows(self),
         )
+        return Replay._of(model, readouts, _SampledRows(self))
 
     def _check(self, model: Model) -> None:
         self._check_latest()
@@ -238,8 +240,10 @@ class _SampledRows(struct.PyTreeNode):
         shared.check(model, "replay")
         by_depth = rows.records["logprobs"].shape[-1], *rows.records.shape
         on_host = jax.tree.map(lambda x: to_host(x).astype(np.float32).reshape(by_depth), cotangent)
+        is_wanted = rows.records["sampled"] & np.any([x != 0 for x in jax.tree.leaves(on_host)], axis=(0, 1))
+        of_wanted = jax.tree.map(lambda x: x[:, is_wanted], on_host)
         with shared.storage.in_use():
-            return Gradients(pull_back(shared.storage, rows, on_host), shared.stamp)
+            return Gradients(pull_back(shared.storage, rows, is_wanted, of_wanted), shared.stamp)
 
 
 def prefix_cache(
@@ -258,6 +262,8 @@ def prefix_cache(
     A prefix that rows have in common is stored and run once, at any depth.
 
     Args:
+        model: A language model.
+        prompts: A list of token ids for each row.
         kv_budget: The most tokens that are stored at once, on each data shard. Rows that do not fit wait their turn,
             and are run again if they were evicted. By default the cache grows up to a quarter of the device's memory.
         temperature: The default of every turn.
@@ -285,7 +291,7 @@ def open_cache(
     prompts: TokenRows,
     temperature: float,
     budgets: Budgets,
-    latent: ArrayLike | None,
+    latent: ArrayLike | Conditioning | None,
     workload: Workload | None = None,
     recycled: Storage | None = None,
     **options: Unpack[DepthOptions],
@@ -296,10 +302,10 @@ def open_cache(
     depths = Depths.choose(arch, **options)
     if not len(prompts):
         raise InputError("There are no prompts.")
-    keys, kinds = kinds_of(arch, latent, len(prompts))
-    rows = Rows.empty(kinds, depths).with_tokens(checked_rows(arch, prompts))
+    conditioning = Conditioning.for_sampling(arch, latent, len(prompts))
+    rows = Rows.empty(conditioning.first_alike(len(prompts)), depths).with_tokens(checked_rows(arch, prompts))
     rows = dataclasses.replace(rows, lanes=lanes_for(rows.ragged_inputs(), lane_count()))
-    storage = Storage(model, depths, keys, budgets, workload, recycled)
+    storage = Storage(model, depths, conditioning, budgets, workload, recycled)
     _check_lengths(storage, rows.lengths, "Prompt")
     return PrefixCache(_Shared(storage, Stamp.of(model), as_temperature(temperature)), rows), storage
 
@@ -309,7 +315,7 @@ def with_given_turn(cache: PrefixCache, turns: Sequence[Sequence[int]], filters:
     cache._check_latest()
     storage = cache._shared.storage
     counts = np.array([len(turn) for turn in turns])
-    _reserve(storage, cache._rows, counts)
+    reserve(storage, cache._rows, counts)
     with storage.in_use():
         records = score_turn(storage, cache._rows, turns, cache._shared.temperature, filters)
     return cache._next(cache._rows.with_records(records, counts), cache._dropped)
@@ -317,7 +323,7 @@ def with_given_turn(cache: PrefixCache, turns: Sequence[Sequence[int]], filters:
 
 def _prefill(storage: Storage, rows: Rows) -> None:
     """Run the prompts now if they fit together. Otherwise each is run when its turn comes."""
-    if _reserve(storage, rows, np.zeros(len(rows), int)) > storage.sizes.capacity:
+    if reserve(storage, rows, np.zeros(len(rows), int)) > storage.sizes.capacity:
         return
     paths: list[list[np.ndarray]] = [[] for _ in storage.indices]
     for inputs, lane in zip(rows.ragged_inputs(), rows.lanes, strict=True):
@@ -328,7 +334,7 @@ def _prefill(storage: Storage, rows: Rows) -> None:
             index.release(path)
 
 
-def _reserve(storage: Storage, rows: Rows, limits: Int[np.ndarray, " R"]) -> int:
+def reserve(storage: Storage, rows: Rows, limits: Int[np.ndarray, " R"]) -> int:
     """Make room for the rows to grow by `limits`, and say how many tokens the fullest lane would then have."""
     _check_lengths(storage, rows.lengths, "Row", limits)
     tokens = 0
@@ -363,8 +369,8 @@ def _limits(max_new_tokens: Any, count: int) -> Int[np.ndarray, " count"]:
 def _refuse_jit(*arguments: Any) -> None:
     if is_traced(arguments, jnp.zeros(())):
         raise UnsupportedError(
-            "A prefix cache is scheduled on the host, so it cannot be used inside jax.jit or jax.grad. "
-            "Its own passes are compiled already."
+            "A prefix cache is scheduled on the host, so it cannot be used inside jax.jit, and only its replay can be "
+            "used inside jax.grad. Its own passes are compiled already."
         )
 
 

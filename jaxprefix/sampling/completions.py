@@ -13,12 +13,12 @@ from jaxprefix.binding import Model
 from jaxprefix.compiling import is_traced
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.kernels.filters import Filters
-from jaxprefix.models import DepthOptions, Depths, Latent, latent_at
+from jaxprefix.models import Conditioning, DepthOptions, Depths
 from jaxprefix.programs import Program, pad_rows
 from jaxprefix.programs.lanes import deal_evenly
 from jaxprefix.programs.program import Prefill, prefill_of
 from jaxprefix.programs.trie import distinct_tokens
-from jaxprefix.sampling.rows import as_inputs, checked_rows, kinds_of, lanes_for
+from jaxprefix.sampling.rows import as_inputs, checked_rows, lanes_for
 from jaxprefix.sampling.scheduler import Request, sample_turn
 from jaxprefix.sampling.sizes import Budgets, Workload
 from jaxprefix.sampling.step import Sampler
@@ -38,6 +38,11 @@ class Completions(NamedTuple):
     Attributes:
         lengths: Each includes the stop token, if one was drawn.
         entropy: In nats, of the distribution before each token, at the sampling temperature and before any filter.
+
+    Example:
+        >>> drawn = jp.generate(jax.random.key(0), actor, [[1, 2], [1, 3]], max_new_tokens=5, num_generations=4)
+        >>> drawn.lengths.tolist()
+        [5, 5, 5, 5, 5, 5, 5, 5]
     """
 
     tokens: Int[Array, "R N"]
@@ -57,7 +62,7 @@ class Starts(NamedTuple):
     lanes: Int[np.ndarray, " R"]
     each: int
     depths: Depths
-    latent: Latent
+    conditioning: Conditioning
     prefill: Prefill | None = None
 
 
@@ -84,6 +89,11 @@ def generate(
     Given a program, it runs no prompt at all.
 
     Args:
+        key: The source of the randomness.
+        model: A language model.
+        prompts: Lists of token ids, or a program that has run the prompts.
+        max_new_tokens: The most tokens in a completion.
+        num_generations: The completions for each prompt.
         stop_tokens: Token ids, or sequences of them, that end a completion.
         temperature, top_k, top_p, min_p: As in `sample`. By default the program's, or else 1 and no filter.
         kv_budget: As in `prefix_cache`. A program's own tokens do not count. Under `jax.jit` no row can wait, so all
@@ -107,7 +117,7 @@ def generate(
         if token_budget or latent is not None:
             raise InputError("A program has its own token_budget and latent.")
         prefill = prefill_of(prompts, model, **options)
-        starts = _starts_below(prefill, model, num_generations)
+        starts = _starts_below(prefill, num_generations)
         default_temperature = prefill.temperature
         default_filters = prefill.options.filters
     else:
@@ -127,9 +137,10 @@ def starts_of_prompts(
     arch = model.module.arch
     depths = dataclasses.replace(Depths.choose(arch, **options), all_depths=False)
     rows = checked_rows(arch, prompts)
-    keys, kinds = kinds_of(arch, latent, len(rows) * each)
+    conditioning = Conditioning.for_sampling(arch, latent, len(rows) * each)
+    kinds = conditioning.first_alike(len(rows) * each)
     inputs = [as_inputs(rows[row // each], kind) for row, kind in enumerate(kinds)]
-    return Starts(inputs, lanes_for(inputs, lane_count()), each, depths, keys)
+    return Starts(inputs, lanes_for(inputs, lane_count()), each, depths, conditioning)
 
 
 def complete(
@@ -157,13 +168,13 @@ def complete(
         # A program's tokens cannot be run again here, so they all stay.
         longest = prompt_tokens + max_new_tokens
         budgets = dataclasses.replace(budgets, kv_budget=budgets.kv_budget and budgets.kv_budget + prompt_tokens)
-    is_under_jit = is_traced(model, sampler, starts.latent, jnp.zeros(()))
+    is_under_jit = is_traced(model, sampler, starts.conditioning, jnp.zeros(()))
     if is_under_jit:
         if tokens > (budgets.kv_budget or tokens):
             raise UnsupportedError("Under jax.jit no row can wait for room, and these do not all fit in kv_budget.")
         longest = tokens
     workload = Workload(rows, min(tokens, (most_rows or rows) * longest), longest)
-    storage = Storage(model, starts.depths, starts.latent, budgets, workload)
+    storage = Storage(model, starts.depths, starts.conditioning, budgets, workload)
     if starts.prefill:
         _adopt(storage, starts, starts.prefill)
 
@@ -184,16 +195,17 @@ def _distinct_tokens(starts: Starts, lane: int) -> int:
     return distinct_tokens(tokens, filled.sum(axis=1))
 
 
-def _starts_below(prefill: Prefill, model: Model, each: int) -> Starts:
+def _starts_below(prefill: Prefill, each: int) -> Starts:
     """Begin `each` rows below every prompt of a program, in the lanes that hold it."""
     prompt_ends = prefill.prompt_ends
     prompts = np.arange(len(prompt_ends.lengths)).repeat(each)
     lanes = deal_evenly(prompt_ends.homes[:, prompts]).argmax(axis=0)
     paths = [prompt_ends.paths(lane, prefill.ends) for lane in range(lane_count())]
-    keys = latent_at(prefill.keys, np.arange(len(prompt_ends.lengths)))
-    keys, kinds = kinds_of(model.module.arch, keys, len(prompt_ends.lengths))
+    conditioning = prefill.conditioning.at(np.arange(len(prompt_ends.lengths)))
+    kinds = conditioning.first_alike(len(prompt_ends.lengths))
     inputs = [as_inputs(paths[lane][prompt], kinds[prompt]) for lane, prompt in zip(lanes, prompts, strict=True)]
-    return Starts(inputs, lanes, each, dataclasses.replace(prefill.options.depths, all_depths=False), keys, prefill)
+    depths = dataclasses.replace(prefill.options.depths, all_depths=False)
+    return Starts(inputs, lanes, each, depths, conditioning, prefill)
 
 
 def _adopt(storage: Storage, starts: Starts, prefill: Prefill) -> None:

@@ -36,16 +36,21 @@ _LEAST_PATH = 128  # Tokens; one tile of a fused kernel.
 _LARGE_PIECE = 3 * BLOCK  # Tokens. On a CPU the products of a weight's gradient are slow over fewer.
 
 
-def pull_back(storage: Storage, rows: Rows, cotangent: Readout) -> PyTree:
-    """Turn the cotangents of the rows' readouts, on the host and of the shape `[Z, R, S]`, into a gradient."""
+def pull_back(
+    storage: Storage, rows: Rows, is_wanted: Bool[np.ndarray, "R S"], cotangent: Readout | Float[np.ndarray, "D n"]
+) -> PyTree:
+    """Turn the cotangent of the `n` wanted tokens, row after row, into a gradient.
+
+    Args:
+        cotangent: On the host. It is that of the tokens' readouts, `[Z, n]`, or of the states that predict them.
+    """
     model = storage.model
     storage.drop_decoding_weights()
-    is_wanted = rows.records["sampled"] & np.any([x != 0 for x in jax.tree.leaves(cotangent)], axis=(0, 1))
     grads = passes.zero_weights(model.params)
     if not is_wanted.any():
         return grads
 
-    lanes = [_Lane(rows, is_wanted & (rows.lanes == lane)[:, None], cotangent) for lane in range(len(storage.indices))]
+    lanes = [_Lane(rows, lane, is_wanted, cotangent) for lane in range(len(storage.indices))]
     cuts = list(_cuts(storage, [lane.trie for lane in lanes]))
     longest = storage.workload.longest if storage.workload else power_of_two(rows.lengths.max())
     # On an accelerator an empty path costs as much as a full one.
@@ -65,7 +70,7 @@ def pull_back(storage: Storage, rows: Rows, cotangent: Readout) -> PyTree:
             model.frozen,
             storage.pool,
             piece,
-            storage.latent,
+            storage.conditioning,
             grads,
             pending,
         )
@@ -136,7 +141,9 @@ def _joined(pieces: list[Piece]) -> Piece:
 class _Lane:
     """The tree of one lane's tokens that have a cotangent, or lead to one."""
 
-    def __init__(self, rows: Rows, is_wanted: Bool[np.ndarray, "R S"], cotangent: Readout) -> None:
+    def __init__(self, rows: Rows, lane: int, is_wanted: Bool[np.ndarray, "R S"], cotangent: PyTree) -> None:
+        is_own = rows.lanes[np.nonzero(is_wanted)[0]] == lane
+        is_wanted = is_wanted & (rows.lanes == lane)[:, None]
         chosen = np.flatnonzero(is_wanted.any(axis=1))
         is_wanted = is_wanted[chosen]
         lengths = np.where(is_wanted, 1 + np.arange(is_wanted.shape[1]), 0).max(axis=1)
@@ -146,9 +153,10 @@ class _Lane:
         self.trie = Trie.merge(_told_apart(self._inputs, self._records), lengths, is_wanted)
         nodes = self.trie.paths[is_wanted]
 
-        def by_node(values: Float[np.ndarray, "Z R S"]) -> Float[np.ndarray, "Z nodes"]:
-            sums = [np.bincount(nodes, depth[chosen][is_wanted], len(self.trie.ends)) for depth in values]
-            return np.array(sums, np.float32)
+        def by_node(values: Float[np.ndarray, "Z n"]) -> Float[np.ndarray, "Z nodes"]:
+            """Rows that share a token share its node, which gets the sum of their cotangents."""
+            sums = [np.bincount(nodes, each[is_own], len(self.trie.ends)).astype(np.float32) for each in values]
+            return np.array(sums)
 
         self._cotangent = jax.tree.map(by_node, cotangent)
 

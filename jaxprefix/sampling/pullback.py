@@ -14,7 +14,7 @@ from jaxprefix.kernels.attention import Attended, KeysValues
 from jaxprefix.kernels.products import Arithmetic, widened
 from jaxprefix.kernels.readout import Readout, Targets
 from jaxprefix.kernels.slots import take_visit
-from jaxprefix.models import Decoder, Latent, latent_at
+from jaxprefix.models import Conditioning, Decoder
 from jaxprefix.models.layout import Products
 from jaxprefix.programs import passes
 from jaxprefix.programs.accumulate import add_pullback
@@ -35,9 +35,10 @@ class Piece(NamedTuple):
     Attributes:
         path: The slot of the path's token at each position; -1 past its end.
         slots: The slots that hold the tokens' own activations; None if any of them has none.
-        kinds: Which of the latent's keys each token starts from.
+        kinds: The row whose conditioning each token has.
         continued: The position of each token that is on the path of the next piece; -1 for the others.
-        temperatures, floors, cotangent: Those of the batch's targets.
+        temperatures, floors: Those of the batch's targets.
+        cotangent: That of the targets' readouts, or of the states that predict the targets.
     """
 
     batch: Microbatch
@@ -47,7 +48,7 @@ class Piece(NamedTuple):
     continued: Int[Array, " T"]
     temperatures: Float[Array, " T"]
     floors: Float[Array, " T"]
-    cotangent: Readout
+    cotangent: Readout | Float[Array, "D T"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +91,7 @@ def pull_piece(
     frozen: PyTree,
     pool: Pool,
     piece: Piece,
-    latent: Latent,
+    conditioning: Conditioning,
     grads: PyTree,
     pending: Boundary,
 ) -> tuple[PyTree, Boundary]:
@@ -106,12 +107,17 @@ def pull_piece(
     masks = passes.masks_of(batch, [path_ends], module.arch.platform, pass_options.short)
     targets = Targets(batch.targets, piece.temperatures, piece.floors)
 
-    def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout | None]:
+    def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, PyTree]:
         layout = TreeLayout(module, pass_options, batch, boundaries, masks)
         if piece.slots is not None:
             layout = _RecalledLayout(module, pass_options, batch, boundaries, masks, pool, piece.slots)
-        return passes.run(layout, merge_weights(params, frozen), latent_at(latent, piece.kinds), targets)
+        weights = merge_weights(params, frozen)
+        if isinstance(piece.cotangent, Readout):
+            return passes.run(layout, weights, conditioning.at(piece.kinds), targets)
+        boundary = passes.run_tokens(layout, weights, conditioning.at(piece.kinds))
+        return boundary, passes.parents_of_targets(layout, boundary)[-1].T
 
+    # What later pieces sent to this piece's own tokens is used up here. The rest goes on to the earlier pieces.
     own = take(pending, piece.continued)
     pending = put(pending, piece.continued, jax.tree.map(jnp.zeros_like, own))
     _, pullback = jax.vjp(differentiated, params, [path])

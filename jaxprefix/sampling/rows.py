@@ -4,16 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike, Int, Shaped
 
 from jaxprefix.errors import InputError
-from jaxprefix.models import Architecture, Depths, Latent, as_latent, as_tokens, is_key
+from jaxprefix.models import Architecture, Depths, as_tokens
 from jaxprefix.programs import pad_rows
 from jaxprefix.programs.trie import depth_first
 
-__all__ = ["Rows", "as_inputs", "checked_rows", "kinds_of", "lanes_for", "record_type", "token_ids"]
+__all__ = ["Rows", "as_inputs", "checked_rows", "lanes_for", "record_type", "token_ids"]
 
 _KIND_SHIFT = 32
 
@@ -48,20 +47,6 @@ def token_ids(inputs: Int[np.ndarray, "..."]) -> tuple[Int[np.ndarray, "..."], I
     return np.divmod(inputs, 1 << _KIND_SHIFT)
 
 
-def kinds_of(arch: Architecture, latent: ArrayLike | None, count: int) -> tuple[Latent, Int[np.ndarray, " count"]]:
-    """Check the latent of `count` rows, and give each row its kind: the number of the first row that has its key."""
-    keys = as_latent(arch, latent, (count, 1))
-    if keys is not None and not is_key(keys):
-        raise InputError("Sampling takes its latent as a key, or as one key for each row, and not as states.")
-    if keys is None or not keys.ndim:
-        return keys, np.zeros(count, int)
-    keys = keys[:, 0]
-    if isinstance(keys, jax.core.Tracer):
-        return keys, np.arange(count)
-    _, firsts, groups = np.unique(jax.random.key_data(keys), axis=0, return_index=True, return_inverse=True)
-    return keys, firsts[groups]
-
-
 def checked_rows(arch: Architecture, rows: Any, *, may_be_empty: bool = False) -> list[Int[np.ndarray, " _"]]:
     """Check a caller's ragged token ids."""
     checked = [np.asarray(as_tokens(row, ndim=1)).astype(np.int64) for row in rows]
@@ -88,7 +73,7 @@ class Rows:
 
     Attributes:
         records: One of `record_type` for each token.
-        kinds: See `kinds_of`.
+        kinds: For each row, the number of the first prompt that is conditioned as it is.
         lanes: The lane of the mesh that stores each row.
     """
 

@@ -18,7 +18,7 @@ from jaxprefix.kernels.filters import Filters, floor_of
 from jaxprefix.kernels.head import logits_of
 from jaxprefix.kernels.products import Arithmetic, Prepared, narrowed
 from jaxprefix.kernels.readout import Targets
-from jaxprefix.models import Decoder, Depths, Latent, latent_at
+from jaxprefix.models import Conditioning, Decoder, Depths
 from jaxprefix.models.layers import BRANCH_OUTPUTS
 from jaxprefix.models.layout import Layout, Products
 from jaxprefix.programs.boundary import Boundary, take
@@ -127,44 +127,50 @@ class _CachedLayout(Layout):
         return per_lane(lane, specs, by_head, heads=k.shape[1])(q, k, v, stored, visit.number, self.batch.tables)
 
 
-def _run(network: Network, weights: PyTree, pool: Pool | None, batch: Batch, latent: Latent) -> Pool:
+def _run(network: Network, weights: PyTree, pool: Pool | None, batch: Batch, conditioning: Conditioning) -> Pool:
     """What the model leaves of `batch`, as a pool with a slot for each of its tokens."""
     layout = _CachedLayout(batch, pool, network.recording)
     tokens = constrain(batch.tokens, LANES)
-    states, kept = network.module.states(weights, tokens, layout, network.depths, latent_at(latent, batch.kinds))
+    states, kept = network.module.states(weights, tokens, layout, network.depths, conditioning.at(batch.kinds).latent)
     keys_values = {stage: each and each.state for stage, each in kept.items()}
     activations: dict = {stage: each.activations if each else {} for stage, each in kept.items()}
     return Pool(Boundary(keys_values, states), activations)
 
 
-def _with_batch(network: Network, weights: PyTree, pool: Pool, batch: Batch, latent: Latent) -> Pool:
-    new = _run(network, weights, pool, batch, latent)
+def _with_batch(network: Network, weights: PyTree, pool: Pool, batch: Batch, conditioning: Conditioning) -> Pool:
+    new = _run(network, weights, pool, batch, conditioning)
     # Unless the writes wait for the last layer's reads, a GPU's compiler copies the pool to keep them apart.
     slots, states = lax.optimization_barrier((batch.slots, new.boundary.states))
     return pool.written(slots, new._replace(boundary=new.boundary._replace(states=states)))
 
 
 @compiled(static=["network"])
-def _one_token(network: Network, weights: PyTree, latent: Latent) -> Pool:
+def _one_token(network: Network, weights: PyTree, conditioning: Conditioning) -> Pool:
     zeros = jnp.zeros(lane_count(), jnp.int32)
-    return _run(network, weights, None, Batch(zeros, zeros, zeros, zeros, None), latent)  # type: ignore[arg-type]
+    return _run(network, weights, None, Batch(zeros, zeros, zeros, zeros, None), conditioning)  # type: ignore[arg-type]
 
 
-def pool_shapes(network: Network, weights: PyTree, latent: Latent) -> Pool:
+def pool_shapes(network: Network, weights: PyTree, conditioning: Conditioning) -> Pool:
     """The shapes of a pool with one slot in each lane. The model itself says what it keeps, by being traced."""
-    shapes = _one_token.eval_shape(network, weights, latent)
+    shapes = _one_token.eval_shape(network, weights, conditioning)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
 
 
 @compiled(static=["network"], donated=["pool"], gives="prefix cache")
-def fill(network: Network, weights: PyTree, pool: Pool, batch: Batch, latent: Latent) -> Pool:
+def fill(network: Network, weights: PyTree, pool: Pool, batch: Batch, conditioning: Conditioning) -> Pool:
     """Run tokens that are given, such as a prompt's, and store them."""
-    return _with_batch(network, weights, pool, batch, latent)
+    return _with_batch(network, weights, pool, batch, conditioning)
 
 
 @compiled(static=["network"], donated=["pool"], gives=("prefix cache", "other"), options=_STEP_OPTIONS)
 def step(
-    network: Network, weights: PyTree, pool: Pool, batch: Batch, latent: Latent, draws: Draws, sampler: Sampler
+    network: Network,
+    weights: PyTree,
+    pool: Pool,
+    batch: Batch,
+    conditioning: Conditioning,
+    draws: Draws,
+    sampler: Sampler,
 ) -> tuple[Pool, dict[str, Array]]:
     """Run and store the rows' last tokens, and draw their next ones.
 
@@ -173,7 +179,7 @@ def step(
     """
     if not isinstance(network.module.head(weights), Prepared):
         weights = network.module.for_decoding(weights)
-    pool = _with_batch(network, weights, pool, batch, latent)
+    pool = _with_batch(network, weights, pool, batch, conditioning)
     states = take(pool.boundary.states, draws.slots)
     return pool, _for_the_host(_drawn(network, weights, states, draws, sampler))
 

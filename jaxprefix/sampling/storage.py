@@ -16,7 +16,7 @@ from jaxprefix.kernels.cached_attention import TILE
 from jaxprefix.kernels.filters import Filters
 from jaxprefix.kernels.products import Arithmetic, narrowed
 from jaxprefix.kernels.readout import Targets
-from jaxprefix.models import Depths, Latent
+from jaxprefix.models import Conditioning, Depths
 from jaxprefix.programs.boundary import Boundary, placed, put
 from jaxprefix.programs.sizing import BLOCK, Sizing
 from jaxprefix.sampling import step as device
@@ -37,7 +37,7 @@ class Storage:
     """Runs tokens that are not stored yet. What it stores is only ever a cache: any of it can be run again.
 
     Args:
-        latent: One key for all rows, or one for each kind of row.
+        conditioning: That of all rows, or of each.
         recycled: A storage that is no longer needed. Its memory is taken over if it has the right shape.
     """
 
@@ -45,13 +45,13 @@ class Storage:
         self,
         model: Model,
         depths: Depths,
-        latent: Latent,
+        conditioning: Conditioning,
         budgets: Budgets,
         workload: Workload | None = None,
         recycled: Self | None = None,
     ) -> None:
         self.model = model
-        self.latent = latent
+        self.conditioning = conditioning
         self.budgets = budgets
         self.workload = workload
         self._depths = depths
@@ -66,7 +66,7 @@ class Storage:
         self._decoding_weights: PyTree = None
         if recycled and (recycled.network, recycled.sizes) == (self.network, self.sizes):
             self._pool = recycled._pool
-            self._recycled_opening = recycled._opening if recycled.model is model and latent is None else None
+            self._recycled_opening = recycled._opening if recycled.model is model and conditioning.is_empty else None
         if recycled:
             recycled.forget()
 
@@ -141,7 +141,7 @@ class Storage:
         for runs in itertools.zip_longest(*passes, fillvalue=list[Run]()):
             size = self.pass_slots(max(sum(run.size for run in own) for own in runs))
             batch = self._plan(runs, size, group=size, apart=False)
-            self._pool = device.fill(self.network, self._weights(), self.pool, batch, self.latent)
+            self._pool = device.fill(self.network, self._weights(), self.pool, batch, self.conditioning)
             self._mark_written(batch.slots)
 
     def step(self, runs: Sequence[Sequence[Run]], draws: Draws, sampler: Sampler) -> dict[str, np.ndarray]:
@@ -191,7 +191,7 @@ class Storage:
 
     def _step_arguments(self, runs: Sequence[Sequence[Run]], draws: Draws, sampler: Sampler) -> tuple:
         batch = self.plan_step(runs, len(draws.slots) // len(self.indices))
-        return self.network, self.decoding_weights(), self.pool, batch, self.latent, draws, sampler
+        return self.network, self.decoding_weights(), self.pool, batch, self.conditioning, draws, sampler
 
     def _mark_written(self, slots: Int[np.ndarray | Array, " T"]) -> None:
         for index, own in zip(self.indices, np.reshape(slots, (len(self.indices), -1)), strict=True):
@@ -201,7 +201,9 @@ class Storage:
         return merge_weights(self.model.params, self.model.frozen)
 
     def _shapes(self, recording: Recording) -> Pool:
-        return device.pool_shapes(Network(self.model.module, self._depths, recording), self._weights(), self.latent)
+        return device.pool_shapes(
+            Network(self.model.module, self._depths, recording), self._weights(), self.conditioning
+        )
 
 
 @compiled(static=["arithmetic"], donated=["stored"], gives="prefix cache")

@@ -15,7 +15,7 @@ from jaxprefix.kernels.filters import Filters
 
 __all__ = ["as_temperature", "draw", "sample"]
 
-_RUN = 256  # Words.
+_RUN = 256  # Entries of the vocabulary.
 
 
 def sample(
@@ -29,6 +29,8 @@ def sample(
     """Draw a token for each row of `logits`. A token of probability zero is never drawn.
 
     Args:
+        key: The source of the randomness.
+        logits: One for each entry of the vocabulary, on the last axis.
         temperature: Divides the logits; 0 takes the likeliest token.
         top_k: Keep the `top_k` likeliest tokens; 0 keeps all.
         top_p: Then keep the fewest that hold this share of what is left. Like `top_k`, it keeps ties together.

@@ -67,7 +67,7 @@ def sample_traced(storage: Storage, request: Request, sampler: Sampler) -> Turn:
             tables=tables_at(step),
         )
         draws = Draws(all_tips[:, step], jnp.full(len(tokens), step), jnp.asarray(rows.reshape(-1, 1)))
-        pool, fields = device.step(storage.network, weights, pool, batch, storage.latent, draws, sampler)
+        pool, fields = device.step(storage.network, weights, pool, batch, storage.conditioning, draws, sampler)
         tokens = tokens.at[:, step].set(jnp.where(is_live, fields["id"][:, 0], 0))
         entropy = entropy.at[:, step].set(jnp.where(is_live, fields["entropy"][:, 0, -1], 0))
         lengths = jnp.where(is_live, step + 1, lengths)

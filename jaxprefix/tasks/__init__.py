@@ -1,18 +1,25 @@
 """Tasks: each has a config, and turns batches into gradients, metrics or predictions."""
 
+from jaxprefix.data import Example
+from jaxprefix.data.turns import Marked
 from jaxprefix.tasks.choice import Choice
+from jaxprefix.tasks.distill import Distill
 from jaxprefix.tasks.dpo import DPO
 from jaxprefix.tasks.grpo import GRPO
+from jaxprefix.tasks.protocol import Report, State, Trainable
+from jaxprefix.tasks.rloo import RLOO
 from jaxprefix.tasks.rltt import RLTT
 from jaxprefix.tasks.sft import SFT
 from jaxprefix.tasks.speech import Speech
-from jaxprefix.tasks.task import Report, Task
+from jaxprefix.tasks.task import Batch, Task
 
-__all__ = ["TASKS", "Report", "Task"]
+__all__ = ["TASKS", "Batch", "Example", "Marked", "Report", "State", "Task", "Trainable"]
 
-TASKS: dict[str, type[Task]] = {
+TASKS: dict[str, type[Trainable]] = {
     "grpo": GRPO,
+    "rloo": RLOO,
     "rltt": RLTT,
+    "distill": Distill,
     "sft": SFT,
     "dpo": DPO,
     "choice": Choice,

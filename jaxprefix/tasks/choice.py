@@ -12,22 +12,27 @@ from jaxprefix import automata
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, load_examples
 from jaxprefix.errors import InputError
+from jaxprefix.language.batches import Batches
 from jaxprefix.language.candidates import (
     CandidateCompiler,
     CandidateConfig,
     Question,
-    ScoredCandidates,
     as_texts,
     largest_sizes,
+    score_candidates,
+    totals_of,
+    unshared_tokens,
+    with_total_one,
 )
 from jaxprefix.language.config import LanguageConfig
-from jaxprefix.language.scorer import Scorer
-from jaxprefix.models import Latent
-from jaxprefix.objectives import choice_loss
-from jaxprefix.run_config import RunConfig
+from jaxprefix.language.cotangents import differentiate
+from jaxprefix.language.scorer import Scorer, share_saved
+from jaxprefix.models import Conditioning
+from jaxprefix.objectives.choice import choice_loss
+from jaxprefix.programs import Replay
 from jaxprefix.settings import suggest
-from jaxprefix.tasks.language import LanguageTask, differentiate, eval_means
-from jaxprefix.tasks.task import Progress, Report
+from jaxprefix.tasks.language import LanguageTask, eval_means
+from jaxprefix.tasks.protocol import Progress, Report, State
 
 __all__ = ["Choice"]
 
@@ -36,7 +41,7 @@ class ChoiceConfig(LanguageConfig, CandidateConfig):
     task: Literal["choice"] = "choice"
     """What to train."""
     learning_rate: NonNegativeFloat = 2e-5
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
 
 
 class _Row(NamedTuple):
@@ -46,79 +51,92 @@ class _Row(NamedTuple):
 
 
 class Choice(LanguageTask):
-    """The `answer` column holds a row's accepted answer, or a list of them; see `Task`."""
+    """The `answer` column holds a row's accepted answer, or a list of them."""
 
-    Config: type[RunConfig] = ChoiceConfig
+    Config = ChoiceConfig
 
     def __init__(self, config: ChoiceConfig, model_files: Path | None) -> None:
-        train, held_out = load_examples(config.data, ["answer", *filter(None, [config.choices_column])])
+        needed = ["answer", config.choices_column] if config.choices_column else ["answer"]
+        train, held_out = load_examples(config.data, needed)
         examples = train + held_out
-        answers = [
-            as_texts(a if isinstance(a := e.columns["answer"], list) else [a], e.place, "answer") for e in examples
-        ]
+        answers = [_accepted_answers(example) for example in examples]
         given = config.candidates_of(examples)
-        self._normalized, lists = given is not None, given or answers
+        self._has_candidates = given is not None
+        lists = given or answers
         texts = [config.data.target_delimiter, *config.stop_strings, *set().union(*lists)]
         super().__init__(config, model_files, train, held_out, texts)
+
         compiler = CandidateCompiler(self._arch, self._tokenizer, config.stop_strings, config.data.target_delimiter)
-        rows = [
-            _Row(e, compiler(e, candidates, **self._template_options(e)), _find(accepted, candidates, e.place))
-            for e, candidates, accepted in zip(examples, lists, answers, strict=True)
-        ]
-        self._train, self._eval = rows[: len(train)], rows[len(train) :]
+        rows = []
+        for example, candidates, accepted in zip(examples, lists, answers, strict=True):
+            question = compiler(example, candidates, **self._template_options(example))
+            rows.append(_Row(example, question, _find(accepted, candidates, example.place)))
+        self._train = rows[: len(train)]
+        self._eval = rows[len(train) :]
         self._arcs = max(len(row.question.candidates.arcs) for row in rows)
         self._sizes = largest_sizes([row.question for row in rows])
-        self._schedule(
-            [row.question.ids for row in self._train], [row.question.ids for row in rows], config.rows_per_step
-        )
+        prompts = [row.question.ids for row in rows]
+        self._batches = Batches(config, prompts[: len(train)], prompts, config.rows_per_step)
 
-    def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
-        rows = [self._train[index] for index in self._batch(step)]
-        scored, metrics, cotangent = self._run(self._scorer(model), rows, self._latent(step))
-        self._num_tokens += sum(len(row.question.ids) + len(ids) for row in rows for ids in row.question.candidates.ids)
-        metrics |= {"tokens_saved": scored.tokens_saved, **self._totals(step)}
-        return scored.backward(model, cotangent), Report(metrics, [])
+    def step(self, model: Model, state: State, step: int) -> tuple[Gradients, State, Report]:
+        rows = [self._train[index] for index in self._batches.of_step(step)]
+        replay, metrics, cotangent = self._run(self._scorer(model), rows, self._conditioning(step))
+        questions = [row.question for row in rows]
+        unshared = unshared_tokens(questions)
+        last_tokens = sum(len(question.candidates.ids) for question in questions)  # They are scored, and not run.
+        state, totals = self._counted(state, unshared + last_tokens, step)
+        metrics |= {"tokens_saved": share_saved(replay, unshared)} | totals
+        return replay.backward(model, cotangent), state, Report(metrics, [])
 
-    def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
-        batches, predictions = [], []
+    def evaluate(self, model: Model, state: State, step: int, progress: Progress) -> Report:
+        batches = []
+        predictions: list[dict[str, Any]] = []
         for scorer, rows in self._eval_batches(model, self._eval, progress):
-            scored, metrics, _ = self._run(scorer, rows, None)
+            replay, metrics, _ = self._run(scorer, rows, Conditioning())
             batches.append((len(rows), metrics))
-            predictions += [
-                self._prediction(row, shares) for row, shares in zip(rows, scored.probabilities, strict=True)
-            ]
-        return Report(eval_means(batches), predictions if self._normalized else [])
+            probabilities = with_total_one(totals_of(replay, [row.question for row in rows]))
+            predictions += map(self._prediction, rows, probabilities)
+        return Report(eval_means(batches), predictions if self._has_candidates else [])
 
-    def _run(self, scorer: Scorer, rows: list[_Row], latent: Latent) -> tuple[ScoredCandidates, dict[str, float], Any]:
-        scored = ScoredCandidates(scorer, [row.question for row in rows], latent=latent, **self._sizes)
-        lists = [row.question.candidates for row in rows]
-        graphs = automata.stack([c.graph for c in lists], min_states=self._arcs + 1, min_arcs=self._arcs)
-        places, accepted = np.zeros(graphs.weights.shape, np.int32), np.zeros(graphs.final.shape, bool)
+    def _run(
+        self, scorer: Scorer, rows: list[_Row], conditioning: Conditioning
+    ) -> tuple[Replay, dict[str, float], Any]:
+        questions = [row.question for row in rows]
+        replay = score_candidates(scorer, questions, conditioning, **self._sizes)
+        lists = [question.candidates for question in questions]
+        graphs = automata.stack([each.graph for each in lists], min_states=self._arcs + 1, min_arcs=self._arcs)
+
+        # Each arc of a trie takes its score from one token of one candidate.
+        places = np.zeros(graphs.weights.shape, np.int32)
+        accepted = np.zeros(graphs.final.shape, bool)
         for index, (row, candidates) in enumerate(zip(rows, lists, strict=True)):
             places[index, : len(candidates.arcs)] = candidates.arcs @ [self._sizes["length"], 1]
             accepted[index, np.take(candidates.ends, row.accepted)] = True
         metrics, cotangents = differentiate(
             _mean_loss,
-            {"logprobs": scored.logprobs},
+            {"logprobs": replay.logprobs},
             places=places,
             # A layout serves only sums over frames, and would differ from batch to batch.
             graphs=dataclasses.replace(graphs, layout=None),
             accepted=accepted,
-            normalized=np.full(len(rows), self._normalized),
+            normalized=np.full(len(rows), self._has_candidates),
         )
-        if self._normalized:
-            best = scored.totals.argmax(axis=1)
+        if self._has_candidates:
+            best = totals_of(replay, questions).argmax(axis=1)
             metrics["accuracy"] = float(np.mean([pick in row.accepted for pick, row in zip(best, rows, strict=True)]))
-        return scored, metrics, cotangents["logprobs"]
+        return replay, metrics, cotangents["logprobs"]
 
     def _prediction(self, row: _Row, probabilities: Float[np.ndarray, " C"]) -> dict[str, Any]:
         return {
-            "prompt": self._tokenizer.render(
-                row.example.prompt, row.example.place, **self._template_options(row.example)
-            ),
+            "prompt": self._prompt_text(row.example),
             "completion": row.question.candidates.texts[probabilities.argmax()],
             "probability": float(probabilities.max()),
         }
+
+
+def _accepted_answers(example: Example) -> list[str]:
+    answer = example.columns["answer"]
+    return as_texts(answer if isinstance(answer, list) else [answer], example.place, "answer")
 
 
 def _mean_loss(

@@ -1,75 +1,71 @@
-"""What all language tasks do alike: start, order their rows, keep a reference, and take a loss's cotangents."""
+"""What all language tasks do alike: start, resume, count their tokens and keep a reference."""
 
-import functools
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, PyTree
 
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, checksum
-from jaxprefix.compiling import compiled
-from jaxprefix.data import Example, batch_indices, prefix_groups
-from jaxprefix.data.order import WORTH_SHARING, shared_length
+from jaxprefix.data import Example
 from jaxprefix.errors import ChangedInputError
+from jaxprefix.language.batches import Batches
 from jaxprefix.language.config import LanguageConfig
+from jaxprefix.language.reference import Reference
 from jaxprefix.language.scorer import Ids, Scorer
 from jaxprefix.language.start import StartingPoint
-from jaxprefix.models import base_model
-from jaxprefix.tasks.task import Progress
+from jaxprefix.models import Conditioning, base_model
+from jaxprefix.tasks.protocol import Progress, State
 
-__all__ = ["LanguageTask", "differentiate", "eval_means"]
+__all__ = ["LanguageTask", "eval_means"]
+
+_ANSWER_COLUMNS = ("answer", "completion", "chosen", "rejected")
 
 
 class LanguageTask:
-    """The base of a `Task` that trains a language model. A subclass calls `_schedule` once its rows are tokenized."""
+    """The base of a `Trainable` task on a language model. A subclass makes `_batches` from its tokenized rows.
+
+    Args:
+        texts: Any texts besides the examples' that a new character tokenizer must be able to write.
+    """
+
+    _batches: Batches
 
     def __init__(
         self,
-        config: LanguageConfig,
+        config: Any,
         model_files: Path | None,
         train: Sequence[Example],
         held_out: Sequence[Example],
         texts: Iterable[str] = (),
     ) -> None:
-        """`texts` are any besides the examples' that a new character tokenizer must be able to write."""
-        columns = ("answer", "completion", "chosen", "rejected")
-        own = (f"{e.prompt}{e.columns.get(name) or ''}" for e in (*train, *held_out) for name in columns)
+        self.config = config
         self.fingerprints = {"data.train": checksum([checksum([each.prompt, each.columns]) for each in train])}
-        self._start = StartingPoint.open(config, model_files, (text for part in (own, texts) for text in part))
-        self._tokenizer, self._arch = self._start.tokenizer, self._start.module.arch
+        self._start = StartingPoint.open(config, model_files, _all_texts([*train, *held_out], texts))
+        self._tokenizer = self._start.tokenizer
+        self._arch = self._start.module.arch
         self._is_new_adapter = False
-        self._reference_params: PyTree = None
-        self._reference_model: Model | None = None
-        self._reference_scorer: Scorer | None = None
-        self._num_tokens = 0
+        # Under a new adapter the reference is the base, which the model has with it.
+        self._reference = Reference(base_model)
+
+    @property
+    def max_steps(self) -> int:
+        return self._batches.max_steps
 
     def initial_model(self) -> Model:
         model, self.fingerprints["model.source"], self._is_new_adapter = self._start.model()
         if self._needs_first_params:
-            self._reference_params = self._start.reference_params(model)
+            params = self._start.reference_params(model)
+            self._reference = Reference(lambda actor: Model.create(actor.module, params, frozen=actor.frozen))
         return model
 
-    def save_model_files(self, run: RunFolder, model: Model) -> None:
-        self._start.save(run, model, self.fingerprints["model.source"])
+    def initial_state(self) -> State:
+        return {"num_tokens": 0, "is_new_adapter": self._is_new_adapter}
 
-    @staticmethod
-    def amend_model_files(config: LanguageConfig, folder: Path) -> None:
-        StartingPoint.amend(config, folder)
-
-    def state(self, step: int) -> dict[str, Any]:
-        return {"num_tokens": self._num_tokens, "is_new_adapter": self._is_new_adapter}
-
-    def drop_unfinished_work(self) -> None:
-        """A step leaves nothing for the next."""
-
-    def restore(self, state: dict[str, Any], model: Model) -> Model:
-        self._num_tokens = state["num_tokens"]
-        self._is_new_adapter = state.get("is_new_adapter", self._start.config.use_peft)
+    def restore(self, state: State, model: Model) -> tuple[Model, State]:
+        self._is_new_adapter = state.get("is_new_adapter", self.config.use_peft)
         if self._needs_first_params:
             first = self.initial_model()
             if jax.tree.map(np.shape, first.params) != jax.tree.map(np.shape, model.params):
@@ -78,103 +74,92 @@ class LanguageTask:
                 )
         else:
             fingerprint = self._start.source_fingerprint()
-            self.fingerprints |= {"model.source": fingerprint} if fingerprint else {}
-        return self._start.in_precision(model)
+            if fingerprint:
+                self.fingerprints["model.source"] = fingerprint
+        # A state of an earlier format may lack some of today's entries, and have others.
+        state = {name: state.get(name, first_value) for name, first_value in self.initial_state().items()}
+        return self._start.in_precision(model), state
+
+    def compare_with_start_of(self, config: LanguageConfig) -> None:
+        """Take as the reference the model that a run of `config` starts from, to evaluate a model of that run."""
+        if not self._uses_reference:
+            return
+        start = StartingPoint(config, self._start.module, self._tokenizer)
+        if config.model.source:
+            start = StartingPoint.open(config, None, ())
+        self._reference = Reference(lambda _: start.model().model)
+
+    def save_model_files(self, run: RunFolder, model: Model) -> None:
+        self._start.save(run, model, self.fingerprints["model.source"])
+
+    @staticmethod
+    def amend_model_files(config: LanguageConfig, folder: Path) -> None:
+        StartingPoint.amend(config, folder)
+
+    def without_unfinished_work(self, state: State) -> State:
+        return state
+
+    def heaviest_steps(self) -> list[int]:
+        return self._batches.heaviest_steps()
+
+    @property
+    def _uses_reference(self) -> bool:
+        """Whether the loss compares the model with the one of step 0."""
+        return False
 
     @property
     def _needs_first_params(self) -> bool:
-        """Under a new adapter the reference is the base, which the model has with it."""
-        return self._start.config.uses_reference and not self._is_new_adapter
+        return self._uses_reference and not self._is_new_adapter
 
-    def heaviest_steps(self) -> list[int]:
-        """Those of the first epoch's batch with the most tokens, and of its batch with the longest row."""
-        count = math.ceil(min(self._steps_per_epoch, max(self.max_steps, 1)) / self._steps_per_batch)
-        lengths = [self._row_lengths[self._batch(batch)] for batch in range(count)]
-        batches = {int(np.argmax([measure(own) for own in lengths])) for measure in (np.sum, np.max)}
-        repeats = range(min(self._steps_per_batch, 2))
-        return [batch * self._steps_per_batch + repeat for batch in sorted(batches) for repeat in repeats]
+    def _counted(self, state: State, tokens: int, step: int) -> tuple[State, dict[str, float]]:
+        """The state after a step that saw this many `tokens`, and the run's totals as metrics."""
+        total = state["num_tokens"] + int(tokens)
+        return state | {"num_tokens": total}, {"num_tokens": total, "epoch": (step + 1) / self._batches.steps_per_epoch}
 
-    def _schedule(
-        self, rows: Sequence[np.ndarray], prompts: Sequence[np.ndarray], rows_per_batch: int, steps_per_batch: int = 1
-    ) -> None:
-        """Set the order and the length of the run.
+    def _conditioning(self, batch: int) -> Conditioning:
+        """That of a training batch. An evaluation uses the default, `Conditioning()`."""
+        return Conditioning.of_batch(self._arch, self.config.seed, batch)
 
-        Args:
-            rows: Each training row's tokens.
-            prompts: The tokens before the first scored one, of every sequence that is trained on or evaluated.
-        """
-        config = self._start.config
-        groups = prefix_groups(rows) if config.group_by_prefix else None
-        seed = config.seed if config.shuffle_dataset else None
-        self._batch = functools.partial(batch_indices, len(rows), rows_per_batch, seed=seed, groups=groups)
-        self._steps_per_epoch = len(rows) / rows_per_batch * steps_per_batch
-        self._steps_per_batch = steps_per_batch
-        self._row_lengths = np.array([len(row) for row in rows])
-        self.max_steps = config.steps(self._steps_per_epoch)
-        common = min(config.token_budget, *(shared_length(prompts[0], prompt) for prompt in prompts))
-        self._opening = prompts[0][: common if common >= WORTH_SHARING else 0]
+    def _scorer(self, model: Model, common_prefix: Ids = (), **more: Any) -> Scorer:
+        return Scorer(model, common_prefix, **self._score_options | more)
 
-    def _totals(self, step: int) -> dict[str, float]:
-        return {"num_tokens": self._num_tokens, "epoch": (step + 1) / self._steps_per_epoch}
+    def _reference_scorer(self, actor: Model, **more: Any) -> Scorer:
+        """It runs the rows' common prefix once in the whole run, unless each batch is conditioned anew."""
+        common_prefix = self._batches.common_prefix if self._conditioning(0).is_empty else ()
+        options = self._score_options | {"activation_checkpointing": True} | more
+        return self._reference.scorer(actor, common_prefix, **options)
 
-    def _reference(self, actor: Model) -> Model:
-        if self._reference_model is None:
-            start = base_model(actor)
-            if not self._is_new_adapter:
-                start = Model.create(actor.module, self._reference_params, frozen=actor.frozen)
-            self._reference_model = start.with_role("reference")
-        return self._reference_model
-
-    def _latent(self, batch: int) -> Array | None:
-        """The key of a batch's latent, for a model that has one. Evaluation uses the default key."""
-        if not self._arch.has_latent:
-            return None
-        return jax.random.fold_in(jax.random.key(self._start.config.seed), 2**31 + batch)
-
-    def _scorer(self, model: Model, opening: Ids = (), **more: Any) -> Scorer:
-        config = self._start.config
-        options = {
-            "token_budget": config.token_budget,
-            "backprop_depth": config.backprop_depth,
-            "activation_checkpointing": config.activation_checkpointing,
-        }
-        return Scorer(model, opening, **options | more)
-
-    def _frozen_scorer(self, actor: Model, **more: Any) -> Scorer:
-        """The reference, which runs the rows' common opening once in the whole run, unless each step has its latent."""
-        if self._reference_scorer is None:
-            opening = () if self._arch.has_latent else self._opening
-            self._reference_scorer = self._scorer(
-                self._reference(actor), opening, activation_checkpointing=True, **more
-            )
-        return self._reference_scorer
+    @property
+    def _score_options(self) -> dict[str, Any]:
+        return self.config.model_dump(include={"token_budget", "backprop_depth", "activation_checkpointing"})
 
     def _template_options(self, example: Example) -> dict[str, Any]:
-        return example.template_options(self._start.config.chat_template_kwargs)
+        return example.template_options(self.config.chat_template_kwargs)
+
+    def _prompt_text(self, example: Example) -> str:
+        return self._tokenizer.render(example.prompt, example.place, **self._template_options(example))
 
     def _eval_batches(self, model: Model, rows: list, progress: Progress) -> Iterator[tuple[Scorer, list]]:
-        """Several batches run their common opening once between them."""
-        size = self._start.config.per_device_eval_batch_size
-        scorer = self._scorer(model, self._opening if len(rows) > size else (), activation_checkpointing=True)
+        """Several batches run their common prefix once between them."""
+        size = self.config.per_device_eval_batch_size
+        common_prefix = self._batches.common_prefix if len(rows) > size else ()
+        scorer = self._scorer(model, common_prefix, activation_checkpointing=True)
         for start in range(0, len(rows), size):
             progress(start, len(rows))
             yield scorer, rows[start : start + size]
 
 
 def eval_means(batches: Sequence[tuple[int, dict[str, float]]]) -> dict[str, float]:
-    """Average each batch's metrics by its number of rows."""
-    rows = sum(count for count, _ in batches)
-    return {f"eval/{name}": sum(n * m[name] for n, m in batches) / rows for name in (batches[0][1] if batches else ())}
+    """Average the metrics of an evaluation's batches, each of which comes with its weight."""
+    if not batches:
+        return {}
+    total = sum(weight for weight, _ in batches)
+    names = batches[0][1]
+    return {f"eval/{name}": sum(weight * metrics[name] for weight, metrics in batches) / total for name in names}
 
 
-def differentiate(
-    loss: Callable[..., Any], readouts: dict[str, Any], **constants: Any
-) -> tuple[dict[str, float], dict]:
-    """Evaluate `loss(**readouts, **constants)`, and give its metrics and each readout's cotangent on the host."""
-    (value, metrics), cotangents = jax.device_get(_value_and_grad(loss, readouts, constants))
-    return {name: float(x) for name, x in {"loss": value, **metrics}.items()}, cotangents
-
-
-@compiled(static=["loss"])
-def _value_and_grad(loss: Callable[..., Any], readouts: dict[str, Any], constants: dict[str, Any]) -> Any:
-    return jax.value_and_grad(lambda readouts: loss(**readouts, **constants), has_aux=True)(readouts)
+def _all_texts(examples: Sequence[Example], others: Iterable[str]) -> Iterator[str]:
+    for example in examples:
+        yield str(example.prompt)
+        yield from (str(example.columns.get(name) or "") for name in _ANSWER_COLUMNS)
+    yield from others

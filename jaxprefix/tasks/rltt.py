@@ -6,18 +6,17 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat
 
 from jaxprefix.errors import UnsupportedError
+from jaxprefix.language.cotangents import differentiate
 from jaxprefix.objectives import TrajectoryLoss
-from jaxprefix.rollouts.config import RolloutConfig
-from jaxprefix.rollouts.policies import Scores
-from jaxprefix.run_config import RunConfig
+from jaxprefix.programs import Replay
+from jaxprefix.rollouts.config import GroupConfig
 from jaxprefix.settings import fields_from
-from jaxprefix.tasks.language import differentiate
-from jaxprefix.tasks.rollouts import Rollout, RolloutTask
+from jaxprefix.tasks.rollouts import RolloutTask
 
 __all__ = ["RLTT"]
 
 
-class RLTTConfig(RolloutConfig):
+class RLTTConfig(GroupConfig):
     task: Literal["rltt"] = "rltt"
     """What to train."""
     depth_weighting: Literal["uniform", "progressive", "exit_distribution"] = "uniform"
@@ -33,9 +32,9 @@ class RLTTConfig(RolloutConfig):
 
 
 class RLTT(RolloutTask):
-    """Completions are sampled from the last depth; see `Task`."""
+    """Completions are sampled from the last depth."""
 
-    Config: type[RunConfig] = RLTTConfig
+    Config = RLTTConfig
 
     def __init__(self, config: RLTTConfig, model_files: Path | None) -> None:
         super().__init__(config, model_files, all_depths=True, regularized=config.beta + config.entropy_coef > 0)
@@ -43,6 +42,7 @@ class RLTT(RolloutTask):
             raise UnsupportedError("depth_weighting=exit_distribution needs a model with an exit gate, such as Ouro.")
         self._loss = fields_from(TrajectoryLoss, config)
 
-    def _objective(self, scores: Scores, rollout: Rollout, **constants: Any) -> tuple[dict[str, float], dict]:
-        readouts = {name: scores.read(name) for name in ("logprobs", "entropy", "exit_distribution")}
+    def _objective(self, replay: Replay, **constants: Any) -> tuple[dict[str, float], dict]:
+        del constants["old_logprobs"]  # Each rollout serves one step, so there is no older policy.
+        readouts = {name: getattr(replay, name) for name in ("logprobs", "entropy", "exit_distribution")}
         return differentiate(self._loss, readouts, **constants)

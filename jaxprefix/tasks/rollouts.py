@@ -1,51 +1,55 @@
 """Reinforcement learning on groups: sample completions, reward them, and score them through their shared prefixes."""
 
-import dataclasses
-import functools
-from collections.abc import Callable
+import abc
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, load_examples
+from jaxprefix.language.batches import Batches
 from jaxprefix.language.candidates import CandidateCompiler, CandidateConfig, Question, largest_sizes
-from jaxprefix.language.completer import Completer, Completion
+from jaxprefix.language.completer import Completer, Completion, length_metrics
 from jaxprefix.language.scorer import Scorer
-from jaxprefix.objectives import group_advantages, mean_and_std
-from jaxprefix.programs import pad_rows
-from jaxprefix.rollouts import rewards
+from jaxprefix.models import Conditioning
+from jaxprefix.objectives import group_advantages
+from jaxprefix.objectives.advantages import mean_and_std
+from jaxprefix.programs import Replay, pad_rows
 from jaxprefix.rollouts.config import RolloutConfig
-from jaxprefix.rollouts.policies import ConstrainedPolicy, FreePolicy, Policy, Scores
+from jaxprefix.rollouts.policies import Asked, ConstrainedPolicy, FreePolicy, ScoreCompletions
+from jaxprefix.rollouts.rewards import Rewarded, Rewards
 from jaxprefix.rollouts.sampler import RolloutSampler
 from jaxprefix.tasks.language import LanguageTask
-from jaxprefix.tasks.task import Progress, Report
+from jaxprefix.tasks.protocol import Progress, Report, State
 
 __all__ = ["Rollout", "RolloutTask"]
 
 
-@dataclasses.dataclass
-class Rollout:
-    """A batch's completions, in lists so that a checkpoint between two iterations can hold them.
+class Rollout(NamedTuple):
+    """A batch's completions. A checkpoint between two iterations holds them as lists, under these names.
 
     Attributes:
         examples: The training example of each group.
         completions: Their ids; none for one that is masked out of the loss.
-        old_logprobs, reference_logprobs: Filled in by the first iteration.
+        old_logprobs: Under the model that drew them. The first iteration fills them in.
     """
 
     examples: list[int]
     completions: list[list[int]]
     advantages: list[float]
-    old_logprobs: list[list[float]] | None = None
-    reference_logprobs: list[list[float]] | None = None
+    old_logprobs: Any = None
+    reference_logprobs: Any = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: x.tolist() if isinstance(x, np.ndarray) else x for name, x in self._asdict().items()}
 
 
-class RolloutTask(LanguageTask):
-    """The base of a `Task` that learns from rewards. A subclass supplies `_objective`.
+class RolloutTask(LanguageTask, abc.ABC):
+    """The base of a task that learns from rewards. A subclass supplies `_objective`.
 
     Args:
         iterations: Optimizer steps on each rollout.
@@ -64,176 +68,178 @@ class RolloutTask(LanguageTask):
         all_depths: bool = False,
         regularized: bool,
     ) -> None:
-        self._config, self._iterations = config, iterations
-        self._all_depths, self._regularized = all_depths, regularized
-        self._rewards = rewards.Rewards(config.reward_funcs, config.reward_weights, config.reward_timeout)
-        needed = [*self._rewards.columns(required=True), *filter(None, [choices.choices_column])]
+        self._iterations = iterations
+        self._all_depths = all_depths
+        self._regularized = regularized
+        self._rewards = Rewards(config.reward_funcs, config.reward_weights, config.reward_timeout)
+
+        needed = self._rewards.columns(required=True)
+        if choices.choices_column:
+            needed.add(choices.choices_column)
         train, held_out = load_examples(config.data, needed, self._rewards.columns(required=False))
-        self._examples, lists = train + held_out, choices.candidates_of(train + held_out)
+        self._examples = train + held_out
+        self._eval = list(range(len(train), len(self._examples)))
+        lists = choices.candidates_of(self._examples)
         texts = [config.data.target_delimiter, *config.stop_strings, *set().union(*lists)] if lists else []
         super().__init__(config, model_files, train, held_out, texts)
-        self._sampler: RolloutSampler | None = None  # None if the answers are kept within candidates.
-        self._questions, self._length, self._policy_for = self._prepare(lists)
-        self._eval = list(range(len(train), len(self._examples)))
-        self._rollout: Rollout | None = None
+
+        self._policy: FreePolicy | ConstrainedPolicy
+        self._questions, self._policy = self._constrained_policy(lists) if lists else self._free_policy()
         prompts = [question.ids for question in self._questions]
-        self._schedule(prompts[: len(train)], prompts, config.rows_per_step // config.num_generations, iterations)
+        size = config.prompts_per_step
+        self._batches = Batches(config, prompts[: len(train)], prompts, size, repeats=iterations, full_only=True)
 
-    def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
+    def initial_state(self) -> State:
+        return super().initial_state() | {"rollout": None}
+
+    def without_unfinished_work(self, state: State) -> State:
+        return state | {"rollout": None}
+
+    def step(self, model: Model, state: State, step: int) -> tuple[Gradients, State, Report]:
         scorer = self._scorer(model, all_depths=self._all_depths, **self._distribution)
-        if self._rollout and step % self._iterations:
-            rollout, report = self._rollout, Report({}, [])
-            scores = self._policy(scorer, rollout.examples, step).score(self._with_gradient(rollout))
+        if state["rollout"]:
+            rollout = Rollout(**state["rollout"])
+            asked = self._asked(rollout.examples, step)
+            replay, saved = self._policy.score(scorer, asked, self._with_gradient(rollout))
+            report = Report({}, [])
+            tokens = 0
         else:
-            rollout, scores, report = self._roll_out(scorer, step)
-        self._rollout = rollout
-        grads, metrics = self._learn(model, rollout, scores, step)
-        return grads, report._replace(metrics=report.metrics | metrics | self._totals(step))
+            rollout, score, report, tokens = self._roll_out(scorer, state, step)
+            replay, saved = score(self._with_gradient(rollout))
+            rollout = rollout._replace(old_logprobs=replay.logprobs)
 
-    def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
+        metrics, cotangents = self._objective(
+            replay,
+            old_logprobs=np.asarray(rollout.old_logprobs, np.float32),
+            reference_logprobs=np.asarray(rollout.reference_logprobs, np.float32) if self.config.beta else None,
+            advantages=np.array(rollout.advantages, np.float32),
+            mask=pad_rows(rollout.completions, self._policy.length)[1],
+        )
+        grads = replay.backward(model, cotangents.pop("logprobs"), **cotangents)
+
+        state, totals = self._counted(state, tokens, step)
+        is_used_up = (step + 1) % self._iterations == 0
+        state |= {"rollout": None if is_used_up else rollout.as_json()}
+        return grads, state, Report(report.metrics | metrics | {"tokens_saved": saved} | totals, report.rows)
+
+    def evaluate(self, model: Model, state: State, step: int, progress: Progress) -> Report:
         if not self._eval:
             return Report({}, [])
         completions = self._likeliest_completions(model, progress)
         examples = [self._examples[index] for index in self._eval]
-        scores = self._rewards(examples, completions, self._trainer_state(step))
-        metrics = {"accuracy": float(np.mean(scores.each[0] >= 1)), **scores.metrics, **_length_metrics(completions)}
-        return Report({f"eval/{name}": x for name, x in metrics.items()}, self._rows(examples, completions, scores))
+        rewarded = self._rewards(examples, completions, self._trainer_state(state["num_tokens"], step))
+        metrics = {"accuracy": float(np.mean(rewarded.each[0] >= 1)), **rewarded.metrics, **length_metrics(completions)}
+        return Report({f"eval/{name}": x for name, x in metrics.items()}, self._rows(examples, completions, rewarded))
 
-    def state(self, step: int) -> dict[str, Any]:
-        unfinished = self._rollout if step % self._iterations else None
-        return super().state(step) | {"rollout": unfinished and dataclasses.asdict(unfinished)}
+    @abc.abstractmethod
+    def _objective(self, replay: Replay, **constants: Any) -> tuple[dict[str, float], dict]:
+        """Call `differentiate` on the loss, given `old_logprobs`, `reference_logprobs`, `advantages` and `mask`."""
 
-    def restore(self, state: dict[str, Any], model: Model) -> Model:
-        self._rollout = state["rollout"] and Rollout(**state["rollout"])
-        return super().restore(state, model)
+    def _advantages(
+        self, rewards: Float[np.ndarray, "groups n"], rollout: Rollout, score: ScoreCompletions
+    ) -> tuple[Float[np.ndarray, "groups n"], dict[str, float]]:
+        """Each completion's advantage, and any metrics of them. The `rollout` has no advantages yet."""
+        metrics = {"frac_reward_zero_std": float(np.mean(mean_and_std(rewards)[1] == 0))}
+        return group_advantages(rewards, self.config.scale_rewards), metrics
 
-    def drop_unfinished_work(self) -> None:
-        self._rollout = None
-
-    def _objective(self, scores: Scores, rollout: Rollout, **constants: Any) -> tuple[dict[str, float], dict]:
-        """Call `differentiate` on the loss. `constants` are `reference_logprobs`, `advantages` and `mask`."""
-        raise NotImplementedError
+    @property
+    def _uses_reference(self) -> bool:
+        return self.config.beta > 0
 
     @property
     def _distribution(self) -> dict[str, Any]:
         """The options under which completions are drawn, and so are scored."""
-        return {"temperature": self._config.temperature, **self._config.filters}
+        return {"temperature": self.config.temperature, **self.config.filters}
 
-    def _likeliest_completions(self, model: Model, progress: Progress) -> list[Completion]:
-        if self._sampler:
-            return self._sampler.complete_greedily(model, [self._questions[i].ids for i in self._eval], progress)
-        size = self._config.per_device_eval_batch_size
-        completions = []
-        for scorer, indices in self._eval_batches(model, self._eval, progress):
-            # Identical rows are run once, so filling the last batch costs nothing and saves a compilation.
-            questions = [self._questions[index] for index in indices + indices[-1:] * (size - len(indices))]
-            policy = self._policy_for(scorer, questions, 1, None)
-            completions += policy.sample(jax.random.key(0), greedily=True)[: len(indices)]
-        return completions
-
-    def _prepare(self, lists: list[list[str]] | None) -> tuple[list[Question], int, Callable[..., Any]]:
-        """Every example's question, the most tokens in an answer, and the way to a batch's policy."""
-        config, examples = self._config, self._examples
-        if lists:
-            compiler = CandidateCompiler(self._arch, self._tokenizer, config.stop_strings, config.data.target_delimiter)
-            questions = [
-                compiler(e, texts, **self._template_options(e)) for e, texts in zip(examples, lists, strict=True)
-            ]
-            sizes = largest_sizes(questions)
-            return questions, sizes["length"], functools.partial(ConstrainedPolicy, sizes)
+    def _free_policy(self) -> tuple[list[Question], FreePolicy]:
+        config = self.config
         length = config.max_completion_length
         completer = Completer(self._arch, self._tokenizer, length, config.stop_strings, config.kv_budget)
-        questions = [
-            Question(np.array(completer.encode(e.prompt, e.place, **self._template_options(e)), np.int32))
-            for e in examples
-        ]
-        self._sampler = RolloutSampler(config, completer, [question.ids for question in questions], self._all_depths)
-        return questions, length, functools.partial(FreePolicy, self._sampler)
+        prompts = []
+        for example in self._examples:
+            ids = completer.encode(example.prompt, example.place, **self._template_options(example))
+            prompts.append(np.array(ids, np.int32))
+        sampler = RolloutSampler(config, completer, prompts, self._all_depths)
+        return [Question(prompt) for prompt in prompts], FreePolicy(sampler)
 
-    def _policy(self, scorer: Scorer, chosen: list[int], step: int) -> Policy:
-        """The latent is the same for a rollout and for every step that learns from it."""
-        config, group, key = self._config, self._config.num_generations, self._latent(step // self._iterations)
-        if key is not None and config.share_latent == "none":
-            chosen, group = [index for index in chosen for _ in range(group)], 1
-        latent = key if key is None or config.share_latent == "batch" else jax.random.split(key, len(chosen))
-        return self._policy_for(scorer, [self._questions[index] for index in chosen], group, latent)
+    def _constrained_policy(self, lists: list[list[str]]) -> tuple[list[Question], ConstrainedPolicy]:
+        config = self.config
+        compiler = CandidateCompiler(self._arch, self._tokenizer, config.stop_strings, config.data.target_delimiter)
+        pairs = zip(self._examples, lists, strict=True)
+        questions = [compiler(example, texts, **self._template_options(example)) for example, texts in pairs]
+        return questions, ConstrainedPolicy(largest_sizes(questions))
 
-    def _roll_out(self, scorer: Scorer, step: int) -> tuple[Rollout, Scores, Report]:
-        """Sample, reward and score a batch, from one run of its prompts."""
-        config, chosen = self._config, self._batch(step // self._iterations)
-        policy = self._policy(scorer, chosen, step)
-        completions = policy.sample(jax.random.fold_in(jax.random.key(config.seed), step))
-        kept = [[] if c.truncated and config.mask_truncated_completions else c.ids for c in completions]
-        advantages, report = self._judge(chosen, completions, step)
-        rollout = Rollout(chosen, kept, advantages)
-        return rollout, policy.score(self._with_gradient(rollout)), report
+    def _asked(self, chosen: list[int], step: int) -> Asked:
+        """A rollout, and every step that learns from it, are conditioned alike."""
+        questions = [self._questions[index] for index in chosen]
+        group = self.config.num_generations
+        conditioning = self._conditioning(step // self._iterations)
+        if conditioning.is_empty or self.config.share_latent == "batch":
+            return Asked(questions, group, conditioning)
+        if self.config.share_latent == "group":
+            return Asked(questions, group, conditioning.split(len(questions)))
+        each_alone = [question for question in questions for _ in range(group)]
+        return Asked(each_alone, 1, conditioning.split(len(each_alone)))
+
+    def _roll_out(self, scorer: Scorer, state: State, step: int) -> tuple[Rollout, ScoreCompletions, Report, int]:
+        """Sample and reward a batch. Also give the way to score it, its report, and its number of tokens."""
+        config = self.config
+        group = config.num_generations
+        chosen = self._batches.of_step(step)
+        asked = self._asked(chosen, step)
+        completions, score = self._policy.sample(jax.random.fold_in(jax.random.key(config.seed), step), scorer, asked)
+        tokens = asked.group * sum(map(len, asked.prompts)) + sum(len(each.ids) for each in completions)
+
+        examples = [self._examples[index] for index in chosen for _ in range(group)]
+        rewarded = self._rewards(examples, completions, self._trainer_state(state["num_tokens"] + tokens, step))
+
+        kept = [[] if each.truncated and config.mask_truncated_completions else each.ids for each in completions]
+        rollout = Rollout(chosen, kept, advantages=[])
+        if config.beta:
+            reference = self._reference_scorer(scorer.model, **self._distribution)
+            rollout = rollout._replace(reference_logprobs=self._policy.score(reference, asked, kept)[0].logprobs)
+        advantages, metrics = self._advantages(rewarded.total.reshape(-1, group), rollout, score)
+        rollout = rollout._replace(advantages=advantages.ravel().tolist())
+
+        metrics = rewarded.metrics | length_metrics(completions) | metrics
+        metrics["entropy"] = sum(each.entropy for each in completions) / sum(len(each.ids) for each in completions)
+        first_group = self._rows(examples[:group], completions, rewarded)
+        samples = [row | {"advantage": rollout.advantages[number]} for number, row in enumerate(first_group)]
+        return rollout, score, Report(metrics, samples), tokens
 
     def _with_gradient(self, rollout: Rollout) -> list[list[int]]:
         """A completion that has no gradient counts in the averages, but is left out of the backward pass."""
         pairs = zip(rollout.completions, rollout.advantages, strict=True)
         return [ids if advantage or self._regularized else [] for ids, advantage in pairs]
 
-    def _learn(self, model: Model, rollout: Rollout, scores: Scores, step: int) -> tuple[Gradients, dict[str, float]]:
-        config = self._config
-        if config.beta and rollout.reference_logprobs is None:
-            reference = self._policy(self._frozen_scorer(model, **self._distribution), rollout.examples, step)
-            rollout.reference_logprobs = reference.score(rollout.completions).read("logprobs").tolist()
-        metrics, cotangents = self._objective(
-            scores,
-            rollout,
-            reference_logprobs=np.array(rollout.reference_logprobs, np.float32) if config.beta else None,
-            advantages=np.array(rollout.advantages, np.float32),
-            mask=pad_rows(rollout.completions, self._length)[1],
-        )
-        grads = scores.backward(model, cotangents.pop("logprobs"), **cotangents)
-        return grads, metrics | {"tokens_saved": scores.tokens_saved}
+    def _likeliest_completions(self, model: Model, progress: Progress) -> list[Completion]:
+        policy = self._policy
+        if isinstance(policy, FreePolicy):
+            return policy.sampler.complete_greedily(model, [self._questions[i].ids for i in self._eval], progress)
+        size = self.config.per_device_eval_batch_size
+        completions = []
+        for scorer, indices in self._eval_batches(model, self._eval, progress):
+            # Identical rows are run once, so filling the last batch costs nothing and saves a compilation.
+            filled = indices + indices[-1:] * (size - len(indices))
+            asked = Asked([self._questions[index] for index in filled], 1, Conditioning())
+            completions += policy.sample(jax.random.key(0), scorer, asked, greedily=True)[0][: len(indices)]
+        return completions
 
-    def _judge(self, chosen: list[int], completions: list[Completion], step: int) -> tuple[list[float], Report]:
-        """Each completion's advantage, and the rollout's metrics with its first group."""
-        group = self._config.num_generations
-        examples = [self._examples[index] for index in chosen for _ in range(group)]
-        self._num_tokens += group * sum(len(self._questions[i].ids) for i in chosen) + sum(
-            len(c.ids) for c in completions
-        )
-        scores = self._rewards(examples, completions, self._trainer_state(step))
-        totals = scores.total.reshape(-1, group)
-        advantages = group_advantages(totals, self._config.scale_rewards).ravel().tolist()
-        metrics = {
-            **scores.metrics,
-            **_length_metrics(completions),
-            "frac_reward_zero_std": float(np.mean(mean_and_std(totals)[1] == 0)),
-            "entropy": sum(c.entropy for c in completions) / sum(len(c.ids) for c in completions),
-        }
-        rows = self._rows(examples[:group], completions, scores)
-        samples = [row | {"advantage": advantage} for row, advantage in zip(rows, advantages, strict=False)]
-        return advantages, Report(metrics, samples)
-
-    def _trainer_state(self, step: int) -> SimpleNamespace:
+    def _trainer_state(self, num_tokens: int, step: int) -> SimpleNamespace:
         """The fields of transformers' `TrainerState` that a reward function has use for."""
         return SimpleNamespace(
             global_step=step,
             max_steps=self.max_steps,
-            epoch=step / self._steps_per_epoch,
-            num_input_tokens_seen=self._num_tokens,
+            epoch=step / self._batches.steps_per_epoch,
+            num_input_tokens_seen=num_tokens,
         )
 
-    def _rows(self, examples: list[Example], completions: list[Completion], scores: rewards.Rewarded) -> list[dict]:
-        return [
-            {
-                **{column: values[row] for column, values in scores.extras.items() if row < len(values)},
-                "prompt": self._tokenizer.render(e.prompt, e.place, **self._template_options(e)),
-                "completion": completions[row].text,
-                "reward": float(scores.total[row]),
-            }
-            for row, e in enumerate(examples)
-        ]
-
-
-def _length_metrics(completions: list[Completion]) -> dict[str, float]:
-    lengths = [len(completion.ids) for completion in completions]
-    return {
-        "completions/mean_length": float(np.mean(lengths)),
-        "completions/min_length": min(lengths),
-        "completions/max_length": max(lengths),
-        "completions/clipped_ratio": float(np.mean([completion.truncated for completion in completions])),
-    }
+    def _rows(self, examples: list[Example], completions: list[Completion], rewarded: Rewarded) -> list[dict]:
+        rows = []
+        for number, example in enumerate(examples):
+            row = {column: values[number] for column, values in rewarded.extras.items() if number < len(values)}
+            row["prompt"] = self._prompt_text(example)
+            row["completion"] = completions[number].text
+            row["reward"] = float(rewarded.total[number])
+            rows.append(row)
+        return rows

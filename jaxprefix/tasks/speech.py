@@ -29,7 +29,7 @@ from jaxprefix.speech.criteria import Criterion
 from jaxprefix.speech.grammars import Grammar
 from jaxprefix.speech.recognizer import Recognizer
 from jaxprefix.speech.units import Units, plain_words, read_lexicon
-from jaxprefix.tasks.task import Progress, Report
+from jaxprefix.tasks.protocol import Progress, Report
 
 __all__ = ["Speech"]
 
@@ -108,14 +108,15 @@ class Speech:
             raise UnsupportedError("A resumed run can take up a grammar only from decode.words, arpa or graph.")
         Recognizer.load(folder).decoding(config.decode).save(folder)
 
-    def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
+    def step(self, model: Model, state: dict, step: int) -> tuple[Gradients, dict, Report]:
         rows, batch = (self._ahead.get(step) or self._worker.submit(self._prepare, step)).result()
-        self._ahead = {step + 1: self._worker.submit(self._prepare, step + 1)}
+        self._ahead.clear()
+        self._ahead[step + 1] = self._worker.submit(self._prepare, step + 1)
         loss, used, grads = self._criterion.gradient(model.params, *batch)
         metrics = {"loss": float(loss), "skipped_rows": rows - int(used), "epoch": (step + 1) / self._steps_per_epoch}
-        return Gradients(grads, Stamp.of(model)), Report(metrics, [])
+        return Gradients(grads, Stamp.of(model)), state, Report(metrics, [])
 
-    def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
+    def evaluate(self, model: Model, state: dict, step: int, progress: Progress) -> Report:
         recordings, recognizer = self._eval[: self._config.data.max_eval_rows], self._recognizer
 
         def predict(numbered: tuple[int, Recording]) -> dict[str, str]:
@@ -134,18 +135,18 @@ class Speech:
         """The first epoch's step with the longest recording."""
         return [int(np.argmax([max(self._train[index].frames for index in batch) for batch in self._epoch(0)]))]
 
-    def state(self, step: int) -> dict[str, Any]:
+    def initial_state(self) -> dict[str, Any]:
         return {}
 
-    def drop_unfinished_work(self) -> None:
-        """A step leaves nothing for the next."""
+    def without_unfinished_work(self, state: dict) -> dict:
+        return state
 
-    def restore(self, state: dict[str, Any], model: Model) -> Model:
+    def restore(self, state: dict[str, Any], model: Model) -> tuple[Model, dict]:
         """The order and the masks follow from the seed and the step. The source is only compared, if it is there."""
         if self._config.model.source:
             with contextlib.suppress(InputError):
                 self.initial_model()
-        return model
+        return model, state
 
     def _new_recognizer(self, train: list[Recording]) -> Recognizer:
         config = self._config

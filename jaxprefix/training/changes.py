@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from jaxprefix.checkpoints import checksum
 from jaxprefix.errors import ChangedInputError, InputError
+from jaxprefix.plugins import short_name
 from jaxprefix.run_config import RunConfig
 from jaxprefix.settings import flatten
-from jaxprefix.training.config import load_config
 
-__all__ = ["Change", "changes_since", "recorded_inputs", "refuse", "refuse_structural"]
+__all__ = ["Change", "changes_since", "recorded_inputs", "refuse", "refuse_another_task", "refuse_structural"]
 
 # Keys that say how far and where a run goes and what is watched or kept, and not what a step computes.
 # The training file may move, since its rows are compared.
@@ -18,11 +18,18 @@ _FREE = {
     *("activation_checkpointing", "kv_budget", "mesh.data", "mesh.fsdp", "mesh.tensor", "mesh.timeout"),
     *("eval_steps", "per_device_eval_batch_size", "logging_steps", "log_completions", "full_determinism"),
     *("data.train", "data.eval", "data.max_eval_rows", "data.origin", "reward_timeout"),
+    *("report_to", "run_name"),
 }
-_SOURCE = ("model.source", "model.revision")
+# The keys that name a stored model, each with the key that pins it.
+_REVISIONS = {"model.source": "model.revision", "teacher_model_name_or_path": "teacher_model_revision"}
+_SOURCE = {*_REVISIONS, *_REVISIONS.values()}
 # Keys that decide which weights the run has, or what its outputs stand for.
-_STRUCTURAL = ("task", "model.", "use_peft", "lora_", "use_rslora", "lexicon", "decode.ngram")
-_CONTENTS = {"data.train": "the training rows", "model.source": "the weights"}
+_STRUCTURAL = ("model.", "use_peft", "lora_", "use_rslora", "lexicon", "decode.ngram")
+_CONTENTS = {
+    "data.train": "the training rows",
+    "model.source": "the weights",
+    "teacher_model_name_or_path": "the teacher's weights",
+}
 
 
 class Change(NamedTuple):
@@ -50,19 +57,16 @@ def changes_since(
 
     Args:
         inputs: The present fingerprints, by key. An input that is gone has none, and counts as unchanged.
-        with_source: False while `model.source` has not been read yet.
+        with_source: False while the stored models that the config names have not been read yet.
     """
-    # Parsing gives a key that is newer than the checkpoint its default.
-    earlier = load_config(saved["config"]).resolved(saved["config"])
-    was = flatten(earlier.model_dump(mode="json"))
+    was = flatten(_as_of_today(saved["config"], type(config)))
     now = flatten(config.model_dump(mode="json"))
     recorded = recorded_inputs(saved)
     free = _FREE | set(() if with_source else _SOURCE)
     if now.get("data.hold_out") and None in (was.get("data.eval"), now["data.eval"]):
         free.remove("data.eval")  # It decides whether the last rows are trained on.
     compared = recorded.keys() & inputs.keys()
-    if "model.source" in compared:
-        free.add("model.revision")
+    free |= {revision for source, revision in _REVISIONS.items() if source in compared}
 
     changes = []
     for key in was | now:
@@ -73,11 +77,34 @@ def changes_since(
                 description = f"{_CONTENTS.get(key, 'the contents')} have changed; it is now {now[key]!r}"
                 changes.append(Change(key, recorded[key], inputs[key], description, is_content=True))
         elif not is_same and key not in free:
-            changes.append(Change(key, was.get(key), now.get(key), f"was {was.get(key)!r}, is now {now.get(key)!r}"))
+            changes.append(_of_value(key, was.get(key), now.get(key)))
     if "recordings" in compared and recorded["recordings"] != inputs["recordings"]:
         description = f"the recordings that {now['data.train']!r} lists have changed"
         changes.append(Change("data.train", recorded["recordings"], inputs["recordings"], description, is_content=True))
     return changes
+
+
+def _as_of_today(saved: Mapping[str, Any], kind: type[RunConfig]) -> dict[str, Any]:
+    """A saved config, in which each key that is newer than the checkpoint has its default."""
+    try:
+        return kind.parse(saved, {}).resolved(saved).model_dump(mode="json")
+    except InputError:  # A user's own task has since lost a key, or gained one that has no default.
+        return dict(saved)
+
+
+def refuse_another_task(saved: Mapping[str, Any], config: RunConfig) -> None:
+    """No resume can change the task, or go between AdamW and an optimizer of the user's own."""
+    now = config.model_dump(mode="json", include={"task", "optimizer"})
+    differs = {
+        "task": short_name(saved["task"]) != short_name(now["task"]),
+        "optimizer": (saved.get("optimizer") is None) != (now["optimizer"] is None),
+    }
+    changes = [_of_value(key, saved.get(key), now[key]) for key in differs if differs[key]]
+    _refuse_for_good(changes, config.output_dir)
+
+
+def _of_value(key: str, was: Any, now: Any) -> Change:
+    return Change(key, was, now, f"was {was!r}, is now {now!r}")
 
 
 def refuse(changes: list[Change], folder: str) -> None:
@@ -91,6 +118,10 @@ def refuse(changes: list[Change], folder: str) -> None:
 
 def refuse_structural(changes: list[Change], folder: str) -> None:
     structural = [change for change in changes if change.key.startswith(_STRUCTURAL) and change.key not in _SOURCE]
+    _refuse_for_good(structural, folder)
+
+
+def _refuse_for_good(structural: list[Change], folder: str) -> None:
     if structural:
         raise InputError(
             f"{folder} holds a run with other settings, which no resume can change. Set another output_dir, with "

@@ -6,12 +6,15 @@ from typing import Any
 
 from jaxprefix.checkpoints import RunFolder
 from jaxprefix.errors import InputError
+from jaxprefix.plugins import Finder, Found, code_fingerprint, passed_in_python
 from jaxprefix.run_config import RunConfig
 from jaxprefix.settings import flatten, merge, parse_override, read_yaml, suggest
-from jaxprefix.tasks import TASKS
-from jaxprefix.text import user_path
+from jaxprefix.tasks import TASKS, Task
+from jaxprefix.text import reading_once, user_path
 
 __all__ = ["bundled_configs", "load_config"]
+
+_LOSS_HOOKS = ("loss_fn", "compute_loss_func")  # The names under which other trainers take a loss.
 
 
 def bundled_configs() -> dict[str, Path]:
@@ -22,30 +25,66 @@ def bundled_configs() -> dict[str, Path]:
 
 
 def load_config(config: str | Path | Mapping[str, Any], overrides: Sequence[str] = (), **keys: Any) -> RunConfig:
-    values, places = (merge({}, config), {}) if isinstance(config, Mapping) else read_yaml(_find(config))
-    if (
-        not isinstance(config, Mapping)
-        and values.get("output_dir") == "."
-        and RunFolder(_find(config).parent).is_ours()
-    ):
-        values["output_dir"] = str(_find(config).parent)  # A run's own config names no place, so that the run can move.
+    """Read and check a config, and find the task and the optimizer that it names."""
+    values, places = _read(config)
     for changes in (*map(parse_override, overrides), keys):
         values = merge(values, changes)
         places = {key: place for key, place in places.items() if key not in flatten(changes)}
     if not isinstance(config, Mapping):
         values.setdefault("output_dir", f"runs/{Path(config).stem}")
-    task = str(values.get("task", "grpo"))
-    if task not in TASKS:
-        known = f"these are: {', '.join(TASKS)}.{suggest(task, [*TASKS])}"
-        raise InputError(f"{places.get('task', 'task')}: there is no task {task!r}; {known}")
-    return TASKS[task].Config.parse(values, places)
+    hook = next((key for key in _LOSS_HOOKS if key in values), None)
+    if hook:
+        raise InputError(f"{hook}: a loss of your own is a task. Subclass jp.Task, and pass the class as `task`.")
+
+    with reading_once():
+        name = values.get("task", "grpo")
+        task = _find_task(name, places.get("task", "task"))
+        values["task"] = name if isinstance(name, str) else passed_in_python(name)
+        settings = task.value.Config.parse(values, places)
+        return settings.with_code(task=task, optimizer=_find_code("optimizer", settings.optimizer))
+
+
+def _read(config: str | Path | Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The values of a config, and the file and line of each."""
+    if isinstance(config, Mapping):
+        return merge({}, config), {}
+    file = _find(config)
+    values, places = read_yaml(file)
+    if values.get("output_dir") == "." and RunFolder(file.parent).is_ours():
+        values["output_dir"] = str(file.parent)  # A run's own config names no place, so that the run can move.
+    return values, places
+
+
+def _find_task(name: object, place: str) -> Found:
+    if isinstance(name, str) and name in TASKS:
+        return Found(TASKS[name])
+    if isinstance(name, str) and not {".", ":"} & set(name):
+        raise InputError(
+            f"{place}: there is no task {name!r}. Give file.py:MyTask, or one of {', '.join(TASKS)}."
+            f"{suggest(name, [*TASKS])}"
+        )
+    found = _find_code("task", name)
+    task = found.value
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise InputError(f"{place}: a task of your own must be a subclass of jp.Task, and {task!r:.80} is not.")
+    if task.__abstractmethods__:
+        raise InputError(f"{place}: {task.__name__} must define {' and '.join(sorted(task.__abstractmethods__))}.")
+    if not issubclass(task.Config, Task.Config):
+        raise InputError(f"{place}: {task.__name__}.Config must be a subclass of jp.Task.Config.")
+    return found
+
+
+def _find_code(key: str, given: object) -> Found:
+    return Found(Finder(key)(given), code_fingerprint(given)) if isinstance(given, str) else Found(given)
 
 
 def _find(config: str | Path) -> Path:
-    path, bundled = user_path(config), bundled_configs()
+    path = user_path(config)
     if path.is_file():
         return path
-    if (name := str(config).removesuffix(".yaml")) in bundled:
+    bundled = bundled_configs()
+    name = str(config).removesuffix(".yaml")
+    if name in bundled:
         return bundled[name]
     known = f"the bundled configs are {', '.join(bundled)}.{suggest(name, [*bundled])}"
     raise InputError(f"There is no config file {config}, and {known}")

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ import jax
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, Saver, amendments
 from jaxprefix.checkpoints.ownership import check_unused_or_a_run
-from jaxprefix.errors import JaxprefixError, RewardError, explaining_out_of_memory
+from jaxprefix.errors import InputError, JaxprefixError, RewardError, explaining_out_of_memory
 from jaxprefix.interrupts import Overdue, interruptible
 from jaxprefix.run_config import RunConfig
+from jaxprefix.schedules import in_steps
+from jaxprefix.sharding import any_process
 from jaxprefix.tasks import Report
 from jaxprefix.text import user_path
 from jaxprefix.training import recovery
@@ -32,16 +34,38 @@ __all__ = ["train"]
 
 logger = logging.getLogger(__name__)
 
+Callback = Callable[[int, dict[str, float]], object]
 
-def train(config: str | Path | Mapping[str, Any], *overrides: str, allow_change: bool = False, **keys: Any) -> Model:
+
+def train(
+    config: str | Path | Mapping[str, Any],
+    *overrides: str,
+    callbacks: Sequence[Callback] = (),
+    allow_change: bool = False,
+    **keys: Any,
+) -> Model:
     """Train, or resume the run in `output_dir`, and return the model.
 
     Args:
         config: A YAML file, the name of a bundled config, or a mapping of the same keys.
-        overrides: `key=value`, as on the command line.
+        overrides: Changes of the form `key=value`, as on the command line.
+        callbacks: Each is called as `callback(step, metrics)` after every step, with that step's line of
+            `metrics.jsonl`. If one returns True, the run saves and stops.
         allow_change: Resume even though a key or an input has changed. The run records what did.
-        keys: Further overrides as Python values, such as `reward_funcs=[my_function]`.
+        keys: Further changes as Python values. `task` takes a subclass of `Task`, `optimizer` an optax optimizer, and
+            `reward_funcs` a list of functions.
+
+    Example:
+        >>> config = {"task": "sft", "model": {"family": "llama"}, "data": {"train": [{"text": "2+2=4"}]}}
+        >>> def stop_at_two(step, metrics):
+        ...     print(step, metrics["loss"] > 0)
+        ...     return step == 2
+        >>> model = jp.train(config, output_dir="run", optimizer=optax.sgd(0.1), callbacks=[stop_at_two])
+        1 True
+        2 True
     """
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError(f"callbacks must be a list of functions of (step, metrics), got {callbacks!r:.80}.")
     settings = load_config(config, overrides, **keys)
     run = RunFolder(user_path(settings.output_dir))
     check_unused_or_a_run(run.path)
@@ -57,7 +81,7 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str, allow_change:
                 return opened.model
             logger.info("Resuming %s from step %d.", run.path, opened.step)
         write_settings(opened, own)
-        with recovery.deferring_signals() as interrupted, _Loop(opened, run, own) as loop:
+        with recovery.deferring_signals() as interrupted, _Loop(opened, run, own, callbacks) as loop:
             loop.run(interrupted)
     return opened.model
 
@@ -65,7 +89,7 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str, allow_change:
 class _Loop(contextlib.ExitStack):
     """Takes a run from where it was opened to its end. Whatever stops it, the last finished step is saved."""
 
-    def __init__(self, opened: Opened, run: RunFolder, own: RunFolder) -> None:
+    def __init__(self, opened: Opened, run: RunFolder, own: RunFolder, callbacks: Sequence[Callback]) -> None:
         super().__init__()
         self._opened = opened
         self._run = run
@@ -73,7 +97,8 @@ class _Loop(contextlib.ExitStack):
         self._stepper = Stepper(opened.config, opened.task)
         self._step = opened.step or 0
         self._saved_step = opened.step
-        self._task_state = opened.task.state(self._step)
+        self._callbacks = callbacks
+        self._has_failed_everywhere = False
 
     def run(self, interrupted: Callable[[], bool]) -> None:
         self._start()
@@ -82,6 +107,9 @@ class _Loop(contextlib.ExitStack):
                 self._evaluate()
             while not interrupted() and self._step < self._opened.task.max_steps:
                 self._take_step()
+                if self._call_back():
+                    logger.info("A callback stopped the run after step %d.", self._step)
+                    break
         except Overdue:
             logger.warning("The work after step %d was abandoned.", self._step)
         except Exception as error:
@@ -119,27 +147,47 @@ class _Loop(contextlib.ExitStack):
         config = opened.config
         started = time.perf_counter()
         with _abandonable():
-            grads, report = opened.task.gradients(opened.model, self._step)
+            grads, state, report = self._stepper.gradients(opened.model, opened.state, self._step)
         self._reporter.wait()
         self._health.check()
         opened.model, self._opt_state, report = self._stepper.update(opened.model, self._opt_state, grads, report)
         del grads
         self._step += 1
-        self._task_state = opened.task.state(self._step)
+        opened.state = state
         self._reporter.update(self._step, started, report)
 
         is_last = self._step == opened.task.max_steps
-        self._is_evaluation_due = is_last or bool(config.eval_steps and self._step % config.eval_steps == 0)
+        self._is_evaluation_due = is_last or self._is_at(config.eval_steps)
         if not self._is_evaluation_due:
             self._reporter.finish(self._step, Report({}, []))
-        if is_last or self._step % config.save_steps == 0:
+        if is_last or self._is_at(config.save_steps):
             self._save()
         if self._is_evaluation_due:
             self._evaluate()
 
+    def _is_at(self, interval: float | None) -> bool:
+        return interval is not None and self._step % in_steps(interval, self._opened.task.max_steps) == 0
+
+    def _call_back(self) -> bool:
+        """Whether a callback asks to stop. If one raises in any process, all of them raise, and so can save."""
+        if not self._callbacks:
+            return False
+        metrics = self._reporter.wait()
+        try:
+            with _abandonable():
+                answers = [callback(self._step, {"step": self._step, **metrics}) for callback in self._callbacks]
+        except Exception:
+            self._has_failed_everywhere = any_process(True)
+            raise
+        self._has_failed_everywhere = any_process(False)
+        if self._has_failed_everywhere:
+            raise JaxprefixError("A callback failed in another process, whose log has the cause.")
+        return any_process(any(map(_is_true, answers)))
+
     def _evaluate(self) -> None:
+        opened = self._opened
         with _abandonable():
-            evaluation = self._opened.task.evaluate(self._opened.model, self._step, self._reporter.evaluating)
+            evaluation = opened.task.evaluate(opened.model, opened.state, self._step, self._reporter.evaluating)
         self._reporter.finish(self._step, evaluation)
         self._is_evaluation_due = False
         if self._saved_step == self._step:
@@ -158,14 +206,14 @@ class _Loop(contextlib.ExitStack):
             config=opened.config.model_dump(mode="json") | {"output_dir": "."},
             inputs=opened.inputs,
             changes=opened.changes,
-            task=self._task_state,
+            task=opened.state,
             skipped=self._health.skipped,
             awaits_evaluation=self._is_evaluation_due,
         )
 
     def _save_after(self, error: Exception) -> None:
         """Several processes can save only together, so only after an error that is raised in all of them."""
-        is_everywhere = jax.process_count() == 1 or isinstance(error, RewardError)
+        is_everywhere = jax.process_count() == 1 or isinstance(error, RewardError) or self._has_failed_everywhere
         was_donated = any(x.is_deleted() for x in jax.tree.leaves(self._opened.model.params))
         if not self._step or self._saved_step == self._step or was_donated or not is_everywhere:
             return
@@ -176,6 +224,12 @@ class _Loop(contextlib.ExitStack):
             logger.warning("Step %d could not be saved after the error below: %s", self._step, failure)
         else:
             logger.warning("Saved step %d in %s. Run the same command to go on from it.", self._step, self._run.path)
+
+
+def _is_true(answer: Any) -> bool:
+    """Only a boolean stops a run, since a callback may well end in a call that returns something else."""
+    is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == "bool"
+    return is_boolean and bool(answer)
 
 
 def _abandonable() -> contextlib.AbstractContextManager:

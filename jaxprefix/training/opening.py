@@ -1,4 +1,4 @@
-"""Begin a run in its folder, or take up its latest whole step."""
+"""Begin a run in its folder, or take up its latest intact step."""
 
 import dataclasses
 import json
@@ -13,10 +13,18 @@ from jaxprefix.checkpoints import RunFolder, amendments
 from jaxprefix.errors import ChangedInputError, InputError
 from jaxprefix.run_config import RunConfig
 from jaxprefix.sharding import any_process
-from jaxprefix.tasks import TASKS, Task
+from jaxprefix.tasks import State, Trainable
 from jaxprefix.text import reading_once, user_path
 from jaxprefix.training import recovery
-from jaxprefix.training.changes import Change, changes_since, recorded_inputs, refuse, refuse_structural
+from jaxprefix.training.changes import (
+    Change,
+    changes_since,
+    recorded_inputs,
+    refuse,
+    refuse_another_task,
+    refuse_structural,
+)
+from jaxprefix.training.step import as_saved
 
 __all__ = ["Opened", "open_run", "write_settings"]
 
@@ -34,8 +42,9 @@ class Opened:
     """
 
     config: RunConfig
-    task: Task
+    task: Trainable
     model: Model
+    state: State
     step: int | None
     inputs: dict[str, str]
     changes: list[dict[str, Any]]
@@ -61,17 +70,19 @@ def _begin(config: RunConfig, own: RunFolder) -> Opened:
     source = dict(config)["model"].source
     if source and user_path(source).resolve().is_relative_to(own.model_files.resolve()):
         raise InputError(f"model.source lies in {own.model_files}, which this run would replace. Move it elsewhere.")
-    task = TASKS[config.task](config, None)
+    task = config.code("task")(config, None)
     model = task.initial_model()
     own.claim()
     if own.model_files.exists():  # An earlier try, which saved no step, may have had another tokenizer.
         shutil.rmtree(own.model_files)
     task.save_model_files(own, model)
-    return Opened(config, task, model, None, _known(config.fingerprints()) | task.fingerprints, [])
+    inputs = _known(config.fingerprints()) | task.fingerprints
+    return Opened(config, task, model, as_saved(task.initial_state()), None, inputs, [])
 
 
 def _resume(config: RunConfig, run: RunFolder, own: RunFolder, step: int, allow_change: bool) -> Opened:
     saved = run.record(step)["trainer"]
+    refuse_another_task(saved["config"], config)
     config = config.resolved(saved["config"])
     inputs = _known(config.fingerprints())
 
@@ -82,12 +93,13 @@ def _resume(config: RunConfig, run: RunFolder, own: RunFolder, step: int, allow_
         return changes
 
     changes = checked(changes_since(saved, config, inputs, with_source=False))
-    for file in run.changed_files(step):
-        raise ChangedInputError(f"{file} is not the file that step {step} was trained with. Put that one back.")
+    edited = run.changed_files(step)
+    if edited:
+        raise ChangedInputError(f"{edited[0]} is not the file that step {step} was trained with. Put that one back.")
     try:
         _amend(config, run, step, {change.key for change in changes})
-        task = TASKS[config.task](config, run.model_files)
-        model = task.restore(saved["task"], run.read_model(step, config.place_frozen))
+        task = config.code("task")(config, run.model_files)
+        model, state = task.restore(saved["task"], run.read_model(step, config.place_frozen))
         inputs |= task.fingerprints
         changes = checked(changes_since(saved, config, inputs))
     except BaseException:
@@ -97,15 +109,16 @@ def _resume(config: RunConfig, run: RunFolder, own: RunFolder, step: int, allow_
 
     for change in changes:
         logger.warning("From step %d on, %s: %s.", step + 1, change.key, change.description)
-        task.drop_unfinished_work()
+        state = task.without_unfinished_work(state)
     own.claim()
     aside = recovery.set_aside(own, step)
     if aside:
-        logger.warning("The damaged steps are now in %s.", aside.path)
+        logger.warning("The corrupt steps are now in %s.", aside.path)
     changed = {change.key for change in changes}
     unchanged = {key: value for key, value in recorded_inputs(saved).items() if key not in changed}
     noted = [{"step": step + 1, "key": change.key, "was": change.was, "now": change.now} for change in changes]
-    return Opened(config, task, model, step, unchanged | inputs, [*saved.get("changes", ()), *noted])
+    all_changes = [*saved.get("changes", ()), *noted]
+    return Opened(config, task, model, as_saved(state), step, unchanged | inputs, all_changes)
 
 
 def _amend(config: RunConfig, run: RunFolder, step: int, changed: set[str]) -> None:
@@ -114,7 +127,7 @@ def _amend(config: RunConfig, run: RunFolder, step: int, changed: set[str]) -> N
         amendments.reinstate_model_files(run, step)
         if any(key.startswith(("chat_template_path", "decode.")) for key in changed):
             amendments.keep_model_files(run)
-            TASKS[config.task].amend_model_files(config, run.model_files)
+            config.code("task").amend_model_files(config, run.model_files)
     any_process(False)  # The other processes wait for the files.
 
 

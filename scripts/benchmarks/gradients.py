@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 import jaxprefix as jp
 from jaxprefix.kernels.blocks import capacity_for
 from jaxprefix.kernels.readout import Targets, read_out
-from jaxprefix.models import DenseLayout, Depths, as_latent
+from jaxprefix.models import Conditioning, DenseLayout, Depths
 
 
 def group(vocabulary: int, prompt: int, completions: int, length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -38,7 +38,7 @@ def dense(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> Callabl
 
     def objective(params: PyTree, tokens: Array, cotangent: Array) -> Array:
         inputs = tokens[:, :-1]
-        latent = as_latent(module.arch, None, inputs.shape)
+        latent = Conditioning.of(module.arch, None, inputs.shape).latent
         (states,), _ = module.states(params, inputs, DenseLayout(inputs.shape), Depths.choose(module.arch), latent)
         targets = Targets(tokens[rows, places], jnp.ones(len(rows)))
         parents = states[rows, places - 1]

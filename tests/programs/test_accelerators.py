@@ -15,7 +15,7 @@ from jaxprefix.kernels.platform import Platform
 from jaxprefix.programs.plan import plan_tree
 from jaxprefix.programs.sizing import Sizing
 from tests.every_task import TASKS, config_of
-from tests.runs import task_of
+from tests.runs import step_of, task_of
 from tests.sampling.episodes import Episode
 from tests.tiny import dense_gradient, normal, random_tree, relative_error, tiny_looped, tiny_model
 
@@ -41,7 +41,7 @@ def test_every_program_of_a_training_step_exports_for_a_tpu(name, tmp_path, monk
         task = task_of(config_of(name, tmp_path))
         model = task.initial_model()
         optimizer = optax.adamw(1e-3)
-        jp.apply_gradients(model, task.gradients(model, 0)[0], optimizer, optimizer.init(model.params), donate=True)
+        jp.apply_gradients(model, step_of(task, model, 0)[0], optimizer, optimizer.init(model.params), donate=True)
     assert exported >= {"update", *TASKS[name].programs}
     assert bool(calls) == (TASKS[name].keys is not None)
 

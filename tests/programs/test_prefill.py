@@ -7,7 +7,7 @@ import pytest
 import jaxprefix as jp
 from jaxprefix.programs import pad_rows, passes
 from jaxprefix.sampling import pullback
-from tests.runs import TINY, grpo_config, task_of
+from tests.runs import TINY, evaluation_of, grpo_config, step_of, task_of
 from tests.tiny import dense_gradient, dense_readout, normal, relative_error, tiny_looped, tiny_model
 
 MODEL, KEY = tiny_model(), jax.random.key(0)
@@ -74,7 +74,7 @@ def test_a_step_runs_each_token_once_and_pulls_back_only_groups_with_an_advantag
     monkeypatch.setattr(pullback, "pull_piece", lambda *args: pieces.append(args[5]) or pull(*args))
     rows = [{"prompt": letter * 6} for letter in "abcd"]
     task = task_of(grpo_config(tmp_path, reward_funcs=[reward], data={"train": rows}, per_device_train_batch_size=16))
-    task.gradients(task.initial_model(), 0)
+    step_of(task, task.initial_model(), 0)
     assert tokens_run == []
     assert all(piece.slots is not None for piece in pieces)
     assert judged * 6 < sum(piece.batch.size.sum() for piece in pieces) <= judged * (6 + 4 * 3)
@@ -85,10 +85,10 @@ def test_a_reference_and_an_evaluation_run_the_common_opening_once(tokens_run):
     config = {"task": "dpo", "model": TINY, "data": {"train": rows, "eval": rows}, "output_dir": "", "token_budget": 64}
     task = task_of(config | {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 2})
     model = task.initial_model()
-    losses = [task.gradients(model, step)[1].metrics["loss"] for step in range(2)]
+    losses = [step_of(task, model, step)[1].metrics["loss"] for step in range(2)]
     assert tokens_run == [40, 3, 43, 3, 43]
     tokens_run.clear()
-    losses.append(task.evaluate(model, 0, lambda *_: None).metrics["eval/loss"])
+    losses.append(evaluation_of(task, model).metrics["eval/loss"])
     assert tokens_run == [6, 40, 6, 6, 6]
     assert losses == pytest.approx([np.log(2)] * 3, abs=1e-5)
 
@@ -153,7 +153,7 @@ def test_a_step_of_many_prompts_has_the_same_gradient_in_many_pieces(tmp_path):
         task = task_of(
             grpo_config(tmp_path, reward_funcs=[lambda prompts, **_: range(32)], per_device_train_batch_size=32, **keys)
         )
-        return task.gradients(task.initial_model(), 0)[0].params
+        return step_of(task, task.initial_model(), 0)[0].params
 
     assert relative_error(gradient(32), gradient(256)) < 2e-5
 
@@ -165,5 +165,5 @@ def test_rollouts_below_a_kept_opening_are_those_of_whole_prompts(choices, tmp_p
     apart, together = (task_of(config | {"per_device_eval_batch_size": size}) for size in (2, 4))
     model = apart.initial_model()
     assert len(apart._opening) == 40
-    assert apart.gradients(model, 0)[1].metrics["kl"] == pytest.approx(0, abs=1e-9)
-    assert apart.evaluate(model, 0, lambda *_: None).rows == together.evaluate(model, 0, lambda *_: None).rows
+    assert step_of(apart, model, 0)[1].metrics["kl"] == pytest.approx(0, abs=1e-9)
+    assert evaluation_of(apart, model).rows == evaluation_of(together, model).rows

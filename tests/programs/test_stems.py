@@ -8,6 +8,7 @@ import pytest
 
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.language.scorer import Scorer
+from jaxprefix.models import Conditioning
 from jaxprefix.programs import pad_rows
 from jaxprefix.programs.plan import plan_tree
 from jaxprefix.programs.sizing import Sizing
@@ -44,7 +45,8 @@ def test_the_gradient_is_that_of_whole_rows(family, opening):
     model = tiny_model() if family == "llama" else tiny_looped(family, depth=1)
     prompts, owners, answers = random_batch(random, opening)
     latent = None if family == "llama" else jax.random.split(jax.random.key(1), 4)[owners]
-    replay, _ = Scorer(model, opening, token_budget=16).score_after(prompts, owners, answers, length=4, latent=latent)
+    scorer = Scorer(model, opening, token_budget=16)
+    replay = scorer.score_after(prompts, owners, answers, length=4, conditioning=Conditioning(latent))
     tokens, filled = pad_rows([prompts[owner] + answer for owner, answer in zip(owners, answers, strict=True)], 12)
     scored = filled & ~pad_rows([prompts[owner] for owner in owners], 12)[1]
     mask = pad_rows(answers, 4)[1]

@@ -10,7 +10,7 @@ import tgt
 
 import jaxprefix as jp
 from jaxprefix import automata
-from tests.runs import read_lines, task_of, write_rows
+from tests.runs import read_lines, step_of, task_of, write_rows
 from tests.speech.tones import LETTER, PAUSE, RATE, manifest, say, speech_config
 
 
@@ -44,7 +44,7 @@ def test_bad_training_rows_are_counted_and_the_run_learns(run):
 def test_a_recording_that_breaks_later_is_skipped_without_a_nan(tmp_path, caplog):
     task = task_of(speech_config(tmp_path, "ctc"))
     (tmp_path / "rows 3.wav").write_text("no longer audio")
-    grads, report = task.gradients(task.initial_model(), 0)
+    grads, report = step_of(task, task.initial_model(), 0)
     chex.assert_tree_all_finite(grads.params)
     assert report.metrics["skipped_rows"] == 1
     assert "rows.jsonl:4: rows 3.wav cannot be read" in caplog.text
@@ -62,7 +62,7 @@ def test_a_denominator_from_a_file_gives_the_loss_of_the_estimated_one(tmp_path)
     automata.write_openfst(estimated._criterion._denominator, tmp_path / "den.txt")
     read = task_of(config | {"denominator": str(tmp_path / "den.txt")})
     model = estimated.initial_model()
-    assert read.gradients(model, 0)[1].metrics == pytest.approx(estimated.gradients(model, 0)[1].metrics, rel=1e-5)
+    assert step_of(read, model, 0)[1].metrics == pytest.approx(step_of(estimated, model, 0)[1].metrics, rel=1e-5)
 
 
 def test_a_denominator_that_says_no_transcript_is_refused(tmp_path, caplog):

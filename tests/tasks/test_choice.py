@@ -6,7 +6,7 @@ import pytest
 import jaxprefix as jp
 from jaxprefix.programs import pad_rows
 from jaxprefix.tasks.rollouts import Rollout
-from tests.runs import chat_tokenizer, config_for, task_of
+from tests.runs import chat_tokenizer, config_for, evaluation_of, step_of, task_of
 from tests.tiny import dense_readout, distinct_prefixes, relative_error
 
 CHOICES = ["card", "card lost", "cash", "a"]
@@ -34,7 +34,7 @@ def dense_totals(model, prompt, answers, end="<end>", temperature=1.0):
 )
 def test_the_automaton_loss_is_that_of_scoring_every_candidate_densely(keys, end, chat_model):
     task = task_of(config_for("choice", chat_model, ROWS, **keys))
-    grads, report = task.gradients(model := task.initial_model(), 0)
+    grads, report = step_of(task, model := task.initial_model(), 0)
 
     def dense(params):
         def log_mass(row, answers):
@@ -52,13 +52,13 @@ def test_the_automaton_loss_is_that_of_scoring_every_candidate_densely(keys, end
 def test_evaluation_picks_the_likeliest_and_each_distinct_token_runs_once(chat_model):
     task = task_of(config_for("choice", chat_model, ROWS, choices=CHOICES))
     model = task.initial_model()
-    report = task.evaluate(model, 0, lambda *_: None)
+    report = evaluation_of(task, model)
     shares = [jax.nn.softmax(dense_totals(model, row["prompt"], CHOICES)) for row in ROWS]
     assert [row["completion"] for row in report.rows] == [CHOICES[share.argmax()] for share in shares]
     np.testing.assert_allclose([row["probability"] for row in report.rows], np.max(shares, axis=1), rtol=1e-4)
     tokens, scored = map(np.vstack, zip(*(whole_rows(row["prompt"], CHOICES) for row in ROWS), strict=True))
     dense_tokens = np.where(scored, np.arange(24), 0).max(axis=1).sum()
-    assert task.gradients(model, 0)[1].metrics["tokens_saved"] == 1 - distinct_prefixes(tokens, scored) / dense_tokens
+    assert step_of(task, model, 0)[1].metrics["tokens_saved"] == 1 - distinct_prefixes(tokens, scored) / dense_tokens
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_grpo_samples_and_scores_within_the_candidates_under_one_distribution(ch
     }
     reward = [lambda completions, **_: drawn.extend(completions) or [len(text) for text in completions]]
     task = task_of(config_for("grpo", chat_model, ROWS[:1], reward_funcs=reward, **keys))
-    task.gradients(model := task.initial_model(), 0)
+    step_of(task, model := task.initial_model(), 0)
 
     def log_shares(params):
         return jax.nn.log_softmax(
@@ -106,8 +106,8 @@ def test_grpo_samples_and_scores_within_the_candidates_under_one_distribution(ch
 
     task = task_of(config_for("grpo", chat_model, ROWS[:1], reward_funcs=reward, **keys | {"num_generations": 4}))
     ids, advantages = task._questions[0].candidates.ids, [1.0, -2.0, 0.5, 0.0]
-    task._rollout = rollout = Rollout([0], ids, advantages)
-    grads, _ = task.gradients(model, 1)
-    np.testing.assert_allclose(np.sum(rollout.old_logprobs, axis=1)[:3], log_shares(model.params)[:3], atol=1e-5)
+    old = task._policy.score(task._scorer(model, **task._distribution), task._asked([0], 1), ids)[0].logprobs
+    np.testing.assert_allclose(old.sum(axis=1), log_shares(model.params), atol=1e-5)
+    grads, _ = step_of(task, model, 1, rollout=Rollout([0], ids, advantages, old).as_json())
     dense = jax.grad(lambda params: -jnp.array(advantages) @ log_shares(params) / sum(map(len, ids)))(model.params)
     assert relative_error(grads.params, dense) < 2e-5

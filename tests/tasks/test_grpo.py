@@ -8,7 +8,7 @@ from jaxprefix.checkpoints import RunFolder
 from jaxprefix.data import Tokenizer
 from jaxprefix.language.completer import Completer
 from jaxprefix.programs import pad_rows
-from tests.runs import grpo_config, read_lines, task_of, write_rows
+from tests.runs import grpo_config, read_lines, step_of, task_of, write_rows
 from tests.tiny import dense_gradient, relative_error, tiny_model
 
 
@@ -22,7 +22,7 @@ def first_step(tmp_path, **keys):
 
     task = task_of(grpo_config(tmp_path, reward_funcs=[reward], **keys))
     model = task.initial_model()
-    grads, report = task.gradients(model, 0)
+    grads, report = step_of(task, model, 0)
     task.save_model_files(RunFolder(tmp_path), model)
     return model, grads, report.metrics, seen
 
@@ -57,7 +57,7 @@ def test_a_step_is_the_dense_policy_gradient_of_the_distribution_that_sampled(
 @pytest.mark.parametrize("reward", [0.35, None])
 def test_equal_or_missing_rewards_give_no_gradient(reward, tmp_path):
     task = task_of(grpo_config(tmp_path, reward_funcs=[lambda prompts, **_: [reward] * len(prompts)]))
-    grads, report = task.gradients(task.initial_model(), 0)
+    grads, report = step_of(task, task.initial_model(), 0)
     assert (optax.tree.norm(grads.params), report.metrics["loss"], report.metrics["frac_reward_zero_std"]) == (0, 0, 1)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.objectives import TrajectoryLoss
-from tests.runs import TINY, grpo_config, read_lines, task_of
+from tests.runs import TINY, grpo_config, read_lines, step_of, task_of
 
 
 @pytest.mark.parametrize("normalization", ["token", "response"])
@@ -29,7 +29,7 @@ def test_the_loss_follows_its_formula_token_by_token(weighting, normalization):
 def test_the_gate_is_trained_only_when_asked(trained, tmp_path):
     keys = {"depth_weighting": "exit_distribution", "train_exit_gate": trained}
     task = task_of(grpo_config(tmp_path, task="rltt", model=TINY | {"family": "ouro", "depth": 2}, **keys))
-    grads, _ = task.gradients(task.initial_model(), 0)
+    grads, _ = step_of(task, task.initial_model(), 0)
     assert bool(grads.params["early_exit_gate"]["kernel"].any()) == trained
 
 
@@ -41,13 +41,13 @@ def test_exit_weights_need_a_gate(tmp_path):
 @pytest.mark.parametrize("sharing", ["batch", "none"])
 def test_huginns_rollout_and_gradient_see_one_latent(sharing, tmp_path):
     model = TINY | {"family": "huginn", "depth": 2}
-    task = task_of(grpo_config(tmp_path, task="rltt", model=model, share_latent=sharing, entropy_coef=1.0))
+    keys = {"share_latent": sharing, "entropy_coef": 1.0, "reward_funcs": [lambda prompts, **_: [0] * len(prompts)]}
+    task = task_of(grpo_config(tmp_path, task="rltt", model=model, **keys))
     # With equal rewards the loss is minus the entropy as replayed, and the metric is the entropy as sampled.
-    task._rewards._functions = {"equal": lambda prompts, **_: [0] * len(prompts)}
-    metrics = task.gradients(task.initial_model(), 0)[1].metrics
+    metrics = step_of(task, task.initial_model(), 0)[1].metrics
     assert -metrics["loss"] == pytest.approx(metrics["entropy"], rel=1e-5)
     assert (metrics["tokens_saved"] > 0) == (sharing == "batch")
-    assert not np.array_equal(*(jax.random.key_data(task._latent(step)) for step in (0, 1)))
+    assert not np.array_equal(*(jax.random.key_data(task._conditioning(step).latent) for step in (0, 1)))
 
 
 @pytest.mark.long

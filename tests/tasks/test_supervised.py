@@ -7,14 +7,14 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.objectives import PreferenceLoss
-from tests.runs import chat, config_for, read_lines, task_of
+from tests.runs import chat, config_for, evaluation_of, read_lines, step_of, task_of
 
 PAIR = {"prompt": "tea? ", "chosen": "yes", "rejected": "no"}
 
 
 def first_metrics(config):
     task = task_of(config)
-    return task.gradients(task.initial_model(), 0)[1].metrics
+    return step_of(task, task.initial_model(), 0)[1].metrics
 
 
 def test_the_loss_is_a_mean_over_tokens_however_the_step_is_split(chat_model):
@@ -36,7 +36,7 @@ def test_cut_and_dropped_rows_are_counted_and_reported(task, chat_model, caplog)
     rows = [PAIR, PAIR | {"prompt": "x" * 20}, PAIR | {"prompt": "x" * 14}]
     rows = [row | {"completion": "yes"} for row in rows]
     run = task_of(config_for(task, chat_model, rows, max_length=16))
-    metrics = run.evaluate(run.initial_model(), 0, lambda *_: None).metrics
+    metrics = evaluation_of(run, run.initial_model()).metrics
     assert (metrics["data/train_rows_cut"], metrics["data/train_rows_dropped"]) == (1, 1)
     assert math.isfinite(metrics["eval/loss"])
     assert "1 of 3 rows have no answer within max_length=16 and were dropped, such as data.train, row 2" in caplog.text
@@ -80,7 +80,7 @@ def test_label_smoothing_mixes_in_the_flipped_label():
 
 def learned_text(chat_model, row, **data):
     task = task_of(config_for("sft", chat_model, [row]) | {f"data.{key}": value for key, value in data.items()})
-    return "".join(task._tokenizer.decode(ids[scored].tolist()) for ids, scored in task._train[0])
+    return "".join(task._tokenizer.decode(ids[scored].tolist()) for ids, scored in task._train[0][1])
 
 
 def test_an_answer_column_is_learned_only_for_want_of_another_or_by_template(chat_model):

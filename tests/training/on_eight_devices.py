@@ -11,7 +11,7 @@ from jaxprefix.checkpoints import RunFolder, digests
 from jaxprefix.run_config import MeshConfig
 from jaxprefix.training.devices import on_mesh
 from jaxprefix.training.optimizer import initial_state
-from tests.runs import TINY, grpo_config, read_lines, task_of
+from tests.runs import TINY, grpo_config, read_lines, step_of, task_of
 from tests.sampling.episodes import Episode
 from tests.speech.tones import speech_config
 from tests.tiny import dense_gradient, dense_readout, normal, random_tree, relative_error, tiny_model
@@ -92,7 +92,7 @@ def test_a_tasks_step_is_that_of_one_device(config, tmp_path):
 
     def step():
         task = task_of(config)
-        grads, report = task.gradients(task.initial_model(), 0)
+        grads, report = step_of(task, task.initial_model(), 0)
         return jax.device_get(grads.params), report.metrics["loss"]
 
     alone, loss = step()

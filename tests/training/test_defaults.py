@@ -58,7 +58,8 @@ def test_a_frozen_base_is_held_in_bfloat16_and_saved_exactly(chat_model, tmp_pat
 def test_a_reference_in_bfloat16_scores_as_the_model_of_step_0_does(chat_model, tmp_path):
     config = config_for("dpo", chat_model, ROWS, output_dir=str(tmp_path), bf16=True, max_steps=1)
     task = task_of(config)
-    reference = task._reference(task.initial_model())
+    actor = task.initial_model()
+    reference = task._reference.model(actor)
     assert reference.params["embedding"].dtype == jnp.bfloat16
     jp.train(config)
     assert read_lines(tmp_path / "metrics.jsonl")[1]["loss"] == pytest.approx(np.log(2), abs=1e-6)
@@ -68,7 +69,7 @@ def test_a_full_device_gives_one_message_with_the_keys_to_lower(tmp_path, monkey
     def allocate(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9.00GiB.")
 
-    monkeypatch.setattr(TASKS["grpo"], "gradients", allocate)
+    monkeypatch.setattr(TASKS["grpo"], "step", allocate)
     with pytest.raises(jp.JaxprefixError, match=r"out of memory\. Lower kv_budget or token_budget or per_device_eval"):
         jp.train(grpo_config(tmp_path, data={"train": [{"prompt": "a"}]}))
 

@@ -64,13 +64,13 @@ def test_a_folder_of_someone_elses_files_is_left_alone(tmp_path):
 
 
 def test_a_non_finite_gradient_is_skipped_and_logged(tmp_path, monkeypatch):
-    healthy = TASKS["grpo"].gradients
+    healthy = TASKS["grpo"].step
 
-    def spoiled(task, model, step):
-        grads, report = healthy(task, model, step)
-        return grads.replace(params=jax.tree.map(lambda g: g * (np.nan if step == 1 else 1), grads.params)), report
+    def spoiled(task, model, state, step):
+        grads, state, report = healthy(task, model, state, step)
+        return grads * (np.nan if step == 1 else 1), state, report
 
-    monkeypatch.setattr(TASKS["grpo"], "gradients", spoiled)
+    monkeypatch.setattr(TASKS["grpo"], "step", spoiled)
     model = jp.train(grpo_config(tmp_path))
     chex.assert_tree_all_finite(model.params)
     assert set(map(int, jax.tree.leaves(model.versions))) == {2}

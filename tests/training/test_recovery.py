@@ -128,17 +128,19 @@ def test_a_second_writer_and_other_rows_are_refused_but_moved_rows_are_not(finis
 
 
 def test_the_last_and_the_best_steps_are_kept(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(TASKS["sft"], "evaluate", lambda task, model, step, _: Report({"eval/loss": abs(step - 2)}, []))
+    monkeypatch.setattr(
+        TASKS["sft"], "evaluate", lambda _, model, state, step, __: Report({"eval/loss": abs(step - 2)}, [])
+    )
     jp.train(finished[0], output_dir=tmp_path, save_steps=1, eval_steps=1, save_total_limit=2)
     assert RunFolder(tmp_path).steps() == [2, 5, 6]
 
 
 def test_ctrl_c_saves_the_step_that_it_comes_in(finished, tmp_path, monkeypatch):
-    healthy = TASKS["sft"].gradients
+    healthy = TASKS["sft"].step
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has a background job ignore it.
     with monkeypatch.context() as patch:
         patch.setattr(
-            TASKS["sft"], "gradients", lambda *a: (a[2] == 2 and signal.raise_signal(signal.SIGINT)) or healthy(*a)
+            TASKS["sft"], "step", lambda *a: (a[3] == 2 and signal.raise_signal(signal.SIGINT)) or healthy(*a)
         )
         with pytest.raises(KeyboardInterrupt):
             jp.train(finished[0], output_dir=tmp_path)

@@ -1,0 +1,45 @@
+"""Evaluate any model as a run of some config evaluates its own."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxprefix.errors import InputError
+from jaxprefix.language.config import LanguageConfig
+from jaxprefix.run_config import RunConfig
+from jaxprefix.tasks.language import LanguageTask
+from jaxprefix.training.config import load_config
+from jaxprefix.training.devices import on_mesh
+from jaxprefix.training.step import as_saved
+
+__all__ = ["evaluate"]
+
+
+def evaluate(source: str, config: str | Path | Mapping[str, Any], *overrides: str) -> dict[str, float | None]:
+    """The metrics that a run of `config` would log for the model at `source`. Nothing is written.
+
+    A loss that has a reference still compares with the model that the config starts from.
+    """
+    settings = load_config(config, overrides)
+    data = dict(settings)["data"]
+    if data.eval is None and not dict(data).get("hold_out"):
+        raise InputError("The config has no rows to evaluate on. Set data.eval.")
+    with on_mesh(settings.mesh):
+        of_source = _starting_from(settings, source).resolved(None)
+        task = settings.code("task")(of_source, None)
+        model = task.initial_model()
+        if isinstance(task, LanguageTask) and isinstance(settings, LanguageConfig):
+            task.compare_with_start_of(settings)
+        report = task.evaluate(model, as_saved(task.initial_state()), 0, lambda *_: None)
+    metrics = {name: x for name, x in report.metrics.items() if not name.startswith("data/train")}
+    return {name: x if math.isfinite(x) else None for name, x in metrics.items()}
+
+
+def _starting_from(config: RunConfig, source: str) -> RunConfig:
+    """The config of a run that starts from `source` as it is, with its own adapter or none."""
+    changes = {"model": dict(config)["model"].model_copy(update={"source": source, "revision": None})}
+    for key, field in type(config).model_fields.items():
+        if key in ("use_peft", "use_rslora") or key.startswith("lora_"):
+            changes[key] = field.default
+    return config.model_copy(update=changes)
