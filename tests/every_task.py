@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tests.runs import TINY
+from tests.runs import TINY, save_chat_model
 from tests.speech.tones import speech_config
 
 WIDE = TINY | {"hidden_size": 64, "num_attention_heads": 1}
@@ -21,6 +21,7 @@ class Case(NamedTuple):
 
 TASKS = {
     "grpo": Case(ROLLOUTS | {"beta": 0.1}, ("fill", "step", "read", "pull_piece")),
+    "distill": Case({"max_completion_length": 3}, ("fill", "step", "compare_block", "pull_piece")),
     "rltt": Case(ROLLOUTS | {"model": WIDE | {"family": "ouro", "depth": 2}}, ("fill", "step", "pull_piece")),
     "sft": Case({"use_peft": True}, ("forward", "backward")),
     "dpo": Case({}, ("forward", "backward")),
@@ -35,4 +36,8 @@ def config_of(name, folder):
     keys = TASKS[name].keys
     if keys is None:
         return speech_config(folder, name)
-    return {"task": name, "model": WIDE, "data": {"train": ROWS, "eval": ROWS}, "output_dir": "", "bf16": True} | keys
+    config = {"task": name, "model": WIDE, "data": {"train": ROWS, "eval": ROWS}, "output_dir": "", "bf16": True} | keys
+    if name == "distill":
+        teacher = save_chat_model(folder / "teacher", hidden_size=64, head_dim=64)
+        config |= {"model": {"source": teacher}, "teacher_model_name_or_path": teacher}
+    return config

@@ -2,11 +2,12 @@ import re
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import jaxprefix as jp
 from scripts import api_reference, config_reference
-from tests.tiny import tiny_looped, tiny_model
+from tests.tiny import relative_error, tiny_looped, tiny_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,9 +32,28 @@ def test_links_lead_to_files(page):
     assert not [link for link in re.findall(r"]\(([^)#:]+)[#)]", page.read_text()) if not (page.parent / link).exists()]
 
 
+# What each page's example must leave behind, given its variables, its output and its folder.
+OUTCOMES = {
+    "README.md": lambda names, out, folder: (folder / "brief-model/model.safetensors").is_file(),
+    "binding.md": lambda names, out, folder: "has moved embedding from version 0 to 1" in out,
+    "concepts.md": lambda names, out, folder: (
+        relative_error(names["tree"], names["grads"].params) < 1e-6 and "has moved embedding from version 0 to 1" in out
+    ),
+    "own-tasks.md": lambda names, out, folder: set(map(int, jax.tree.leaves(names["model"].versions))) == {4},
+}
+
+
+def has_a_finite_result(names, out, folder):
+    """A page with no outcome of its own must compute something, and no NaN."""
+    results = [x for x in jax.tree.leaves(list(names.values())) if isinstance(x, jax.Array) and x.dtype == "float32"]
+    return results and not any(np.isnan(x).any() for x in results)
+
+
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_examples_run_on_a_tiny_model(page, chat_model, monkeypatch, tmp_path):
+def test_a_pages_example_does_what_it_says_on_a_tiny_model(page, chat_model, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jp, "load_pretrained", lambda source: tiny_looped("ouro") if "Ouro" in source else tiny_model())
+    names = {"__name__": "example"}
     with jax.numpy_dtype_promotion("standard"):  # As for a user: optax's Adam does not run under "strict".
-        exec(EXAMPLES[page].replace("HuggingFaceTB/SmolLM2-135M-Instruct", chat_model), {})
+        exec(EXAMPLES[page].replace("HuggingFaceTB/SmolLM2-135M-Instruct", chat_model), names)
+    assert OUTCOMES.get(page, has_a_finite_result)(names, capsys.readouterr().out, tmp_path)

@@ -17,7 +17,7 @@ def deal(
     lengths: Int[np.ndarray, " B"],
     allowed: Bool[np.ndarray, "lanes B"],
     *,
-    open: bool,
+    will_continue: bool,
     stems: Stems | None = None,
 ) -> Bool[np.ndarray, "lanes B"]:
     """Say which lanes run each row. A lane gets neighbours in depth-first order, which are whole subtrees.
@@ -26,21 +26,22 @@ def deal(
 
     Args:
         allowed: The lanes that hold each row's prefix. Two rows have the same ones, or none in common.
-        open: The rows will be continued. Each then weighs an average row more, and spare lanes get copies.
+        will_continue: True for prompts that will get completions. One average row's length is then added to each
+            prompt's cost, and with fewer prompts than lanes, the prompts are replicated.
     """
     if len(allowed) == 1:
         return allowed
     dealt = np.zeros_like(allowed)
     for lanes, rows in _groups(allowed):
-        if open and len(rows) <= len(lanes):
+        if will_continue and len(rows) <= len(lanes):
             dealt[lanes, np.resize(rows, len(lanes))] = True
             continue
         if stems is None:
             order, shared = depth_first(tokens[rows], lengths[rows])
-            whole = lengths[rows[order]] + open * int(lengths[rows].mean() + 1)
+            costs = lengths[rows[order]] + will_continue * int(lengths[rows].mean() + 1)
         else:
-            order, shared, whole = stems._replace(owners=stems.owners[rows]).order(tokens[rows], lengths[rows])
-        for lane, run in zip(lanes, np.split(rows[order], _cuts(whole, shared, len(lanes))), strict=False):
+            order, shared, costs = stems._replace(owners=stems.owners[rows]).order(tokens[rows], lengths[rows])
+        for lane, run in zip(lanes, np.split(rows[order], _cuts(costs, shared, len(lanes))), strict=False):
             dealt[lane, run] = True
     return dealt
 
@@ -58,15 +59,17 @@ def _groups(allowed: Bool[np.ndarray, "lanes B"]) -> list[tuple[np.ndarray, np.n
     return [(np.flatnonzero(home), np.flatnonzero(allowed[home.argmax()])) for home in np.unique(allowed, axis=1).T]
 
 
-def _cuts(whole: Int[np.ndarray, " B"], shared: Int[np.ndarray, " B"], count: int) -> Sequence[int]:
-    """Cut rows into at most `count` runs. A run's first row costs its `whole`, and the others save their `shared`."""
-    added = np.cumsum(whole - shared)
+def _cuts(costs: Int[np.ndarray, " B"], shared: Int[np.ndarray, " B"], count: int) -> Sequence[int]:
+    """Cut rows into at most `count` runs. A run's first row costs its full length, and the others save their `shared`."""
+    added = np.cumsum(costs - shared)
 
     def within(load: int) -> list[int]:
         cuts = [0]
-        while (start := cuts[-1]) < len(whole) and len(cuts) <= count:
-            cuts.append(int(np.searchsorted(added, added[start] - whole[start] + load, "right")))
+        while cuts[-1] < len(costs) and len(cuts) <= count:
+            start = cuts[-1]
+            cuts.append(int(np.searchsorted(added, added[start] - costs[start] + load, "right")))
         return cuts
 
-    loads = range(whole.max(), added[-1] + whole.max() + 1)
-    return within(loads[bisect.bisect(loads, False, key=lambda load: within(load)[-1] == len(whole))])[1:-1]
+    loads = range(costs.max(), added[-1] + costs.max() + 1)
+    least_that_fits = bisect.bisect(loads, False, key=lambda load: within(load)[-1] == len(costs))
+    return within(loads[least_that_fits])[1:-1]

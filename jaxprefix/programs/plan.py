@@ -82,14 +82,16 @@ def plan_tree(
         allowed: The lanes that may run each row; by default there is one.
         stems: What comes before the rows, which must then be `scored`.
     """
+    # With its kind in the high bits, a token equals another only if the model's whole input there is the same.
     inputs = tokens + (np.asarray(kinds, np.int64) << 32)
     stems = stems and stems.with_kinds(kinds)
     allowed = np.ones((1, len(tokens)), bool) if allowed is None else allowed
-    homes = deal(inputs, lengths, allowed, open=scored is None, stems=stems)
+    homes = deal(inputs, lengths, allowed, will_continue=scored is None, stems=stems)
     if stems and scored is not None:
         tries = [stems.trie(inputs, lengths * home, scored) for home in homes]
     else:
         tries = [Trie.merge(inputs, lengths * home, scored) for home in homes]
+
     width = tokens.shape[1] + (stems.tokens.shape[1] if stems else 0)
     needed = max(1, *(trie.count_from(0) for trie in tries))
     budget = sizing.budget(needed, longest=width)
@@ -101,12 +103,17 @@ def plan_tree(
         for trie, spans in zip(tries, cuts, strict=True)
     ]
 
-    microbatches, sources, origins, results = [], [], [], np.full(tokens.shape, -1, np.int32)
+    # All lanes run one program, so a microbatch holds every lane's part, and reads every source that any lane needs.
+    microbatches = []
+    sources = []
+    origins = []
     for index in range(count):
         sources.append(tuple(sorted(set().union(*(lane.sources(index) for lane in lanes)))))
         parts = [lane.microbatch(index, sources[-1]) for lane in lanes]
         microbatches.append(Microbatch(*(_int32(np.hstack(field)) for field in zip(*parts, strict=True))))
         origins.append(np.hstack([lane.origins(index) for lane in lanes]))
+
+    results = np.full(tokens.shape, -1, np.int32)
     if scored is not None:
         for number, lane in enumerate(lanes):
             places = lane.targets(stride=len(lanes) * capacity)
@@ -127,14 +134,18 @@ class _Lane:
 
     def sources(self, index: int) -> list[int]:
         """In depth-first order, every ancestor that lies before a run of nodes is an ancestor of the first."""
-        if not (span := self.spans[index]):
+        span = self.spans[index]
+        if not span:
             return []
         return np.unique(np.searchsorted(self._starts, self.trie.ancestors(span.start), "right") - 1).tolist()
 
     def microbatch(self, index: int, sources: tuple[int, ...]) -> Microbatch:
-        trie, span = self.trie, self.spans[index]
-        run, read = self._counted(trie.runs_before, index), self._counted(trie.reads_before, index)
+        trie = self.trie
+        span = self.spans[index]
+        run = self._counted(trie.runs_before, index)
+        read = self._counted(trie.reads_before, index)
         anchors = [self._padded(self._deepest(run, i), fill=-1) for i in sources]
+        # A target's parent is in the last of these microbatches that holds any of its ancestors.
         read_from = ~trie.rows[read]
         for place, i in enumerate([*sources, index]):
             parents = self._deepest(trie.parents[read], i)

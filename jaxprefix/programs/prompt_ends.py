@@ -69,7 +69,8 @@ class PromptEnds(struct.PyTreeNode):
         """Make `batch`, whose tokens come from `rows`, read the prompts' nodes, which have these `capacities`."""
         if not capacities:
             return batch
-        xp, (lane, slot) = self._xp, np.divmod(np.arange(len(rows)), len(rows) // len(self.lanes))
+        xp = self._xp
+        lane, slot = np.divmod(np.arange(len(rows)), len(rows) // len(self.lanes))
         starts = np.cumsum([0, *capacities], dtype=np.int32)
         last_slots = xp.where(self.tips < 0, -1, self.tips + starts[:-1, None, None]).max(axis=0)
         anchors = xp.where((slot < batch.size[lane])[None], self.tips[:, lane, rows], -1)

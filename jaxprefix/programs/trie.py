@@ -70,6 +70,7 @@ class Trie:
         rows, depths, parents, ends = np.zeros((4, count), int)
         size = 0
         previous = 0
+        # In this order, a row follows the path of the one before it for a while, and then adds a chain of new nodes.
         for row, common in zip(order.tolist(), shared.tolist(), strict=True):
             length = lengths[row]
             new = np.arange(size, size + length - common)
@@ -79,7 +80,7 @@ class Trie:
             parents[new] = new - 1
             parents[new[:1]] = paths[row, common - 1] if common else -1
             size += len(new)
-            ends[paths[row, :length]] = size
+            ends[paths[row, :length]] = size  # Every node on the path has a subtree that reaches at least this far.
             previous = row
         ids = tokens[rows, depths] & 0xFFFFFFFF
         if scored is not None:
@@ -151,12 +152,15 @@ class Trie:
         tree does not go on to leave a subtree unfinished: that would chain the runs, and none could be let go.
         """
         cuts = [0]
-        while (start := cuts[-1]) < len(self.ends):
+        while cuts[-1] < len(self.ends):
+            start = cuts[-1]
             stop = self.furthest(start, budget)
             if stop < len(self.ends) and self.depths[start]:
                 parent_start = cuts[bisect.bisect(cuts, self.parents[start]) - 1]
-                unfinished = (above := self.ancestors(stop))[above >= parent_start]
-                stop = int(unfinished[0]) if len(unfinished) and unfinished[0] > start else stop
+                above = self.ancestors(stop)
+                unfinished = above[above >= parent_start]
+                if len(unfinished) and unfinished[0] > start:
+                    stop = int(unfinished[0])
             cuts.append(stop)
         return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
 

@@ -30,6 +30,13 @@ def shared(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray, **options
     return jp.score(model, tokens, cotangent != 0, **options).backward(model, cotangent).params
 
 
+def by_jax_grad(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> PyTree:
+    def objective(params: PyTree) -> Array:
+        return (jp.score(model.replace(params=params), tokens, cotangent != 0).logprobs * cotangent).sum()
+
+    return jax.grad(objective)(model.params)
+
+
 def dense(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> Callable[[], PyTree]:
     """Every row is run on its own, but for its last token, and only scored positions are read out."""
     rows, places = np.nonzero(cotangent)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gradients import assert_close, dense, distance, group, shared
+from gradients import assert_close, by_jax_grad, dense, distance, group, shared
 from timing import RACE, installed, print_table, race, rounds, scratch_bytes
 
 import jaxprefix as jp
@@ -86,6 +86,19 @@ def gradient(source: str, repeats: int) -> Rows:
     yield [f"Distance of the bfloat16 gradient from the float32 one: {', '.join(errors)}", *[""] * 5]
 
 
+def autodiff(source: str, repeats: int) -> Rows:
+    """`jax.grad` through `jp.score`, against the explicit backward pass."""
+    for prompt, rows, length in ((PROMPT, ROWS, LENGTH), (64, 4, 16)):
+        model = jp.load_pretrained(source)
+        batch = group(model.module.arch.vocab_size, prompt, rows, length)
+        results = {}
+        contenders = {way.__name__: functools.partial(way, model, *batch) for way in (by_jax_grad, shared)}
+        seconds = rounds(contenders, repeats, results)
+        assert_close(results["by_jax_grad"], results["shared"], 1e-6)
+        work = f"jax.grad, prompt {prompt}, {rows} completions of {length}"
+        yield race(work, "replay.backward", seconds["by_jax_grad"], seconds["shared"])
+
+
 def costs(source: str, repeats: int) -> Rows:
     model = jp.load_pretrained(source)
     batch, stamp = group(model.module.arch.vocab_size, PROMPT, ROWS, LENGTH), Stamp.of(model)
@@ -114,7 +127,7 @@ def labels(source: str, repeats: int) -> Rows:
 
 
 if __name__ == "__main__":
-    benchmarks = {f.__name__: f for f in (gradient, costs, labels)}
+    benchmarks = {f.__name__: f for f in (gradient, autodiff, costs, labels)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="A hub id or a folder.")
     parser.add_argument("names", nargs="*", default=list(benchmarks), help=", ".join(benchmarks))
