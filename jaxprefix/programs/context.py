@@ -17,7 +17,7 @@ __all__ = ["Context"]
 
 
 class Context(NamedTuple):
-    """The tokens of some nodes that lead to a trunk's prompts, in one buffer and in depth-first order.
+    """The tokens of some nodes that lead to a program's prompts, in one buffer and in depth-first order.
 
     The buffer exists only while a microbatch is run or pulled back, so a program still holds each token once.
 
@@ -31,7 +31,7 @@ class Context(NamedTuple):
 
     @classmethod
     def of(cls, prompt_ends: PromptEnds, node_ends: Sequence[Int[np.ndarray | Array, " _"]]) -> tuple[Self, PromptEnds]:
-        """Plan the buffer, and give the trunk as it is seen from there: as a single node."""
+        """Plan the buffer, and give the prompts' ends as they are seen from it, as if it were the only node."""
         lanes = len(prompt_ends.lanes)
         places = np.full((lanes, sum(map(len, node_ends)) // lanes), -1, np.int32)
         tips = np.full((1, *prompt_ends.homes.shape), -1, np.int32)

@@ -60,7 +60,7 @@ def _groups(allowed: Bool[np.ndarray, "lanes B"]) -> list[tuple[np.ndarray, np.n
 
 
 def _cuts(costs: Int[np.ndarray, " B"], shared: Int[np.ndarray, " B"], count: int) -> Sequence[int]:
-    """Cut rows into at most `count` runs. A run's first row costs its full length, and the others save their `shared`."""
+    """Cut rows into at most `count` runs. A run's first row costs in full, and each other saves what it `shared`."""
     added = np.cumsum(costs - shared)
 
     def within(load: int) -> list[int]:

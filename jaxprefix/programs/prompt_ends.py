@@ -61,7 +61,7 @@ class PromptEnds(struct.PyTreeNode):
         return [np.flatnonzero(prompt) for prompt in np.hstack(is_ancestor)]
 
     def extended(self, plan: Plan, lengths: Int[np.ndarray, " Q"]) -> Self:
-        """The trunk whose prompts go on with the rows of `plan`."""
+        """The ends of the prompts once they have gone on with the rows of `plan`."""
         tips = self._xp.concatenate([self._xp.where(plan.homes[None], self.tips, -1), plan.tips])
         return type(self)(tips, self.lengths + lengths.astype(np.int32), tuple(map(tuple, plan.homes.tolist())))
 

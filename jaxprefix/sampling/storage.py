@@ -60,13 +60,15 @@ class Storage:
         self.indices = [SlotIndex(self.sizes.capacity) for _ in range(lane_count())]
         self.sizing = Sizing(model.module.arch.platform, budgets.token_budget)
         self.group = _GROUP[self.is_cpu]
-        self._opening: Int[np.ndarray, " _"] | None = None
-        self._recycled_opening: Int[np.ndarray, " _"] | None = None
+        self._common_prefix: Int[np.ndarray, " _"] | None = None
+        self._recycled_common_prefix: Int[np.ndarray, " _"] | None = None
         self._pool: Pool | None = None
         self._decoding_weights: PyTree = None
         if recycled and (recycled.network, recycled.sizes) == (self.network, self.sizes):
             self._pool = recycled._pool
-            self._recycled_opening = recycled._opening if recycled.model is model and conditioning.is_empty else None
+            self._recycled_common_prefix = (
+                recycled._common_prefix if recycled.model is model and conditioning.is_empty else None
+            )
         if recycled:
             recycled.forget()
 
@@ -91,8 +93,8 @@ class Storage:
     def forget(self) -> None:
         """Let go of everything that is stored."""
         self._pool = None
-        self._opening = None
-        self._recycled_opening = None
+        self._common_prefix = None
+        self._recycled_common_prefix = None
         self._decoding_weights = None
         self.indices = [SlotIndex(self.sizes.capacity) for _ in self.indices]
 
@@ -120,17 +122,17 @@ class Storage:
         """The slots of a pass that takes as many of `tokens` as it can."""
         return self.sizing.size(self._pass_budget, min(tokens, self._pass_budget)).slots
 
-    def begin_with(self, opening: Int[np.ndarray, " _"]) -> None:
+    def begin_with(self, common_prefix: Int[np.ndarray, " _"]) -> None:
         """Hold tokens that all rows begin with, in the first slots. They are not run if the recycled storage had them.
 
         Nothing else is taken over, because how a pass rounds depends on what it finds stored, and a resumed run must
         round as the first did.
         """
-        paths = [index.claim(opening) for index in self.indices]
-        if self._recycled_opening is not None and np.array_equal(self._recycled_opening, opening):
+        paths = [index.claim(common_prefix) for index in self.indices]
+        if self._recycled_common_prefix is not None and np.array_equal(self._recycled_common_prefix, common_prefix):
             self._mark_written(np.concatenate(paths))
         self.fill([[path] for path in paths])
-        self._opening = opening
+        self._common_prefix = common_prefix
 
     def fill(self, paths: Sequence[Sequence[Path]]) -> None:
         """Run and store whatever is unwritten on each lane's `paths`, which the caller holds."""

@@ -23,7 +23,7 @@ def load(tokens, lengths, rows):
 def test_no_other_cut_of_the_depth_first_order_has_a_lighter_fullest_lane(seed):
     random = np.random.default_rng(seed)
     tokens, lengths = random_tree(random, rows=7)[0], random.integers(0, 25, 7)
-    dealt, order = deal(tokens, lengths, np.ones((3, 7), bool), open=False), depth_first(tokens, lengths)[0]
+    dealt, order = deal(tokens, lengths, np.ones((3, 7), bool), will_continue=False), depth_first(tokens, lengths)[0]
     assert dealt.sum(axis=0).tolist() == [1] * 7
     cuts = itertools.combinations_with_replacement(range(8), 2)
     best = min(max(load(tokens, lengths, rows) for rows in np.split(order, cut)) for cut in cuts)
@@ -40,7 +40,7 @@ def test_each_lane_gets_whole_groups_and_no_prompt_runs_twice():
 
 
 def test_spare_lanes_get_copies_of_a_programs_prompts():
-    dealt = deal(np.array([[1], [2], [3]]), np.ones(3, int), np.ones((8, 3), bool), open=True)
+    dealt = deal(np.array([[1], [2], [3]]), np.ones(3, int), np.ones((8, 3), bool), will_continue=True)
     assert (dealt.sum(axis=0).tolist(), dealt.sum(axis=1).tolist()) == ([3, 3, 2], [1] * 8)
 
 
