@@ -1,6 +1,7 @@
-"""`jax.jit` for the package's own programs, with a way to walk the host's code without running them.
+"""Wrap `jax.jit` for the package's own programs, so that the host's code can be run without running them.
 
-`jaxprefix estimate` sets a stand-in. It is handed each program with its arguments, and answers with placeholders.
+`jaxprefix estimate` *rehearses* a run in this way. It installs a *stand-in*: a function that is called in place of each
+compiled program, with that program and its arguments, and that returns placeholders for the results.
 """
 
 import contextlib
@@ -23,19 +24,21 @@ _STAND_IN = contextvars.ContextVar[StandIn | None]("stand-in", default=None)
 
 
 class Placeholder(np.ndarray):
-    """Stands for an array on a device that is not there. It reads as one repeated value, and takes no memory."""
+    """A device array's substitute in a rehearsal. All of its elements are one repeated value, so it takes no memory."""
 
     sharding: jax.sharding.Sharding | None = None
 
 
 @dataclasses.dataclass(eq=False)
 class Compiled:
-    """A jitted function.
+    """A jitted function that a stand-in can replace. It takes only positional arguments.
 
     Attributes:
-        static, donated: The names of the arguments that are static, and of those whose memory the results may take.
-        gives: What its results are, in a user's words: one phrase for all, or one for each.
-        options: XLA's, which hold unless the function is called within another.
+        function: The Python function to compile.
+        static: The names of the static arguments.
+        donated: The names of the arguments whose memory the results may reuse.
+        gives: The label of the results in a memory estimate, such as "gradient": one for all, or one for each result.
+        options: XLA's compiler options. They do not apply when the function is called inside another jitted function.
     """
 
     function: Callable[..., Any]
@@ -49,14 +52,18 @@ class Compiled:
         jit = functools.partial(jax.jit, self.function, static_argnames=self.static, donate_argnames=self.donated)
         self.name = self.function.__name__.lstrip("_")
         self.jitted = jit(compiler_options=self.options)
+        # JAX accepts compiler options only on the outermost `jax.jit`.
         self._nested = jit() if self.options else self.jitted
 
     def __call__(self, *arguments: Any) -> Any:
         stand_in = _STAND_IN.get()
+        # Inside another program, this function is only traced, so neither a stand-in nor the options apply. Looking
+        # for tracers walks every argument, so it is skipped when the answer would change nothing.
         if (stand_in or self.options) and is_traced(arguments):
             return self._nested(*arguments)
         if stand_in:
-            return stand_in(self, inspect.signature(self.function).bind(*arguments).arguments)
+            named_arguments = inspect.signature(self.function).bind(*arguments).arguments
+            return stand_in(self, named_arguments)
         return self.jitted(*arguments)
 
     def precompile(self, *arguments: Any) -> None:
@@ -65,11 +72,12 @@ class Compiled:
             self.jitted.lower(*arguments).compile()
 
     def eval_shape(self, *arguments: Any) -> Any:
+        """Return the shapes and dtypes of the results, without compiling or running anything."""
         return self.jitted.eval_shape(*arguments)
 
 
 def compiled(**fields: Any) -> Callable[[Callable[..., Any]], Compiled]:
-    """Decorate a function that reads or makes arrays of a model's size. The `fields` are those of `Compiled`."""
+    """Make a decorator that builds a `Compiled` with these `fields`. Use it for any program on model-sized arrays."""
     return functools.partial(Compiled, **fields)
 
 
@@ -84,10 +92,10 @@ def standing_in(stand_in: StandIn) -> Iterator[None]:
 
 
 def is_rehearsal() -> bool:
-    """Whether a stand-in is set, so that no weights are needed."""
+    """Return whether a stand-in is installed, in which case no program runs and no real weights are needed."""
     return _STAND_IN.get() is not None
 
 
 def is_traced(*trees: PyTree) -> bool:
-    """Whether any leaf is abstract, as it is inside a caller's `jax.jit`."""
+    """Return whether any leaf is a tracer, as it is inside a caller's `jax.jit`."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))

@@ -1,7 +1,8 @@
-"""Where arrays lie on the mesh that `jax.set_mesh` has set. With no such mesh, all of this does nothing.
+"""Shard arrays over the mesh that `jax.set_mesh` has set. Without a mesh, every array stays on one device.
 
-The axes `data` and `fsdp` together number the *lanes*, each of which runs its own rows. Arrays of tokens hold the
-lanes end to end. Weights are cut along `fsdp` and `tensor`, and the compiler gathers what a lane needs of them.
+A *lane* is one shard of the batch. There is one lane for each position along the axes `data` and `fsdp` together, and
+each lane runs its own rows. An array of tokens holds the lanes' tokens one lane after another. Weights are sharded
+along `fsdp` and `tensor`, and the compiler gathers the parts that a lane needs.
 """
 
 import math
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
@@ -39,21 +41,23 @@ __all__ = [
 ]
 
 AXES = ("data", "fsdp", "tensor")
-LANES = AXES[:2]
+LANES = ("data", "fsdp")
 
 Place = Callable[[str, Any], Any]
-"""Takes a weight's name and its values, and gives what is to be kept of it; see `place_weight`."""
+"""A function such as `place_weight`, which takes a weight's name and values, and returns the array to keep."""
 
-# As in Megatron-LM, these matrices take their inputs cut along `tensor`, which the others' outputs are.
+# As in Megatron-LM, these matrices are sharded along `tensor` by their inputs, and all others by their outputs.
 _CUT_BY_INPUT = re.compile(r"(o_proj|down_proj|out_proj|output_dense)\W\w+$")
 
 
 def axis_sizes() -> dict[str, int]:
-    """The sizes of `AXES`; nothing where no mesh is set, or within `jax.shard_map`."""
+    """Return the size of each of `AXES`. The result is empty if no mesh is set, and inside `jax.shard_map`."""
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes or (mesh.size <= 1 and set(mesh.axis_names) != set(AXES)):
+    if mesh.manual_axes:
         return {}
     if set(mesh.axis_names) != set(AXES):
+        if mesh.size <= 1:
+            return {}
         raise UnsupportedError(
             f"The mesh has the axes {mesh.axis_names}, but jaxprefix lays out its arrays along {AXES}. "
             "Give the mesh those three axes, any of which may have the size 1, or call this under jax.set_mesh(None)."
@@ -66,127 +70,175 @@ def axis_sizes() -> dict[str, int]:
 
 
 def lane_count() -> int:
-    return math.prod(axis_sizes().get(axis, 1) for axis in LANES)
+    """Return the number of lanes, which is 1 without a mesh."""
+    sizes = axis_sizes()
+    return math.prod(sizes.get(axis, 1) for axis in LANES)
 
 
 def per_lane(function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree, heads: int = 0) -> Callable[..., Any]:
-    """Run `function` on each lane's own part of the arrays, so that its loops are as long as that lane needs.
+    """Run `function` on each lane's own part of the arrays, so that its loops are only as long as that lane needs.
 
     Args:
-        heads: Also cut the axes that the specs mark as `tensor`, if this many can be. By default the compiler does.
+        function: The function to run under `jax.shard_map`.
+        in_specs, out_specs: The partition specs of its arguments and of its results.
+        heads: The number of attention heads along the axes that the specs mark as `tensor`. Each device then gets its
+            own heads, or all of them if they do not divide evenly. With 0, the `tensor` axis is left to the compiler.
     """
-    if not (sizes := axis_sizes()) or (lane_count() == 1 and not heads):
+    sizes = axis_sizes()
+    if not sizes or (lane_count() == 1 and not heads):
         return function
-    specs = in_specs, out_specs
     if heads % sizes["tensor"]:
-        specs = jax.tree.map(lambda spec: P(*(None if axis == "tensor" else axis for axis in spec)), specs)
-    manual = AXES if heads or sizes["tensor"] == 1 else LANES
-    return jax.shard_map(function, in_specs=specs[0], out_specs=specs[1], axis_names=set(manual), check_vma=False)
+        in_specs = jax.tree.map(lambda spec: _without_axis(spec, "tensor"), in_specs)
+        out_specs = jax.tree.map(lambda spec: _without_axis(spec, "tensor"), out_specs)
+    manual_axes = AXES if heads or sizes["tensor"] == 1 else LANES
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=set(manual_axes), check_vma=False)
 
 
 def constrain(tree: PyTree, *spec: Any) -> PyTree:
-    """Inside `jax.jit`, lay out every leaf by `spec`; by default whole on each device, where any host can read it."""
-    if not (sizes := axis_sizes()):
+    """Shard every leaf by `spec`, inside `jax.jit`. With no `spec`, leaves are replicated, so any host can read them.
+
+    A dimension that the `tensor` axis does not divide evenly is replicated along that axis.
+    """
+    sizes = axis_sizes()
+    if not sizes:
         return tree
 
-    def fitted(x: Array) -> Array:
-        uncut = (None if axis == "tensor" and n % sizes[axis] else axis for axis, n in zip(spec, x.shape, strict=False))
-        return lax.with_sharding_constraint(x, P(*uncut))
+    def constrain_leaf(x: Array) -> Array:
+        axes = []
+        for axis, length in zip(spec, x.shape, strict=False):
+            is_uneven = axis == "tensor" and length % sizes["tensor"] != 0
+            axes.append(None if is_uneven else axis)
+        return lax.with_sharding_constraint(x, P(*axes))
 
-    return jax.tree.map(fitted, tree)
+    return jax.tree.map(constrain_leaf, tree)
+
+
+def _without_axis(spec: P, mesh_axis: str) -> P:
+    """Return `spec`, but replicated along `mesh_axis`."""
+    return P(*(None if axis == mesh_axis else axis for axis in spec))
 
 
 def _weight_spec(name: str, shape: tuple[int, ...]) -> P:
-    """Cut a matrix's features along `tensor`, and its longest other axis along `fsdp`; never a stack's layers."""
-    sizes, spec = axis_sizes(), list[str | None]([None] * len(shape))
-    # The last axes are the weight's own: one of a vector, three of a convolution, and two of a matrix.
-    own = 1 if name.endswith(("bias", "scale")) else 3 if name.endswith(("weight", "weight_g", "weight_v")) else 2
-    axes = range(len(shape))[-own:]
-    if len(axes) == 2 and shape[features := -2 if _CUT_BY_INPUT.search(name) else -1] % sizes["tensor"] == 0:
-        spec[features] = "tensor" if sizes["tensor"] > 1 else None
-    if free := [axis for axis in axes if spec[axis] is None and shape[axis] % sizes["fsdp"] == 0]:
-        spec[max(free, key=shape.__getitem__)] = "fsdp"
+    """Shard a matrix's features along `tensor`, and a weight's longest remaining dimension along `fsdp`.
+
+    A dimension is sharded only if the mesh's axis divides it evenly. The layers of a stack are never sharded.
+    """
+    sizes = axis_sizes()
+    spec: list[str | None] = [None] * len(shape)
+    # The last dimensions are the weight's own, and any before them number the layers of a stack.
+    own_dims = range(len(shape))[-_own_rank(name) :]
+
+    if len(own_dims) == 2 and sizes["tensor"] > 1:
+        features = -2 if _CUT_BY_INPUT.search(name) else -1
+        if shape[features] % sizes["tensor"] == 0:
+            spec[features] = "tensor"
+
+    candidates = [dim for dim in own_dims if spec[dim] is None and shape[dim] % sizes["fsdp"] == 0]
+    if candidates:
+        longest = max(candidates, key=lambda dim: shape[dim])
+        spec[longest] = "fsdp"
     return P(*spec)
 
 
+def _own_rank(name: str) -> int:
+    """Return the rank that a weight has in a single layer: 1 for a vector, 3 for a convolution and 2 for a matrix."""
+    if name.endswith(("bias", "scale")):
+        return 1
+    if name.endswith(("weight", "weight_g", "weight_v")):
+        return 3
+    return 2
+
+
 def weight_sharding(name: str, shape: tuple[int, ...]) -> jax.sharding.Sharding:
-    """Where the parameter of this name belongs; also its gradient, and any optimizer state whose name ends alike."""
+    """Return the sharding of a parameter, of its gradient, and of any optimizer state whose name has the same end."""
     if axis_sizes():
         return jax.NamedSharding(jax.sharding.get_mesh(), _weight_spec(name, shape))
     return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
 
 
 def place_weight(name: str, x: Array | np.ndarray) -> Array:
-    """Send each device its own part of a weight that every host holds, or constrain a traced one."""
+    """Send each device its shard of a weight that every host holds. Inside `jax.jit`, constrain the weight instead."""
     if isinstance(x, Placeholder):
         return cast(Array, x)
     if not axis_sizes():
-        return jax.numpy.asarray(x)
+        return jnp.asarray(x)
     if isinstance(x, jax.core.Tracer):
         return lax.with_sharding_constraint(x, _weight_spec(name, x.shape))
     if isinstance(x, jax.Array):
         return jax.device_put(x, weight_sharding(name, x.shape))
-    return jax.make_array_from_callback(x.shape, weight_sharding(name, x.shape), np.asarray(x).__getitem__)
+    values = np.asarray(x)
+    return jax.make_array_from_callback(x.shape, weight_sharding(name, x.shape), lambda index: values[index])
 
 
 def as_weights(tree: PyTree, place: Place = place_weight) -> PyTree:
-    """Apply `place` to every leaf."""
-    return jax.tree.map_with_path(lambda p, x: place(jax.tree_util.keystr(p, simple=True, separator="/"), x), tree)
+    """Apply `place` to every leaf of `tree`. A leaf's name is its path, joined with slashes."""
+
+    def place_leaf(path: jax.tree_util.KeyPath, x: Any) -> Any:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        return place(name, x)
+
+    return jax.tree.map_with_path(place_leaf, tree)
 
 
 def blank_weights(shapes: PyTree, place: Place = place_weight) -> PyTree:
-    """Zeros that are placed one by one, as a file's weights are. A rehearsal takes them, and opens no such file."""
+    """Make zero weights and place them one by one, as loading does. A rehearsal uses them in place of a checkpoint."""
     return as_weights(shapes, lambda name, x: place(name, _blank_weight(name, x.shape)))
 
 
 @compiled(static=["name", "shape"], gives="weights")
 def _blank_weight(name: str, shape: tuple[int, ...]) -> Array:
-    return place_weight(name, jax.numpy.zeros(shape))
+    return place_weight(name, jnp.zeros(shape))
 
 
 def gathered(name: str, x: Array) -> Array:
-    """Inside `jax.jit`, lay out a weight so that every lane has all of it that its own rows need."""
+    """Gather a weight along `fsdp`, inside `jax.jit`, so that each lane has what its rows need."""
     if not axis_sizes():
         return x
-    return lax.with_sharding_constraint(
-        x, P(*(None if axis == "fsdp" else axis for axis in _weight_spec(name, x.shape)))
-    )
+    return lax.with_sharding_constraint(x, _without_axis(_weight_spec(name, x.shape), "fsdp"))
 
 
 def resize_lanes(x: Array, slots: int, axis: int = -1) -> Array:
-    """Cut each lane's part of `x` to its first `slots`, or pad it with zeros to that many."""
+    """Give each lane `slots` entries along `axis`, by truncating its part of `x` or by padding it with zeros."""
     axis %= x.ndim
+    num_lanes = lane_count()
+    current_slots = x.shape[axis] // num_lanes
+    if slots == current_slots:
+        return x
+
     before = x.shape[:axis]
     after = x.shape[axis + 1 :]
-    own = x.shape[axis] // lane_count()
-    if slots == own:
-        return x
-    by_lane = x.reshape(*before, lane_count(), own, *after)
-    if slots < own:
-        by_lane = lax.slice_in_dim(by_lane, 0, slots, axis=axis + 1)
+    by_lane = x.reshape(*before, num_lanes, current_slots, *after)
+    slot_axis = axis + 1
+    if slots < current_slots:
+        by_lane = lax.slice_in_dim(by_lane, 0, slots, axis=slot_axis)
     else:
-        by_lane = jax.numpy.pad(by_lane, [(0, slots - own if each == axis + 1 else 0) for each in range(by_lane.ndim)])
-    return by_lane.reshape(*before, lane_count() * slots, *after)
+        padding = [(0, 0)] * by_lane.ndim
+        padding[slot_axis] = (0, slots - current_slots)
+        by_lane = jnp.pad(by_lane, padding)
+    return by_lane.reshape(*before, num_lanes * slots, *after)
 
 
 def to_host(x: Array | np.ndarray) -> np.ndarray:
-    """The whole of an array. If other processes hold parts of it, they must ask too."""
+    """Copy an entire array to the host. If other processes hold shards of it, they must all make this call too."""
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         return multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)
 
 
 def broadcast_from_first(x: np.ndarray) -> np.ndarray:
-    """The first process's value of `x`, if the mesh spans several. All of them must ask."""
+    """Return the first process's value of `x`. If the mesh spans several processes, they must all make this call."""
     if not axis_sizes() or jax.process_count() == 1:
         return x
+    # The values travel as raw 32-bit words, because JAX would narrow 64-bit numbers.
     with jax.set_mesh(None):
-        return np.asarray(multihost_utils.broadcast_one_to_all(x.view(np.uint32))).view(x.dtype)
+        words = multihost_utils.broadcast_one_to_all(x.view(np.uint32))
+        return np.asarray(words).view(x.dtype)
 
 
 def any_process(flag: bool) -> bool:
-    """Whether `flag` is true in any process. All of them must ask, and none returns before all have."""
+    """Return whether `flag` is true in any process. Every process must make this call, and waits for the others."""
     if jax.process_count() == 1:
         return flag
     with jax.set_mesh(None):
-        return bool(multihost_utils.process_allgather(np.array(flag)).any())
+        flags = multihost_utils.process_allgather(np.array(flag))
+        return bool(flags.any())
