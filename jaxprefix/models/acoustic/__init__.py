@@ -1,4 +1,4 @@
-"""Acoustic models: from audio to a score for each frame and column."""
+"""Acoustic models, which read audio and give a score for each output column at each frame."""
 
 from jaxprefix.models.acoustic.model import AcousticModel
 

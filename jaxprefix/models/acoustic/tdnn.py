@@ -1,4 +1,4 @@
-"""A small encoder to train from scratch: dilated residual convolutions over filter banks, 50 frames a second."""
+"""A small encoder to train from scratch: dilated residual convolutions over filter banks, at 50 frames a second."""
 
 import json
 from typing import Any
@@ -14,35 +14,56 @@ _DILATIONS = (1, 2, 4, 8)
 
 
 class TDNN(AcousticModel):
+    """A time-delay neural network: a strided convolution, residual blocks of dilated ones, and a linear head."""
+
     hidden_size: int
     num_hidden_layers: int
 
     @nn.compact
     def __call__(self, inputs: Float[Array, "B N bins"], lengths: Int[Array, " B"]) -> Float[Array, "B T V"]:
-        def convolve(x: Array, lengths: Array, name: str, size: int, stride: int = 1, dilation: int = 1) -> Array:
-            reach = size // 2 * dilation
-            padded = jnp.pad(jnp.where(frame_mask(x, lengths), x, 0), ((0, 0), (reach, reach), (0, 0)))
-            return nn.relu(nn.Dense(self.hidden_size, name=name)(_windows(padded, size, stride, dilation)))
+        windows = _windows(inputs, lengths, size=5, stride=self.arch.hop)
+        x = nn.relu(nn.Dense(self.hidden_size, name="stem")(windows))
+        num_frames = self.frames(lengths)
 
-        x = convolve(inputs, lengths, "stem", size=5, stride=self.arch.hop)
         for layer in range(self.num_hidden_layers):
-            normed, dilation = nn.LayerNorm(name=f"norm_{layer}")(x), _DILATIONS[layer % len(_DILATIONS)]
-            mixed = convolve(normed, self.frames(lengths), f"conv_{layer}", size=3, dilation=dilation)
-            x += nn.Dense(self.hidden_size, name=f"projection_{layer}")(mixed)
-        return nn.Dense(self.arch.vocab_size, name="head")(nn.LayerNorm(name="norm")(x))
+            normed = nn.LayerNorm(name=f"norm_{layer}")(x)
+            windows = _windows(normed, num_frames, size=3, dilation=_DILATIONS[layer % len(_DILATIONS)])
+            hidden = nn.relu(nn.Dense(self.hidden_size, name=f"conv_{layer}")(windows))
+            x += nn.Dense(self.hidden_size, name=f"projection_{layer}")(hidden)
+
+        x = nn.LayerNorm(name="norm")(x)
+        return nn.Dense(self.arch.vocab_size, name="head")(x)
 
     @nn.nowrap
     def frames(self, lengths: Any) -> Any:
         return (lengths + self.arch.hop - 1) // self.arch.hop
 
 
-def _windows(x: Float[Array, "B T C"], size: int, stride: int = 1, dilation: int = 1) -> Float[Array, "B T2 size*C"]:
-    """Lay each whole window's frames side by side, which makes a convolution one matrix product."""
-    span = (x.shape[1] - (size - 1) * dilation - 1) // stride * stride + 1
-    return jnp.concatenate([x[:, tap * dilation : tap * dilation + span : stride] for tap in range(size)], axis=-1)
+def _windows(
+    x: Float[Array, "B T C"], lengths: Int[Array, " B"], size: int, stride: int = 1, dilation: int = 1
+) -> Float[Array, "B T2 size*C"]:
+    """Lay the `size` frames around each position side by side, which makes a convolution one matrix product."""
+    # A window must read zeros past its row's end, so that the result does not depend on the batch's padding.
+    x = jnp.where(frame_mask(x, lengths), x, 0)
+    margin = size // 2 * dilation
+    x = jnp.pad(x, ((0, 0), (margin, margin), (0, 0)))
+
+    window_width = (size - 1) * dilation + 1
+    last_window_start = (x.shape[1] - window_width) // stride * stride
+    taps = []
+    for tap in range(size):
+        offset = tap * dilation
+        taps.append(x[:, offset : offset + last_window_start + 1 : stride])
+    return jnp.concatenate(taps, axis=-1)
 
 
 def build(config: dict[str, Any]) -> AcousticModel:
-    columns, rate, bins = (positive(config, key) for key in ("vocab_size", "sampling_rate", "num_mel_bins"))
-    arch = Acoustics(columns, rate, bins, hop=2, hf_config=json.dumps(config, sort_keys=True))
+    """Build the model that a `config.json` describes."""
+    arch = Acoustics(
+        vocab_size=positive(config, "vocab_size"),
+        sampling_rate=positive(config, "sampling_rate"),
+        num_mel_bins=positive(config, "num_mel_bins"),
+        hop=2,
+        hf_config=json.dumps(config, sort_keys=True),
+    )
     return TDNN(arch, positive(config, "hidden_size"), positive(config, "num_hidden_layers"))

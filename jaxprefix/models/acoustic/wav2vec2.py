@@ -1,10 +1,9 @@
-"""wav2vec 2.0 with a CTC head, in both of its layouts of norms. Its dropout and LayerDrop are not applied."""
+"""wav2vec 2.0 with a CTC head, with norms before or after each block. Its dropout and LayerDrop are not applied."""
 
 import dataclasses
 import functools
 import json
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,10 +19,15 @@ from jaxprefix.models.architecture import positive, refuse_unless
 _gelu = functools.partial(nn.gelu, approximate=False)
 _layer_norm = functools.partial(nn.LayerNorm, use_fast_variance=False)
 
+_SAMPLING_RATE = 16_000
+# In transformers, the feature encoder's norms have torch's default epsilon, whatever `layer_norm_eps` is.
+_FEATURE_NORM_EPSILON = 1e-5
+_SUM_BLOCK_FRAMES = 256
+
 
 @dataclasses.dataclass(frozen=True)
 class _Sizes:
-    """transformers' config keys, with its defaults."""
+    """The keys of transformers' `Wav2Vec2Config` that shape the model, with the same defaults."""
 
     hidden_size: int = 768
     intermediate_size: int = 3072
@@ -41,25 +45,24 @@ class _Sizes:
 
 
 class Wav2Vec2(AcousticModel):
-    """Submodules have transformers' names, with `__` for a dot."""
+    """A convolutional feature encoder, a transformer and a linear head.
+
+    Submodules have the names that they have in transformers, with `__` in place of a dot.
+    """
 
     sizes: _Sizes
 
     @nn.compact
     def __call__(self, inputs: Float[Array, "B N"], lengths: Int[Array, " B"]) -> Float[Array, "B T V"]:
-        sizes, x = self.sizes, inputs[..., None]
-        for layer, (kernel, stride) in enumerate(zip(sizes.conv_kernel, sizes.conv_stride, strict=True)):
-            name, lengths = f"feature_extractor__conv_layers__{layer}", (lengths - kernel) // stride + 1
-            x = _Conv(sizes.conv_dim[layer], kernel, stride, sizes.conv_bias, name=f"{name}__conv")(x)
-            if sizes.feat_extract_norm == "layer":
-                x = _layer_norm(1e-5, name=f"{name}__layer_norm")(x)
-            elif layer == 0:  # Each channel is normalised over time, so the padding must be left out.
-                x = _TimeNorm(name=f"{name}__layer_norm")(x, frame_mask(x, lengths))
-            x = _gelu(x)
+        sizes = self.sizes
+        x, num_frames = self._encode_features(inputs, lengths)
+        mask = frame_mask(x, num_frames)
+
         x = _layer_norm(sizes.layer_norm_eps, name="feature_projection__layer_norm")(x)
-        mask = frame_mask(x, lengths)
-        x = jnp.where(mask, nn.Dense(sizes.hidden_size, name="feature_projection__projection")(x), 0)
-        x += _gelu(_Positions(sizes, name="encoder__pos_conv_embed__conv")(x))
+        x = nn.Dense(sizes.hidden_size, name="feature_projection__projection")(x)
+        # The positional convolution reaches past a row's end, where it must read zeros.
+        x = jnp.where(mask, x, 0)
+        x += _gelu(_PositionalConv(sizes, name="encoder__pos_conv_embed__conv")(x))
 
         norm = _layer_norm(sizes.layer_norm_eps, name="encoder__layer_norm")
         layers = nn.scan(
@@ -69,25 +72,62 @@ class Wav2Vec2(AcousticModel):
             in_axes=nn.broadcast,
             length=sizes.num_hidden_layers,
         )(sizes, name="layers")
-        x = norm(layers(x, mask)[0]) if sizes.do_stable_layer_norm else layers(norm(x), mask)[0]
+        if sizes.do_stable_layer_norm:
+            x, _ = layers(x, mask)
+            x = norm(x)
+        else:
+            x, _ = layers(norm(x), mask)
         return nn.Dense(self.arch.vocab_size, name="lm_head")(x)
+
+    def _encode_features(
+        self, inputs: Float[Array, "B N"], lengths: Int[Array, " B"]
+    ) -> tuple[Float[Array, "B T C"], Int[Array, " B"]]:
+        """Run the strided convolutions over the waveform, and return their output with each row's new length."""
+        sizes = self.sizes
+        x = inputs[..., None]
+        for layer, (kernel, stride) in enumerate(zip(sizes.conv_kernel, sizes.conv_stride, strict=True)):
+            name = f"feature_extractor__conv_layers__{layer}"
+            x = _Conv(sizes.conv_dim[layer], kernel, stride, sizes.conv_bias, name=f"{name}__conv")(x)
+            lengths = _convolved_length(lengths, kernel, stride)
+            if sizes.feat_extract_norm == "layer":
+                x = _layer_norm(_FEATURE_NORM_EPSILON, name=f"{name}__layer_norm")(x)
+            elif layer == 0:
+                x = _TimeNorm(name=f"{name}__layer_norm")(x, frame_mask(x, lengths))
+            x = _gelu(x)
+        return x, lengths
 
     @nn.nowrap
     def frames(self, lengths: Any) -> Any:
         for kernel, stride in zip(self.sizes.conv_kernel, self.sizes.conv_stride, strict=True):
-            lengths = (lengths - kernel) // stride + 1
-        return (lengths + abs(lengths)) // 2  # At least 0, for numbers and arrays alike.
+            lengths = _convolved_length(lengths, kernel, stride)
+        # This is max(lengths, 0), written so that it works on integers and on arrays alike.
+        return (lengths + abs(lengths)) // 2
 
     @nn.nowrap
     def tensor_name(self, path: Sequence[str]) -> str:
         name = path[-1].replace("__", ".")
-        return {"lm_head": name, "layers": f"wav2vec2.encoder.layers.{{}}.{name}"}.get(path[0], f"wav2vec2.{name}")
+        if path[0] == "lm_head":
+            return name
+        if path[0] == "layers":
+            return "wav2vec2.encoder.layers.{}." + name
+        return "wav2vec2." + name
 
     @nn.nowrap
     def usual_name(self, stored: str) -> str | None:
-        """Newer torch stores weight norm under other names. The vector that masks frames in pre-training is unused."""
-        name = re.sub(r"parametrizations\.weight\.original([01])", lambda m: f"weight_{'gv'[int(m[1])]}", stored)
-        return None if name.endswith("masked_spec_embed") else name
+        if stored.endswith("masked_spec_embed"):
+            return None  # This vector masks frames in pre-training, and is not used here.
+        # Newer versions of torch store the two factors of a normalised weight under other names.
+        name = stored.replace("parametrizations.weight.original0", "weight_g")
+        return name.replace("parametrizations.weight.original1", "weight_v")
+
+
+def in_feature_encoder(name: str) -> bool:
+    """Return whether the parameter or submodule of this name belongs to the convolutional feature encoder."""
+    return name.startswith("feature_extractor")
+
+
+def _convolved_length(lengths: Any, kernel: int, stride: int) -> Any:
+    return (lengths - kernel) // stride + 1
 
 
 def _convolve(
@@ -97,85 +137,130 @@ def _convolve(
 
 
 def _time_sum(x: Float[Array, "B T C"]) -> Float[Array, "B 1 C"]:
-    """Sum by blocks: one product over all frames loses digits, and XLA's CPU backend is slow at reducing this axis."""
-    blocks = jnp.pad(x, ((0, 0), (0, -x.shape[1] % 256), (0, 0))).reshape(len(x), -1, 256, x.shape[-1])
-    return jnp.einsum("t,bntc->bnc", jnp.ones(256), blocks, precision="highest").sum(axis=1, keepdims=True)
+    """Sum over time.
+
+    XLA's CPU backend is slow at reducing this axis, so the sum is a product with ones. One product over all frames
+    would lose precision, so each block of frames is summed first.
+    """
+    batch_size, num_frames, channels = x.shape
+    padded = jnp.pad(x, ((0, 0), (0, -num_frames % _SUM_BLOCK_FRAMES), (0, 0)))
+    blocks = padded.reshape(batch_size, -1, _SUM_BLOCK_FRAMES, channels)
+    block_sums = jnp.einsum("t,bntc->bnc", jnp.ones(_SUM_BLOCK_FRAMES), blocks, precision="highest")
+    return block_sums.sum(axis=1, keepdims=True)
 
 
 class _Conv(nn.Module):
+    """A convolution without padding, whose weight has torch's layout."""
+
     features: int
     size: int
     stride: int
-    bias: bool
+    use_bias: bool
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T C"]) -> Float[Array, "B T2 features"]:
-        weight = self.param("weight", nn.initializers.he_normal(1, 0), (self.features, x.shape[-1], self.size))
+        initializer = nn.initializers.he_normal(in_axis=1, out_axis=0)
+        weight = self.param("weight", initializer, (self.features, x.shape[-1], self.size))
         y = _convolve(x, weight, self.stride)
-        return y + self.param("bias", nn.initializers.zeros, (self.features,))[None, None] if self.bias else y
+        if self.use_bias:
+            bias = self.param("bias", nn.initializers.zeros, (self.features,))
+            y += bias[None, None]
+        return y
 
 
 class _TimeNorm(nn.Module):
+    """Normalises each channel over time, as a group norm with one channel in each group does, but without padding."""
+
     @nn.compact
     def __call__(self, x: Float[Array, "B T C"], mask: Bool[Array, "B T 1"]) -> Float[Array, "B T C"]:
-        shares = mask.astype(x.dtype) / jnp.maximum(mask.sum(axis=1, keepdims=True, dtype=x.dtype), 1)
-        centred = x - _time_sum(shares * x)
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])[None, None]
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])[None, None]
-        return centred * (scale * lax.rsqrt(_time_sum(shares * centred**2) + 1e-5)) + bias
+        channels = x.shape[-1]
+        scale = self.param("scale", nn.initializers.ones, (channels,))
+        bias = self.param("bias", nn.initializers.zeros, (channels,))
+
+        num_frames = jnp.maximum(mask.sum(axis=1, keepdims=True, dtype=x.dtype), 1)
+        frame_weights = mask.astype(x.dtype) / num_frames
+        centred = x - _time_sum(frame_weights * x)
+        variance = _time_sum(frame_weights * centred**2)
+        gain = scale[None, None] * lax.rsqrt(variance + _FEATURE_NORM_EPSILON)
+        return centred * gain + bias[None, None]
 
 
-class _Positions(nn.Module):
-    """A wide grouped convolution, whose weight is stored as a direction and a length for each tap."""
+class _PositionalConv(nn.Module):
+    """A wide grouped convolution with weight norm: each tap's weight is stored as a direction and a magnitude."""
 
     sizes: _Sizes
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
-        width, taps, groups = x.shape[-1], self.sizes.num_conv_pos_embeddings, self.sizes.num_conv_pos_embedding_groups
+        width = x.shape[-1]
+        taps = self.sizes.num_conv_pos_embeddings
+        groups = self.sizes.num_conv_pos_embedding_groups
         direction = self.param("weight_v", nn.initializers.normal(), (width, width // groups, taps))
-        length = self.param("weight_g", nn.initializers.ones, (1, 1, taps))
-        weight = direction * (length * lax.rsqrt((direction**2).sum(axis=(0, 1), keepdims=True)))
+        magnitude = self.param("weight_g", nn.initializers.ones, (1, 1, taps))
+        bias = self.param("bias", nn.initializers.zeros, (width,))
 
-        # One by one, since XLA's CPU backend is slow at the gradient of a grouped convolution, and at any in a loop.
-        by_group = zip(jnp.split(x, groups, axis=-1), jnp.split(weight, groups), strict=True)
-        y = jnp.concatenate([_convolve(*group, padding=(taps // 2, (taps - 1) // 2)) for group in by_group], axis=-1)
-        return y + self.param("bias", nn.initializers.zeros, (width,))[None, None]
+        squared_norm = (direction**2).sum(axis=(0, 1), keepdims=True)
+        weight = direction * (magnitude * lax.rsqrt(squared_norm))
+
+        # The groups are unrolled in Python, because XLA's CPU backend is slow at the gradient of a grouped
+        # convolution, and at any convolution inside a compiled loop.
+        padding = (taps // 2, (taps - 1) // 2)
+        outputs = []
+        for group_x, group_weight in zip(jnp.split(x, groups, axis=-1), jnp.split(weight, groups), strict=True):
+            outputs.append(_convolve(group_x, group_weight, padding=padding))
+        return jnp.concatenate(outputs, axis=-1) + bias[None, None]
 
 
 class _Layer(nn.Module):
+    """A transformer layer, written as the body of `nn.scan`."""
+
     sizes: _Sizes
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T D"], mask: Bool[Array, "B T 1"]) -> tuple[Float[Array, "B T D"], None]:
-        sizes = self.sizes
-
-        def attend(x: Array) -> Array:
-            q, k, v = (
-                nn.Dense(sizes.hidden_size, name=f"attention__{name}_proj")(x).reshape(
-                    *x.shape[:2], sizes.num_attention_heads, -1
-                )
-                for name in "qkv"
-            )
-            attended = jax.nn.dot_product_attention(q, k, v, mask=mask.mT[:, None])
-            return nn.Dense(sizes.hidden_size, name="attention__out_proj")(attended.reshape(x.shape))
-
-        def feed_forward(x: Array) -> Array:
-            inner = _gelu(nn.Dense(sizes.intermediate_size, name="feed_forward__intermediate_dense")(x))
-            return nn.Dense(sizes.hidden_size, name="feed_forward__output_dense")(inner)
-
-        for branch, name in ((attend, "layer_norm"), (feed_forward, "final_layer_norm")):
-            norm = _layer_norm(sizes.layer_norm_eps, name=name)
-            x = x + branch(norm(x)) if sizes.do_stable_layer_norm else norm(x + branch(x))
+        attention_norm = _layer_norm(self.sizes.layer_norm_eps, name="layer_norm")
+        feed_forward_norm = _layer_norm(self.sizes.layer_norm_eps, name="final_layer_norm")
+        if self.sizes.do_stable_layer_norm:
+            x = x + self._attend(attention_norm(x), mask)
+            x = x + self._feed_forward(feed_forward_norm(x))
+        else:
+            x = attention_norm(x + self._attend(x, mask))
+            x = feed_forward_norm(x + self._feed_forward(x))
         return x, None
+
+    def _attend(self, x: Float[Array, "B T D"], mask: Bool[Array, "B T 1"]) -> Float[Array, "B T D"]:
+        width = self.sizes.hidden_size
+        by_head = (*x.shape[:2], self.sizes.num_attention_heads, -1)
+        q = nn.Dense(width, name="attention__q_proj")(x).reshape(by_head)
+        k = nn.Dense(width, name="attention__k_proj")(x).reshape(by_head)
+        v = nn.Dense(width, name="attention__v_proj")(x).reshape(by_head)
+        key_mask = mask.mT[:, None]  # [B, 1, 1, T]
+        attended = jax.nn.dot_product_attention(q, k, v, mask=key_mask)
+        return nn.Dense(width, name="attention__out_proj")(attended.reshape(x.shape))
+
+    def _feed_forward(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
+        hidden = _gelu(nn.Dense(self.sizes.intermediate_size, name="feed_forward__intermediate_dense")(x))
+        return nn.Dense(self.sizes.hidden_size, name="feed_forward__output_dense")(hidden)
 
 
 def build(config: dict[str, Any]) -> AcousticModel:
+    """Build the model that a `config.json` describes."""
     refuse_unless(config, hidden_act=("gelu",), feat_extract_activation=("gelu",), feat_extract_norm=("group", "layer"))
     refuse_unless(config, add_adapter=(False,), adapter_attn_dim=())
-    given = {field.name: config[field.name] for field in dataclasses.fields(_Sizes) if field.name in config}
-    given |= {key: tuple(value) for key, value in given.items() if isinstance(value, list)}
-    sizes, hf_config = _Sizes(**given), json.dumps(config | {"architectures": ["Wav2Vec2ForCTC"]}, sort_keys=True)
-    return Wav2Vec2(
-        Acoustics(positive(config, "vocab_size"), 16_000, None, math.prod(sizes.conv_stride), hf_config), sizes
+
+    given: dict[str, Any] = {}
+    for field in dataclasses.fields(_Sizes):
+        if field.name in config:
+            value = config[field.name]
+            # A module is a static argument of `jax.jit`, so its fields must be hashable.
+            given[field.name] = tuple(value) if isinstance(value, list) else value
+    sizes = _Sizes(**given)
+
+    arch = Acoustics(
+        vocab_size=positive(config, "vocab_size"),
+        sampling_rate=_SAMPLING_RATE,
+        num_mel_bins=None,
+        hop=math.prod(sizes.conv_stride),
+        hf_config=json.dumps(config | {"architectures": ["Wav2Vec2ForCTC"]}, sort_keys=True),
     )
+    return Wav2Vec2(arch, sizes)
