@@ -1,1 +1,1 @@
-"""Speech: audio, units, grammars, the losses on them, the recognizer and its file formats."""
+"""The parts of speech training and recognition: audio, tokens, grammars, losses, the recognizer and its commands."""

@@ -1,4 +1,4 @@
-"""Batch recordings of similar length, and mask parts of them."""
+"""Group recordings of similar length into batches, pad them, and mask parts of them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,32 +6,53 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-__all__ = ["epoch_batches", "padded", "spec_augment"]
+__all__ = ["ceil_div", "epoch_batches", "pad_rows", "spec_augment"]
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide two integers, rounding up."""
+    return -(-dividend // divisor)
 
 
 def epoch_batches(buckets: Int[np.ndarray, " rows"], size: int, seed: int, epoch: int) -> list[np.ndarray]:
-    """Cut a shuffled epoch into batches whose rows are of one bucket, or of two that are next to each other."""
+    """Split the row indices of one epoch into shuffled batches of `size` rows of similar length.
+
+    `buckets` holds each row's padded length. Rows are shuffled within a bucket, so batches differ between epochs.
+    """
     random = np.random.RandomState([seed, epoch])
-    order = random.permutation(len(buckets))
-    batches = np.split(order[np.argsort(-buckets[order], kind="stable")], range(size, len(buckets), size))
+    shuffled = random.permutation(len(buckets))
+    longest_first = shuffled[np.argsort(-buckets[shuffled], kind="stable")]
+    batches = np.split(longest_first, range(size, len(buckets), size))
     return [batches[index] for index in random.permutation(len(batches))]
 
 
-def padded(rows: Sequence[np.ndarray], count: int, length: int) -> tuple[Any, Any]:
-    """Pad with zeros to `count` rows of `length`, and give the true lengths."""
-    whole = np.zeros((count, length, *rows[0].shape[1:]), rows[0].dtype)
-    for place, row in zip(whole, rows, strict=False):
-        place[: len(row)] = row
-    return whole, np.pad([len(row) for row in rows], (0, count - len(rows))).astype(np.int32)
+def pad_rows(rows: Sequence[np.ndarray], num_rows: int, length: int) -> tuple[Any, Any]:
+    """Stack `rows`, padded with zeros to `num_rows` rows of `length`, and return them with their true lengths."""
+    padded = np.zeros((num_rows, length, *rows[0].shape[1:]), rows[0].dtype)
+    lengths = np.zeros(num_rows, np.int32)
+    for index, row in enumerate(rows):
+        padded[index, : len(row)] = row
+        lengths[index] = len(row)
+    return padded, lengths
 
 
 def spec_augment(
     random: np.random.RandomState, inputs: Float[np.ndarray, "N *bins"], masks: int, time_share: float, bin_share: float
 ) -> Float[np.ndarray, "N *bins"]:
-    """SpecAugment: zero `masks` stretches of time, and as many bands of filters, each up to its share of the whole."""
+    """Apply SpecAugment to a copy of `inputs`: zero `masks` spans of time, and as many bands of filter banks.
+
+    A mask covers at most `time_share` of the length, or `bin_share` of the bins. A waveform is masked only in time.
+    """
     masked = inputs.copy()
-    for along, share in ((masked, time_share), (masked.T, bin_share))[: inputs.ndim]:
-        for width in random.randint(int(share * len(along)) + 1, size=masks):
-            start = random.randint(len(along) - width + 1)
-            along[start : start + width] = 0
+    _zero_spans(random, masked, masks, time_share)
+    if masked.ndim > 1:
+        _zero_spans(random, masked.T, masks, bin_share)
     return masked
+
+
+def _zero_spans(random: np.random.RandomState, x: np.ndarray, num_spans: int, max_share: float) -> None:
+    """Zero random spans along the first axis of `x`, in place."""
+    max_width = int(max_share * len(x))
+    for width in random.randint(max_width + 1, size=num_spans):
+        start = random.randint(len(x) - width + 1)
+        x[start : start + width] = 0

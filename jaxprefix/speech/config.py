@@ -6,92 +6,97 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from jaxprefix.checkpoints.source_config import SourceConfig
+from jaxprefix.models.acoustic.wav2vec2 import in_feature_encoder
 from jaxprefix.run_config import RunConfig
 from jaxprefix.settings import Section
 
-__all__ = ["Decoding", "SpeechConfig"]
+__all__ = ["Decoding", "Manifests", "SpeechConfig"]
 
 
 class AcousticConfig(SourceConfig):
     source: str | None = None
-    """A wav2vec2 CTC model's hub id or folder, or a speech run. It takes the place of the other `model` keys."""
+    """The model to start from: a wav2vec2 CTC model's hub id or folder, or a speech run. It sets the model's sizes."""
     family: Literal["tdnn"] = "tdnn"
-    """Otherwise a small convolutional encoder starts from random weights."""
+    """The architecture that starts from random weights if `model.source` is not set: a small convolutional encoder."""
     sampling_rate: int = Field(default=16_000, ge=8000, le=96_000, multiple_of=100)
-    """Recordings are resampled to this rate."""
+    """The rate in hertz to which recordings are resampled for a randomly initialised model."""
     num_mel_bins: int = Field(default=40, ge=4, le=80)
-    """Its filter banks."""
+    """The number of mel filter banks that a randomly initialised model reads."""
     hidden_size: PositiveInt = 128
-    """Its width."""
+    """The width of a randomly initialised model."""
     num_hidden_layers: PositiveInt = 6
-    """Its residual blocks."""
+    """The number of residual blocks in a randomly initialised model."""
     states_per_token: PositiveInt = 1
-    """The HMM states of each letter or phone, for `hmm` and `lfmmi`."""
+    """The number of HMM states for each letter or phone of a randomly initialised model, under `hmm` and `lfmmi`."""
 
 
 class Manifests(Section):
     train: str
-    """A manifest: rows of `audio_filepath`, `text` and optionally `offset` and `duration`."""
+    """The training manifest, whose rows have `audio_filepath`, `text` and optionally `offset` and `duration`."""
     eval: str | None = None
-    """A held-out manifest."""
+    """The manifest of held-out recordings to evaluate on."""
     max_eval_rows: PositiveInt | None = None
-    """Evaluate only this many of its rows, from the top."""
+    """Evaluate on only this many rows from the top of `data.eval`."""
     origin: str | None = None
-    """Where to get the files; shown when one is missing."""
+    """A note on where to get the manifests, which is shown if one of them is missing."""
     max_duration: float = Field(default=30, gt=0)
     """Skip training recordings that are longer than this many seconds."""
 
 
 class Decoding(Section):
     words: str | None = None
-    """Recognise any sequence of the words in this file, one a line. With `decode.graph`, its output symbol table."""
+    """A file with one word a line, any sequence of which is recognised. With `decode.graph`, its output symbols."""
     arpa: str | None = None
-    """Or follow this ARPA model over words."""
+    """An ARPA language model over words to decode with."""
     graph: str | None = None
-    """Or search this OpenFst text, from the model's columns to words."""
+    """An OpenFst text graph to decode with, from the model's output columns to the words of `decode.words`."""
     ngram: PositiveInt | None = None
-    """Or follow the training transcripts' word n-grams of this order. By default 1, or none for CTC on letters."""
+    """Decode with the training transcripts' word n-grams of this order. By default 1, or none for CTC on letters."""
     lm_weight: NonNegativeFloat = 1.0
-    """Scales the words' log-probabilities against the model's scores."""
+    """The weight of the language model's log-probabilities in decoding, relative to the acoustic model's scores."""
 
     @pydantic.model_validator(mode="after")
     def _names_one_grammar(self) -> Self:
-        if sum(map(bool, (self.words, self.arpa, self.ngram))) > 1 or (self.graph and not self.words):
+        grammars = [value for value in (self.words, self.arpa, self.ngram) if value]
+        lacks_symbols = self.graph and not self.words
+        if len(grammars) > 1 or lacks_symbols:
             raise ValueError("give only one of words, arpa and ngram; a graph goes with words, its symbol table.")
         return self
 
 
 class SpeechConfig(RunConfig):
     task: Literal["ctc", "hmm", "lfmmi"]
-    """CTC; the full sum over HMMs with optional silence; or that sum against a denominator."""
+    """The loss: CTC, the full sum over HMMs with optional silence, or lattice-free MMI."""
     model: AcousticConfig = AcousticConfig()
     data: Manifests
     decode: Decoding = Decoding()
     lexicon: str | None = None
-    """Words' pronunciations. Without them, words are spelled in letters."""
+    """A file with the pronunciations of words. Without a lexicon, words are spelled in letters."""
     prior_scale: NonNegativeFloat = 0.7
-    """For `hmm`, divide by the batch's mean posteriors to this power, or one token would take nearly every frame."""
+    """`hmm` divides posteriors by their batch mean to this power, so that no token takes nearly every frame."""
     denominator_order: PositiveInt = 3
-    """For `lfmmi`, the order of the token n-grams that are estimated from the training transcripts."""
+    """The order of the token n-grams that `lfmmi` estimates from the training transcripts as its denominator."""
     denominator: str | None = None
-    """Or a file: an `.arpa` model over tokens, or OpenFst text over the model's columns."""
+    """A file with the denominator of `lfmmi`: an `.arpa` model over tokens, or OpenFst text over output columns."""
     leak: NonNegativeFloat = 0.0
-    """The denominator's leaky HMM coefficient."""
+    """The leaky HMM coefficient of the denominator of `lfmmi`."""
     per_device_train_batch_size: PositiveInt = 32
-    """Recordings in a step, whatever the mesh."""
+    """The number of recordings in a step, over all devices together."""
     learning_rate: NonNegativeFloat = 1e-3
     """AdamW's peak learning rate."""
     freeze_feature_encoder: bool = False
-    """Give wav2vec2's convolutions no gradient."""
+    """Leave the convolutional feature encoder of a wav2vec2 model untrained."""
     num_masks: NonNegativeInt = 2
-    """SpecAugment's masks on a recording, in time and again in frequency; a waveform gets only those in time."""
+    """The number of SpecAugment masks in time, and also in frequency. A waveform is masked only in time."""
     time_mask_share: float = Field(default=0.1, ge=0, le=1)
-    """The largest share of a recording's length that a mask takes."""
+    """The largest share of a recording's length that one SpecAugment mask covers."""
     frequency_mask_share: float = Field(default=0.15, ge=0, le=1)
-    """The largest share of the filter banks that a mask takes."""
+    """The largest share of the filter banks that one SpecAugment mask covers."""
 
     def decays(self, name: str) -> bool:
-        return super().decays(name) and not (self.freeze_feature_encoder and name.startswith("feature_extractor"))
+        if self.freeze_feature_encoder and in_feature_encoder(name):
+            return False
+        return super().decays(name)
 
     @pydantic.model_validator(mode="after")
     def _options_apply(self) -> Self:

@@ -1,4 +1,6 @@
-"""Write an alignment as CTM, as a Praat TextGrid or as a picture."""
+"""Write an alignment as CTM, as a Praat TextGrid or as a plot."""
+
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -6,6 +8,7 @@ from jaxtyping import Float
 from jaxprefix.extras import speech_library
 from jaxprefix.speech.audio import Recording
 from jaxprefix.speech.recognizer import Recognizer, Word
+from jaxprefix.speech.units import Units
 from jaxprefix.text import printable
 
 __all__ = ["ctm", "plot", "write_textgrid"]
@@ -14,13 +17,15 @@ _PLOTTED_SECONDS = 30
 
 
 def ctm(name: str, words: list[Word]) -> str:
-    """Lines of recording, channel, start, duration, word and confidence."""
+    """Format one line for each word: the recording's name, the channel, start, duration, word and confidence."""
+    # Spaces separate CTM's fields, so the name cannot hold any.
     name = "_".join(name.split())
-    return printable("".join(f"{name} 1 {w.start:.3f} {w.duration:.3f} {w.word} {w.confidence:.3f}\n" for w in words))
+    lines = [f"{name} 1 {word.start:.3f} {word.duration:.3f} {word.word} {word.confidence:.3f}\n" for word in words]
+    return printable("".join(lines))
 
 
 def write_textgrid(words: list[Word], end: float, path: str) -> None:
-    """One tier, `words`. Praat has no intervals of length 0, so bare punctuation is left out."""
+    """Write a TextGrid with one tier, `words`. Praat has no intervals of length 0, so bare punctuation is left out."""
     textgrid = speech_library("praatio.textgrid")
     intervals = [(word.start, round(word.start + word.duration, 3), word.word) for word in words if word.duration]
     grid = textgrid.Textgrid()
@@ -31,24 +36,39 @@ def write_textgrid(words: list[Word], end: float, path: str) -> None:
 def plot(
     recognizer: Recognizer, recording: Recording, scores: Float[np.ndarray, "T V"], words: list[Word], path: str
 ) -> None:
-    """Draw the first 30 seconds: the words over the waveform, and below them each token's probability."""
-    arch, units = recognizer.module.arch, recognizer.units
-    scores = scores[: round(_PLOTTED_SECONDS / arch.frame_seconds), : units.columns]
-    seconds, start = len(scores) * arch.frame_seconds, recording.offset
+    """Draw the first 30 seconds: the words over the waveform, and each token's probability below them."""
+    arch = recognizer.module.arch
+    scores = scores[: round(_PLOTTED_SECONDS / arch.frame_seconds)]
+    seconds = len(scores) * arch.frame_seconds
+    start = recording.offset
+    end = start + seconds
     samples = recording.samples(arch.sampling_rate)[: round(seconds * arch.sampling_rate)]
+    times = start + np.arange(len(samples)) / arch.sampling_rate
+
     figure = speech_library("matplotlib.figure").Figure(figsize=(max(8, 2 * seconds), 7), layout="constrained")
-    wave, heat = figure.subplots(2, sharex=True, height_ratios=[1, 2.5])
-
-    wave.plot(start + np.arange(len(samples)) / arch.sampling_rate, samples, linewidth=0.4, color="0.35")
-    wave.set_yticks([])
-    for word in (word for word in words if word.start < start + seconds):
-        wave.axvspan(word.start, word.start + word.duration, alpha=0.25, linewidth=0)
-        place = {"transform": wave.get_xaxis_transform(), "rotation": 40, "parse_math": False}
-        wave.text(word.start, 1.02, printable(word.word), **place)
-
-    by_token = np.exp(scores).reshape(len(scores), -1, units.states_per_token).sum(axis=2)
-    extent = start, start + seconds, by_token.shape[1] - 0.5, -0.5
-    heat.imshow(by_token.T, aspect="auto", interpolation="nearest", extent=extent, cmap="Blues", vmin=0, vmax=1)
-    heat.set_yticks(list(units.tokens.values()), list(map(printable, units.tokens)), fontsize=7, parse_math=False)
-    heat.set_xlabel("seconds")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=[1, 2.5])
+    _draw_waveform(top, times, samples, [word for word in words if word.start < end])
+    _draw_probabilities(bottom, recognizer.units, scores, start, end)
     figure.savefig(path)
+
+
+def _draw_waveform(
+    axes: Any, times: Float[np.ndarray, " N"], samples: Float[np.ndarray, " N"], words: list[Word]
+) -> None:
+    axes.plot(times, samples, linewidth=0.4, color="0.35")
+    axes.set_yticks([])
+    # Under this transform, x is a time and y is a share of the axes' height.
+    transform = axes.get_xaxis_transform()
+    for word in words:
+        axes.axvspan(word.start, word.start + word.duration, alpha=0.25, linewidth=0)
+        axes.text(word.start, 1.02, printable(word.word), transform=transform, rotation=40, parse_math=False)
+
+
+def _draw_probabilities(axes: Any, units: Units, scores: Float[np.ndarray, "T V"], start: float, end: float) -> None:
+    by_column = np.exp(scores[:, : units.columns])
+    by_token = by_column.reshape(len(scores), -1, units.states_per_token).sum(axis=2)
+    extent = (start, end, by_token.shape[1] - 0.5, -0.5)
+    axes.imshow(by_token.T, aspect="auto", interpolation="nearest", extent=extent, cmap="Blues", vmin=0, vmax=1)
+    names = [printable(token) for token in units.tokens]
+    axes.set_yticks(list(units.tokens.values()), names, fontsize=7, parse_math=False)
+    axes.set_xlabel("seconds")

@@ -1,10 +1,10 @@
-"""The graphs that recognition searches: frames in, words out."""
+"""Build the graphs that decoding searches, which read frames and write words."""
 
 import collections
 import itertools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -22,101 +22,158 @@ __all__ = ["Grammar"]
 
 logger = logging.getLogger(__name__)
 
-_GRAPH, _WORDS = "grammar.fst.txt", "grammar.words.txt"
+_GRAPH_FILE = "grammar.fst.txt"
+_WORDS_FILE = "grammar.words.txt"
 
 
 class Grammar(NamedTuple):
-    """A graph over a model's columns, and the word of each of its output labels."""
+    """A decoding graph.
+
+    Attributes:
+        graph: A graph whose input labels are the model's output columns.
+        words: The word that each output label stands for. The label 0 stands for no word.
+    """
 
     graph: Automaton
     words: dict[int, str]
 
     @classmethod
     def of_words(cls, units: Units, words: Sequence[str], place: str, lm_weight: float) -> Self:
-        """Any sequence of `words`, which are equally likely."""
+        """Accept any sequence of `words`, all of which are equally likely."""
         words = list(dict.fromkeys(words))
-        loop = Automaton.from_arcs([(0, 0, n, -math.log(len(words))) for n in range(len(words))], {0: 0.0}, {0: 0.0})
-        return cls._spell(units, loop, words, place, lm_weight)
+        arcs = [(0, 0, label, -math.log(len(words))) for label in range(len(words))]
+        word_loop = Automaton.from_arcs(arcs, {0: 0.0}, {0: 0.0})
+        return cls._of_word_graph(units, word_loop, words, place, lm_weight)
 
     @classmethod
     def of_word_list(cls, units: Units, path: str, lm_weight: float) -> Self:
-        """Any sequence of the words in a file. One that cannot be said is named with its line."""
-        words = [word for item in read_choices(path) for word in str(item).split()]
-        lines = {word: line.number for line in reversed([*read_lines(path)]) for word in line.text.split()}
+        """Accept any sequence of the words in a file. A word that cannot be spelled is reported with its line."""
+        words = []
+        for entry in read_choices(path):
+            words += str(entry).split()
+        first_places: dict[str, str] = {}
+        for line in read_lines(path):
+            for word in line.text.split():
+                first_places.setdefault(word, f"{path}:{line.number}")
         for word in words:
-            _parts(units, word, f"{path}:{lines[word]}" if word in lines else path)
+            _spellings_by_part(units, word, first_places.get(word, path))
         return cls.of_words(units, words, path, lm_weight)
 
     @classmethod
     def of_transcripts(cls, units: Units, transcripts: Sequence[Sequence[str]], order: int, lm_weight: float) -> Self:
-        """The unsmoothed n-grams of `transcripts`."""
-        numbers = {word: n for n, word in enumerate(sorted(set().union(*transcripts)))}
-        model = automata.estimate_ngram([[numbers[word] for word in words] for words in transcripts], order)
-        return cls._spell(units, model, list(numbers), "data.train", lm_weight)
+        """Follow the unsmoothed word n-grams of `transcripts`."""
+        words = sorted(set().union(*transcripts))
+        labels = {word: label for label, word in enumerate(words)}
+        sentences = []
+        for transcript in transcripts:
+            sentences.append([labels[word] for word in transcript])
+        word_graph = automata.estimate_ngram(sentences, order)
+        return cls._of_word_graph(units, word_graph, words, "data.train", lm_weight)
 
     @classmethod
     def of_arpa(cls, units: Units, path: str | Path, lm_weight: float) -> Self:
-        """A model's sentences, less those with a word that `units` cannot say, such as a marker for noise."""
+        """Follow an ARPA model, leaving out the words that `units` cannot spell, such as a marker for noise."""
         arpa = BackoffModel.read(path)
-        words, faults = arpa.words, dict[int, InputError]()
-        model = arpa.graph({word: n for n, word in enumerate(words)})
-        for number, word in enumerate(words):
+        words = arpa.words
+        word_graph = arpa.graph({word: label for label, word in enumerate(words)})
+
+        errors: dict[int, InputError] = {}
+        for label, word in enumerate(words):
             try:
-                _parts(units, word, arpa.unigrams[word].place)
+                _spellings_by_part(units, word, arpa.unigrams[word].place)
             except InputError as error:
-                faults[number] = error
-        first = next(iter(faults.values()), None)
-        if len(faults) * 2 > len(words):
-            raise InputError(f"{first} So it is for {len(faults)} of the {len(words)} words.")
-        if faults:
-            logger.warning("Leaving out %d of %d words, as in %s", len(faults), len(words), first)
-        sayable = model.replace(weights=np.where(np.isin(model.labels, list(faults)), -np.inf, model.weights))
-        return cls._spell(units, sayable, words, str(path), lm_weight)
+                errors[label] = error
+        if errors:
+            first_error = errors[min(errors)]
+            # If most words cannot be spelled, the ARPA model was probably made for another lexicon or alphabet.
+            if 2 * len(errors) > len(words):
+                raise InputError(
+                    f"{len(errors)} of the {len(words)} words in {path} cannot be spelled with this model's tokens. "
+                    f"The first is at {first_error}"
+                )
+            logger.warning(
+                "Leaving out %d of %d words, which cannot be spelled with this model's tokens. The first is at %s",
+                len(errors),
+                len(words),
+                first_error,
+            )
+
+        is_left_out = np.isin(word_graph.labels, list(errors))
+        word_graph = word_graph.replace(weights=np.where(is_left_out, -np.inf, word_graph.weights))
+        return cls._of_word_graph(units, word_graph, words, str(path), lm_weight)
 
     @classmethod
     def read(cls, units: Units, graph_file: str | Path, words_file: str | Path) -> Self:
         """Read OpenFst text with numbers for labels, and the symbol table of its outputs."""
-        words = {number: word for word, number in automata.read_symbols(words_file).items()}
+        words = {label: word for word, label in automata.read_symbols(words_file).items()}
         graph = units.read_graph(graph_file)
-        if unnamed := set(graph.outputs.tolist()) - {0, *words}:
-            raise InputError(f"{graph_file}: the output label {min(unnamed)} is not in {words_file}.")
+        unknown_labels = set(graph.outputs.tolist()) - {0, *words}
+        if unknown_labels:
+            raise InputError(f"{graph_file}: the output label {min(unknown_labels)} is not in {words_file}.")
         return cls(graph, words)
 
     @classmethod
     def load(cls, units: Units, folder: Path) -> Self | None:
-        """The grammar that was saved with a model, if any."""
-        return cls.read(units, folder / _GRAPH, folder / _WORDS) if (folder / _GRAPH).exists() else None
+        """Read the grammar that was saved with a model, or return None if there is none."""
+        if not (folder / _GRAPH_FILE).exists():
+            return None
+        return cls.read(units, folder / _GRAPH_FILE, folder / _WORDS_FILE)
 
     @staticmethod
     def save(grammar: "Grammar | None", folder: Path) -> None:
-        (folder / _GRAPH).unlink(missing_ok=True)
-        if grammar:
-            automata.write_openfst(grammar.graph, folder / _GRAPH)
-            automata.write_symbols({word: number for number, word in grammar.words.items()}, folder / _WORDS)
+        """Replace the grammar in a model's folder, or remove it if `grammar` is None."""
+        (folder / _GRAPH_FILE).unlink(missing_ok=True)
+        if grammar is not None:
+            automata.write_openfst(grammar.graph, folder / _GRAPH_FILE)
+            automata.write_symbols({word: label for label, word in grammar.words.items()}, folder / _WORDS_FILE)
 
     @classmethod
-    def _spell(cls, units: Units, model: Automaton, words: list[str], place: str, lm_weight: float) -> Self:
-        """Spell out each arc of `model`, a graph over `words`. Arcs with one word and target share their tokens."""
-        word_arcs, initial, final = model.to_arcs()
-        entering = collections.defaultdict(list)
+    def _of_word_graph(
+        cls, units: Units, word_graph: Automaton, words: list[str], place: str, lm_weight: float
+    ) -> Self:
+        """Replace each arc of `word_graph`, whose labels index `words`, by a chain of arcs for each spelling."""
+        word_arcs, initial, final = word_graph.to_arcs()
+
+        # Arcs with the same word and the same target share their chains, which keeps an n-gram graph small.
+        groups = collections.defaultdict(list)
         for arc in word_arcs:
             if arc.weight > -math.inf:
-                entering[arc.label, arc.target].append(arc)
-        fresh = itertools.count(model.num_states)
-        arcs: list[tuple] = [(state, state, units.tokens[units.delimiter]) for state in range(model.num_states)]
-        for (word, target), group in entering.items():
-            between = [units.tokens[units.delimiter]] if units.spells else []
-            for way in itertools.product(*_parts(units, words[word], place)):
-                first, *rest = [token for part in way for token in (*between, *part)][len(between) :]
-                states = [*itertools.islice(fresh, len(rest)), target]
-                arcs += [(arc.source, states[0], first, lm_weight * arc.weight, word + 1) for arc in group]
-                arcs += zip(states, states[1:], rest, strict=False)
-        tokens = Automaton.from_arcs(arcs, initial, {state: lm_weight * weight for state, weight in final.items()})
-        return cls(units.over_frames(tokens), dict(enumerate(words, start=1)))
+                groups[arc.label, arc.target].append(arc)
+
+        # Any number of delimiters may stand between two words.
+        delimiter = units.tokens[units.delimiter]
+        arcs: list[tuple] = [(state, state, delimiter) for state in range(word_graph.num_states)]
+
+        new_states = itertools.count(word_graph.num_states)
+        for (label, target), group in groups.items():
+            for first_token, *later_tokens in _token_sequences(units, words[label], place):
+                chain = [next(new_states) for _ in later_tokens]
+                chain.append(target)
+                # The first token's arc carries the word's weight and its output label, which counts from 1.
+                for arc in group:
+                    arcs.append((arc.source, chain[0], first_token, lm_weight * arc.weight, label + 1))
+                for position, token in enumerate(later_tokens):
+                    arcs.append((chain[position], chain[position + 1], token))
+
+        scaled_final = {state: lm_weight * weight for state, weight in final.items()}
+        token_graph = Automaton.from_arcs(arcs, initial, scaled_final)
+        return cls(units.over_frames(token_graph), dict(enumerate(words, start=1)))
 
 
-def _parts(units: Units, word: str, place: str) -> list[list[list[int]]]:
-    """The spellings of each part of a word; one with a dash may have several."""
-    if parts := [units.spellings(part, place) for part in units.words(word)]:
-        return parts
-    raise InputError(f"{place}: {word!r} has nothing to pronounce.")
+def _token_sequences(units: Units, word: str, place: str) -> Iterator[list[int]]:
+    """Yield every token sequence that spells `word`: one for each choice of a spelling for each of its parts."""
+    for first_part, *later_parts in itertools.product(*_spellings_by_part(units, word, place)):
+        tokens = list(first_part)
+        for part in later_parts:
+            if units.spells:
+                tokens.append(units.tokens[units.delimiter])
+            tokens += part
+        yield tokens
+
+
+def _spellings_by_part(units: Units, word: str, place: str) -> list[list[list[int]]]:
+    """Return the spellings of each part of `word`, or raise `InputError`. A word such as `ill-bred` has two parts."""
+    parts = units.words(word)
+    if not parts:
+        raise InputError(f"{place}: {word!r} has nothing to pronounce.")
+    return [units.spellings(part, place) for part in parts]

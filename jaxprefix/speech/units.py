@@ -1,4 +1,8 @@
-"""How words become a model's columns: normalised, spelled in letters or phones, and spread over frames."""
+"""Turn words into a model's outputs: normalise them, spell them in letters or phones, and spread them over frames.
+
+A *token* is a letter, a phone, the word delimiter or CTC's blank. A *column* is one of the model's outputs at a frame.
+Under CTC each token has one column, and in an HMM it has one column for each of its states.
+"""
 
 import dataclasses
 import itertools
@@ -6,7 +10,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from jaxprefix import automata
 from jaxprefix.automata import Automaton
@@ -16,36 +20,52 @@ from jaxprefix.errors import InputError
 __all__ = ["Lexicon", "Units", "plain_words", "read_lexicon"]
 
 Lexicon = dict[str, list[tuple[str, ...]]]
+"""The pronunciations of each word, as sequences of phones."""
 
-_SPOKEN = "#%&@"  # Punctuation to Unicode, but words to a speaker.
-_VOCABULARY, _TOKENIZER, _OWN = "vocab.json", "tokenizer_config.json", "units.json"
+# Unicode counts these as punctuation, but a speaker says them, so they must not be dropped silently.
+_SPOKEN_PUNCTUATION = "#%&@"
+_SURROUNDING_PUNCTUATION = '",.;:?!()'
+_SPECIAL_TOKEN = re.compile(r"<.+>|\[.+\]")
+
+# These are the defaults of transformers' CTC tokenizer.
+_BLANK = "<pad>"
+_DELIMITER = "|"
+
+_VOCABULARY_FILE = "vocab.json"
+_TOKENIZER_FILE = "tokenizer_config.json"
+_UNITS_FILE = "units.json"
 
 
 def plain_words(text: str) -> list[str]:
-    """The words in lower case, parted at dashes and slashes, and with no punctuation but inner apostrophes."""
-
-    def plain(character: str) -> str:
-        kind = unicodedata.category(character)
-        if character == "'":
-            return "'"
-        if kind == "Pd" or character == "/":
-            return " "
-        return "" if (kind.startswith("P") and character not in _SPOKEN) or kind == "Cf" else character
-
-    words = "".join(map(plain, _folded(text))).split()
-    return [word.strip("'") for word in words if word.strip("'")]
+    """Split `text` into lower-case words at spaces, dashes and slashes. Of punctuation, inner apostrophes are kept."""
+    plain_text = "".join(_plain_character(character) for character in _fold(text))
+    words = [word.strip("'") for word in plain_text.split()]
+    return [word for word in words if word]
 
 
-def _folded(text: str) -> str:
+def _plain_character(character: str) -> str:
+    if character == "'" or character in _SPOKEN_PUNCTUATION:
+        return character
+    category = unicodedata.category(character)
+    is_dash = category == "Pd"
+    if is_dash or character == "/":
+        return " "
+    is_punctuation = category.startswith("P")
+    is_invisible = category == "Cf"
+    return "" if is_punctuation or is_invisible else character
+
+
+def _fold(text: str) -> str:
+    """Remove the differences of case, of Unicode composition and between the two kinds of apostrophe."""
     return unicodedata.normalize("NFC", text).lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
 
 
 def read_lexicon(path: str | Path) -> Lexicon:
-    """Read a lexicon, with its words in lower case."""
+    """Read a lexicon with its words in lower case, merging the entries that differ only in case."""
     lexicon: Lexicon = {}
-    for word, spellings in automata.read_lexicon(path).items():
-        known = lexicon.setdefault(_folded(word), [])
-        known += [spelling for spelling in spellings if spelling not in known]
+    for word, pronunciations in automata.read_lexicon(path).items():
+        known = lexicon.setdefault(_fold(word), [])
+        known += [phones for phones in pronunciations if phones not in known]
     return lexicon
 
 
@@ -54,9 +74,11 @@ class Units:
     """A model's tokens and their topology.
 
     Attributes:
-        delimiter: The token between words. It is required between words spelled for CTC, and else an optional silence.
-        blank: CTC's blank token; None for HMMs, in which each token has `states_per_token` columns.
-        lexicon: Each word's pronunciations. Without one, words are spelled in letters.
+        tokens: The id of each token.
+        delimiter: The token between words. CTC on letters requires it, and for other models it is optional silence.
+        blank: CTC's blank token, or None for HMMs.
+        states_per_token: The number of HMM states, and so of columns, that each token has.
+        lexicon: The pronunciations of each word. Without a lexicon, words are spelled in letters.
     """
 
     tokens: dict[str, int]
@@ -67,104 +89,177 @@ class Units:
 
     @classmethod
     def new(cls, words: Iterable[str], lexicon: Lexicon | None, states_per_token: int | None) -> Self:
-        """Units for the lexicon's phones or the letters of `words`; for CTC, unless `states_per_token` is given."""
+        """Make a token of each phone of `lexicon`, or else of each letter of `words`.
+
+        The units are for HMMs if `states_per_token` is given, and for CTC if it is None.
+        """
         spellings = itertools.chain.from_iterable(lexicon.values()) if lexicon else words
-        special = ["|"] if states_per_token else ["<pad>", "|"]
-        symbols = [*special, *sorted(set().union(*spellings) - set(special))]
-        blank = None if states_per_token else "<pad>"
-        return cls({symbol: n for n, symbol in enumerate(symbols)}, "|", blank, states_per_token or 1, lexicon)
+        symbols = set().union(*spellings)
+        blank = None if states_per_token else _BLANK
+        special = [_DELIMITER] if blank is None else [blank, _DELIMITER]
+        names = special + sorted(symbols - set(special))
+        tokens = {name: token_id for token_id, name in enumerate(names)}
+        return cls(tokens, _DELIMITER, blank, states_per_token or 1, lexicon)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """Read the files of transformers' CTC tokenizer, and what they cannot say from one of our own."""
-        tokens = read_json(folder / _VOCABULARY)
-        if not all(isinstance(column, int) for column in tokens.values()):
-            raise InputError(f"{folder / _VOCABULARY}: expected one column number for each token.")
-        config, own = (read_json(folder / name) if (folder / name).exists() else {} for name in (_TOKENIZER, _OWN))
-        blank, delimiter = (
-            token["content"] if isinstance(token, dict) else token
-            for token in (config.get("pad_token", "<pad>"), config.get("word_delimiter_token", "|"))
-        )
-        if missing := {blank, delimiter} - {None, *tokens}:
-            raise InputError(f"{folder / _VOCABULARY} lacks the token {min(missing)!r}, which {_TOKENIZER} needs.")
-        lexicon = {word: list(map(tuple, spellings)) for word, spellings in (own.get("lexicon") or {}).items()}
-        return cls(tokens, delimiter, blank, own.get("states_per_token", 1), lexicon or None)
+        """Read the files of transformers' CTC tokenizer. The HMM states and the lexicon come from `units.json`."""
+        tokens = read_json(folder / _VOCABULARY_FILE)
+        if not all(isinstance(token_id, int) for token_id in tokens.values()):
+            raise InputError(f"{folder / _VOCABULARY_FILE}: expected one column number for each token.")
+        tokenizer = _read_optional_json(folder / _TOKENIZER_FILE)
+        extras = _read_optional_json(folder / _UNITS_FILE)
+
+        blank = _token_text(tokenizer.get("pad_token", _BLANK))
+        delimiter = _token_text(tokenizer.get("word_delimiter_token", _DELIMITER))
+        missing = {blank, delimiter} - {None, *tokens}
+        if missing:
+            raise InputError(
+                f"{folder / _VOCABULARY_FILE} lacks the token {min(missing)!r}, which {_TOKENIZER_FILE} needs."
+            )
+
+        lexicon: Lexicon = {}
+        for word, pronunciations in (extras.get("lexicon") or {}).items():
+            lexicon[word] = [tuple(phones) for phones in pronunciations]
+        return cls(tokens, delimiter, blank, extras.get("states_per_token", 1), lexicon or None)
 
     def save(self, folder: Path) -> None:
-        write_json(self.tokens, folder / _VOCABULARY)
-        write_json({"pad_token": self.blank, "word_delimiter_token": self.delimiter}, folder / _TOKENIZER, update=True)
-        write_json({"states_per_token": self.states_per_token, "lexicon": self.lexicon}, folder / _OWN)
+        """Write the files that `load` reads."""
+        write_json(self.tokens, folder / _VOCABULARY_FILE)
+        special_tokens = {"pad_token": self.blank, "word_delimiter_token": self.delimiter}
+        write_json(special_tokens, folder / _TOKENIZER_FILE, update=True)
+        write_json({"states_per_token": self.states_per_token, "lexicon": self.lexicon}, folder / _UNITS_FILE)
 
     @property
     def columns(self) -> int:
+        """The number of outputs that a model needs at each frame."""
         return (max(self.tokens.values()) + 1) * self.states_per_token
 
     @property
     def spells(self) -> bool:
-        """Whether the tokens are CTC's letters, so that any path through them is a text."""
+        """Whether these units are for CTC on letters, so that any sequence of columns can be read as a text."""
         return self.blank is not None and self.lexicon is None
 
     def words(self, text: str) -> list[str]:
-        """The `plain_words` of `text`, but one that the lexicon has whole, such as `uh-huh` or `[noise]`, stays."""
+        """Normalise `text` as `plain_words` does, but keep the lexicon's entries, such as `uh-huh` or `[noise]`."""
+        lexicon = self.lexicon or {}
         words = []
-        for written in _folded(text).split():
-            listed = [word for word in (written, written.strip('",.;:?!()')) if word in (self.lexicon or ())]
-            words += listed[:1] or plain_words(written)
+        for written in _fold(text).split():
+            stripped = written.strip(_SURROUNDING_PUNCTUATION)
+            if written in lexicon:
+                words.append(written)
+            elif stripped in lexicon:
+                words.append(stripped)
+            else:
+                words += plain_words(written)
         return words
 
     def spellings(self, word: str, place: str) -> list[list[int]]:
-        """The token ids of each way to say one of `words`."""
-        if self.lexicon is not None:
-            if word not in self.lexicon:
-                raise InputError(f"{place}: the word {word!r} is not in the lexicon.")
-            return [[self._id(phone, "phone", word, place) for phone in spelling] for spelling in self.lexicon[word]]
-        return [[self._id(letter, "character", word, place) for letter in word]]
+        """Return the token ids of each pronunciation of a normalised word. `place` begins any error message."""
+        if self.lexicon is None:
+            return [self._token_ids(word, "character", word, place)]
+        if word not in self.lexicon:
+            raise InputError(f"{place}: the word {word!r} is not in the lexicon.")
+        return [self._token_ids(phones, "phone", word, place) for phones in self.lexicon[word]]
 
     def transcript(self, words: Sequence[str], place: str) -> Automaton:
-        """The graph over tokens of a transcript. A word's first token has its position, from 1, as its output."""
-        if not self.spells:
-            spellings = {word: self.spellings(word, place) for word in words}
-            names = {column: token for token, column in self.tokens.items()}
-            lexicon = {word: [[names[n] for n in ids] for ids in ways] for word, ways in spellings.items()}
-            return automata.pronounce(words, lexicon, self.tokens, silence=self.delimiter)
-        tokens, positions = self.spelled(words, place), itertools.count(1)
-        opens = [previous == self.tokens[self.delimiter] for previous in [self.tokens[self.delimiter], *tokens]]
-        arcs = [(n, n + 1, token, 0.0, next(positions) if opens[n] else 0) for n, token in enumerate(tokens)]
-        return Automaton.from_arcs(arcs, {0: 0.0}, {len(arcs): 0.0})
+        """Build the graph over tokens of a transcript. A word's first token outputs the word's position, from 1."""
+        if self.spells:
+            return self._letter_chain(words, place)
+        # `automata.pronounce` looks tokens up by their exact names, which may differ in case from the lexicon's.
+        names = {token_id: name for name, token_id in self.tokens.items()}
+        lexicon: dict[str, list[list[str]]] = {}
+        for word in words:
+            lexicon[word] = []
+            for spelling in self.spellings(word, place):
+                lexicon[word].append([names[token_id] for token_id in spelling])
+        return automata.pronounce(words, lexicon, self.tokens, silence=self.delimiter)
 
     def spelled(self, words: Sequence[str], place: str) -> list[int]:
-        """The one token sequence of a transcript, for units that `spells`."""
-        return [n for word in words for n in (self.tokens[self.delimiter], *self.spellings(word, place)[0])][1:]
+        """Return the token ids of a transcript under CTC on letters, where a transcript has only one spelling."""
+        token_ids = []
+        for position, word in enumerate(words):
+            if position > 0:
+                token_ids.append(self.tokens[self.delimiter])
+            token_ids += self.spellings(word, place)[0]
+        return token_ids
 
     def fewest_frames(self, words: Sequence[str], place: str) -> int:
-        """At least this many frames are needed to say `words`."""
+        """Return a lower bound on the number of frames that `words` need."""
         if self.spells:
-            tokens = self.spelled(words, place)
-            return len(tokens) + sum(a == b for a, b in itertools.pairwise(tokens))
-        return self.states_per_token * sum(min(map(len, self.spellings(word, place))) for word in words)
+            token_ids = self.spelled(words, place)
+            # CTC needs a blank between two equal tokens.
+            num_repeats = sum(left == right for left, right in itertools.pairwise(token_ids))
+            return len(token_ids) + num_repeats
+        num_tokens = 0
+        for word in words:
+            num_tokens += min(len(spelling) for spelling in self.spellings(word, place))
+        return self.states_per_token * num_tokens
 
     def read_graph(self, path: str | Path) -> Automaton:
         """Read OpenFst text whose input labels are this model's columns."""
         graph = automata.read_openfst(path)
-        if (largest := graph.labels.max()) >= self.columns:
-            raise InputError(f"{path}: the input label {largest + 1} is past the model's {self.columns} columns.")
+        last_column = graph.labels.max()
+        if last_column >= self.columns:
+            # OpenFst reserves the label 0 for epsilon, so the file's labels count from 1.
+            raise InputError(f"{path}: the input label {last_column + 1} is past the model's {self.columns} columns.")
         return graph
 
     def over_frames(self, graph: Automaton) -> Automaton:
+        """Expand a graph over tokens into one that reads a column at each frame, by the HMM or the CTC topology."""
         if self.blank is None:
             return automata.hmm_graph(graph, self.states_per_token)
         return automata.ctc_graph(graph, self.tokens[self.blank])
 
     def text(self, columns: Iterable[int]) -> str:
-        """Read a CTC path of letters, leaving out special tokens such as `<unk>`."""
-        names = {
-            n: " " if token == self.delimiter else token for token, n in self.tokens.items() if token != self.blank
-        }
-        letters = (names.get(column, "") for column, _ in itertools.groupby(columns))
-        return " ".join("".join(x for x in letters if not re.fullmatch(r"<.+>|\[.+\]", x)).split())
+        """Read a CTC path of letters as text: merge repeats, and drop blanks and special tokens such as `<unk>`."""
+        names = {token_id: name for name, token_id in self.tokens.items() if name != self.blank}
+        letters = []
+        for column, _ in itertools.groupby(columns):
+            name = names.get(column, "")
+            if name == self.delimiter:
+                letters.append(" ")
+            elif not _SPECIAL_TOKEN.fullmatch(name):
+                letters.append(name)
+        return " ".join("".join(letters).split())
 
-    def _id(self, symbol: str, kind: str, word: str, place: str) -> int:
-        for spelling in (symbol, symbol.upper(), symbol.lower()):
-            if spelling in self.tokens and spelling != self.blank and (self.lexicon or spelling != self.delimiter):
-                return self.tokens[spelling]
-        raise InputError(f"{place}: the model has no {kind} {symbol!r}, which the word {word!r} needs.")
+    def _letter_chain(self, words: Sequence[str], place: str) -> Automaton:
+        """Build the graph of a transcript under CTC on letters, which is a single chain of arcs."""
+        arcs = []
+        position = 0
+        starts_word = True
+        for state, token_id in enumerate(self.spelled(words, place)):
+            output = 0
+            if starts_word:
+                position += 1
+                output = position
+            arcs.append((state, state + 1, token_id, 0.0, output))
+            starts_word = token_id == self.tokens[self.delimiter]
+        return Automaton.from_arcs(arcs, {0: 0.0}, {len(arcs): 0.0})
+
+    def _token_ids(self, symbols: Iterable[str], kind: str, word: str, place: str) -> list[int]:
+        token_ids = []
+        for symbol in symbols:
+            token_id = self._find_token(symbol)
+            if token_id is None:
+                raise InputError(f"{place}: the model has no {kind} {symbol!r}, which the word {word!r} needs.")
+            token_ids.append(token_id)
+        return token_ids
+
+    def _find_token(self, symbol: str) -> int | None:
+        """Return the id of a letter or phone, in whichever case the model has it."""
+        for name in (symbol, symbol.upper(), symbol.lower()):
+            # A lexicon may use the delimiter as its silence phone, but as a letter it would split the word.
+            is_reserved = name == self.blank or (name == self.delimiter and not self.lexicon)
+            if name in self.tokens and not is_reserved:
+                return self.tokens[name]
+        return None
+
+
+def _read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _token_text(token: Any) -> Any:
+    """Read a special token, which transformers stores either as its text or as an object with a `content`."""
+    return token["content"] if isinstance(token, dict) else token
