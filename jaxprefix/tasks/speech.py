@@ -68,7 +68,11 @@ class Speech:
             )
         Recognizer.load(folder).decoding(config.decode).save(folder)
 
-    def gradients(self, model: Model, step: int) -> tuple[Gradients, Report]:
+    def initial_state(self) -> dict[str, Any]:
+        """Return an empty state, since a step's rows and masks follow from the seed and the step's number."""
+        return {}
+
+    def step(self, model: Model, state: dict[str, Any], step: int) -> tuple[Gradients, dict[str, Any], Report]:
         batch = self._loader.load(step)
         loss, num_used, grads = self._criterion.gradient(model.params, batch.inputs, batch.lengths, batch.targets)
         metrics = {
@@ -76,9 +80,9 @@ class Speech:
             "skipped_rows": batch.num_rows - int(num_used),
             "epoch": (step + 1) / self._loader.steps_per_epoch,
         }
-        return Gradients(grads, Stamp.of(model)), Report(metrics, [])
+        return Gradients(grads, Stamp.of(model)), state, Report(metrics, [])
 
-    def evaluate(self, model: Model, step: int, progress: Progress) -> Report:
+    def evaluate(self, model: Model, state: dict[str, Any], step: int, progress: Progress) -> Report:
         predictions = predict(self._recognizer, model, self._held_out, self._skipper, progress)
         metrics: dict[str, float] = {}
         if step == 0:
@@ -92,15 +96,13 @@ class Speech:
     def heaviest_steps(self) -> list[int]:
         return [self._loader.step_with_longest_recording()]
 
-    def state(self, step: int) -> dict[str, Any]:
-        return {}
-
-    def drop_unfinished_work(self) -> None:
-        """Do nothing, since a step leaves no work for the next."""
-
-    def restore(self, state: dict[str, Any], model: Model) -> Model:
+    def restore(self, state: dict[str, Any], model: Model) -> tuple[Model, dict[str, Any]]:
         if self._config.model.source:
             # The source is loaded only for its fingerprint. A run can resume without it.
             with contextlib.suppress(InputError):
                 self.initial_model()
-        return model
+        return model, state
+
+    def without_unfinished_work(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return `state` unchanged, since a step leaves no work for the next."""
+        return state

@@ -10,7 +10,7 @@ import tgt
 
 import jaxprefix as jp
 from jaxprefix import automata
-from tests.runs import read_lines, step_of, task_of, write_rows
+from tests.runs import read_lines, task_of, write_rows
 from tests.speech.tones import LETTER, PAUSE, RATE, manifest, say, speech_config
 
 
@@ -44,10 +44,22 @@ def test_bad_training_rows_are_counted_and_the_run_learns(run):
 def test_a_recording_that_breaks_later_is_skipped_without_a_nan(tmp_path, caplog):
     task = task_of(speech_config(tmp_path, "ctc"))
     (tmp_path / "rows 3.wav").write_text("no longer audio")
-    grads, report = step_of(task, task.initial_model(), 0)
+    grads, _, report = task.step(task.initial_model(), task.initial_state(), 0)
     chex.assert_tree_all_finite(grads.params)
     assert report.metrics["skipped_rows"] == 1
     assert "rows.jsonl:4: rows 3.wav cannot be read" in caplog.text
+
+
+def test_a_step_and_an_evaluation_leave_the_task_as_it_was(tmp_path):
+    task = task_of(speech_config(tmp_path, "ctc", num_masks=2))
+    model = task.initial_model()
+    attributes = dict(vars(task))
+    first_grads, state, _ = task.step(model, task.initial_state(), 0)
+    task.evaluate(model, state, 1, lambda *_: None)
+    repeated_grads, _, _ = task.step(model, task.initial_state(), 0)
+    assert vars(task) == attributes
+    assert state == task.without_unfinished_work(state) == {}
+    chex.assert_trees_all_equal(first_grads.params, repeated_grads.params)
 
 
 def test_a_resume_repeats_the_straight_run_with_its_masks(tmp_path):
@@ -62,7 +74,9 @@ def test_a_denominator_from_a_file_gives_the_loss_of_the_estimated_one(tmp_path)
     automata.write_openfst(estimated._criterion._denominator, tmp_path / "den.txt")
     read = task_of(config | {"denominator": str(tmp_path / "den.txt")})
     model = estimated.initial_model()
-    assert step_of(read, model, 0)[1].metrics == pytest.approx(step_of(estimated, model, 0)[1].metrics, rel=1e-5)
+    _, _, wanted = estimated.step(model, estimated.initial_state(), 0)
+    _, _, got = read.step(model, read.initial_state(), 0)
+    assert got.metrics == pytest.approx(wanted.metrics, rel=1e-5)
 
 
 def test_a_denominator_that_says_no_transcript_is_refused(tmp_path, caplog):

@@ -7,7 +7,7 @@ import pytest
 import jaxprefix as jp
 from jaxprefix.checkpoints import RunFolder
 from jaxprefix.speech.audio import read_manifest
-from tests.runs import step_of, task_of
+from tests.runs import task_of
 from tests.speech.tones import manifest
 from tests.tiny import relative_error
 
@@ -44,7 +44,8 @@ def test_a_padded_batch_matches_transformers_on_each_recording_alone(layout, tmp
     texts = ["ab", "Bca, ab!"]
     keys = {"model": {"source": str(tmp_path / "peer")}, "per_device_train_batch_size": 3, "num_masks": 0}
     task = task_of({"task": "ctc", "output_dir": "unused", "data": {"train": manifest(tmp_path, texts)}, **keys})
-    grads, report = step_of(task, model := task.initial_model(), 0)
+    model = task.initial_model()
+    grads, _, report = task.step(model, task.initial_state(), 0)
 
     loss, extract = 0, transformers.Wav2Vec2FeatureExtractor()
     for recording, labels in zip(read_manifest(tmp_path / "rows.jsonl"), ([3, 4], [4, 5, 3, 2, 3, 4]), strict=True):
