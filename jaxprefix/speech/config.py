@@ -83,7 +83,7 @@ class SpeechConfig(RunConfig):
     per_device_train_batch_size: PositiveInt = 32
     """The number of recordings in a step, over all devices together."""
     learning_rate: NonNegativeFloat = 1e-3
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
     freeze_feature_encoder: bool = False
     """Leave the convolutional feature encoder of a wav2vec2 model untrained."""
     num_masks: NonNegativeInt = 2

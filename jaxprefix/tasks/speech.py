@@ -1,16 +1,16 @@
 """Train an acoustic model on a manifest of recordings."""
 
 import contextlib
+import logging
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxprefix.binding import Gradients, Model, Stamp
+from jaxprefix.binding import Gradients, Model
 from jaxprefix.checkpoints import RunFolder, checksum, copy_companions, digests, load_pretrained
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models import draw_params
-from jaxprefix.run_config import RunConfig
 from jaxprefix.speech.building import add_grammar, new_recognizer
 from jaxprefix.speech.config import SpeechConfig
 from jaxprefix.speech.corpus import corpus_fingerprints, read_manifests, select_utterances
@@ -18,15 +18,17 @@ from jaxprefix.speech.evaluation import predict, word_error_rate
 from jaxprefix.speech.loader import BatchLoader
 from jaxprefix.speech.recognizer import Recognizer
 from jaxprefix.speech.skipping import RowSkipper
-from jaxprefix.tasks.task import Progress, Report
+from jaxprefix.tasks.protocol import Progress, Report
 
 __all__ = ["Speech"]
 
+logger = logging.getLogger(__name__)
+
 
 class Speech:
-    """The `Task` for CTC, HMM and LF-MMI training. A row that cannot be used is reported, counted and skipped."""
+    """The task for CTC, HMM and LF-MMI training. A row that cannot be used is reported, counted and skipped."""
 
-    Config: type[RunConfig] = SpeechConfig
+    Config = SpeechConfig
 
     def __init__(self, config: SpeechConfig, saved: Path | None) -> None:
         skipper = RowSkipper()
@@ -35,6 +37,9 @@ class Speech:
         utterances, criterion = select_utterances(config, recognizer, train, skipper)
         if not saved:
             recognizer = add_grammar(recognizer, config.decode, utterances)
+        unused = _keys_without_effect(config, recognizer)
+        if unused:
+            logger.warning("These keys have no effect in this run: %s.", ", ".join(unused))
 
         self._config = config
         self._skipper = skipper
@@ -80,7 +85,7 @@ class Speech:
             "skipped_rows": batch.num_rows - int(num_used),
             "epoch": (step + 1) / self._loader.steps_per_epoch,
         }
-        return Gradients(grads, Stamp.of(model)), state, Report(metrics, [])
+        return Gradients.of(model, grads), state, Report(metrics, [])
 
     def evaluate(self, model: Model, state: dict[str, Any], step: int, progress: Progress) -> Report:
         predictions = predict(self._recognizer, model, self._held_out, self._skipper, progress)
@@ -106,3 +111,17 @@ class Speech:
     def without_unfinished_work(self, state: dict[str, Any]) -> dict[str, Any]:
         """Return `state` unchanged, since a step leaves no work for the next."""
         return state
+
+
+def _keys_without_effect(config: SpeechConfig, recognizer: Recognizer) -> list[str]:
+    """The keys that differ from their defaults, although this task, model or grammar does not read them."""
+    has_effect = {
+        "prior_scale": config.task == "hmm",
+        "denominator_order": config.task == "lfmmi" and not config.denominator,
+        "freeze_feature_encoder": not recognizer.module.arch.num_mel_bins,
+    }
+    changed = config.model_dump(include=set(has_effect), exclude_defaults=True)
+    unused = [key for key in changed if not has_effect[key]]
+    if config.decode.lm_weight != 1 and (config.decode.graph or not recognizer.grammar):
+        unused.append("decode.lm_weight")
+    return unused

@@ -136,3 +136,8 @@ def test_a_model_of_the_other_kind_is_refused(run, chat_model, command, tmp_path
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "audio_filepath": "a.wav"}])
     assert "a language model is needed, not tdnn" in command("generate", run, rows)[2]
     assert "a speech model is needed, not llama" in command("transcribe", chat_model, rows)[2]
+
+
+def test_keys_that_a_run_does_not_read_are_named(tmp_path, caplog):
+    task_of(speech_config(tmp_path, "hmm", prior_scale=0.5, denominator_order=2, freeze_feature_encoder=True))
+    assert "no effect in this run: denominator_order, freeze_feature_encoder." in caplog.text
