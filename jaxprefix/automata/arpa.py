@@ -15,23 +15,42 @@ from jaxprefix.errors import InputError
 __all__ = ["BackoffModel", "read_arpa"]
 
 Words = tuple[str, ...]
-_START, _END = "<s>", "</s>"
+
+_START = "<s>"
+_END = "</s>"
+_LOG10_TO_LN = math.log(10)
 
 
 def read_arpa(path: PathLike, tokens: Mapping[str, int]) -> Automaton:
-    """Read a model as a deterministic graph whose labels are `tokens[word]` and whose outputs are those plus one.
+    r"""Read an ARPA language model as a deterministic graph over its words.
 
-    Backing off is worked out exactly, so a sentence has one path, and each history has an arc for every word. Back-off
-    epsilons would add paths that the model does not have. `tokens` must hold every word but `<s>`, `</s>` and `<unk>`.
+    Backing off is worked out exactly, so each sentence has one path and each history has an arc for every word. The
+    usual back-off epsilons would add paths that the model does not have. The graph grows with the number of histories
+    times the number of words, which suits phones, tokens and small vocabularies.
+
+    Args:
+        path: The ARPA file, as UTF-8 text.
+        tokens: The label of each word. Only `<s>`, `</s>` and `<unk>` may be missing. An arc's output label is its
+            label plus one.
+
+    Example:
+        >>> lines = ["\\data\\", "ngram 1=3", "\\1-grams:", "-99 <s>", "-1 </s>", "-1 yes", "\\end\\"]
+        >>> _ = Path("model.arpa").write_text("\n".join(lines))
+        >>> arcs, initial, final = automata.read_arpa("model.arpa", {"yes": 0}).to_arcs()
+        >>> [(arc.label, round(float(np.exp(arc.weight)), 3)) for arc in arcs]
+        [(0, 0.1)]
     """
     return BackoffModel.read(path).graph(tokens)
 
 
 class BackoffModel(NamedTuple):
-    """The contents of an ARPA file, as natural logarithms.
+    """The contents of an ARPA file, with its weights converted to natural logarithms.
 
     Attributes:
-        backoffs: Only those weights that can apply.
+        path: The file, for error messages.
+        weights: The log-probability of each n-gram.
+        backoffs: The back-off weight of each history. Weights of 0 and those of the highest order have no effect, and
+            are left out.
         unigrams: The line that lists each word.
     """
 
@@ -42,82 +61,123 @@ class BackoffModel(NamedTuple):
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
+        """Parse an ARPA file."""
         lines = read_lines(path)
-        if not any("".join(line.fields).lower() == "\\data\\" for line in lines):
-            raise InputError(f"{path}: no \\data\\ line, so this is not an ARPA file")
-        model, declared, order = cls(path, {}, {}, {}), dict[int, int](), 0
+        # This search consumes the lines up to \data\, which are free text.
+        if not any(_as_heading(line) == "\\data\\" for line in lines):
+            raise InputError(f"{path}: there is no \\data\\ line, so this is not an ARPA file.")
+
+        model = cls(path, weights={}, backoffs={}, unigrams={})
+        declared_counts: dict[int, int] = {}
+        order = 0  # The order of the section that is being read, or 0 in the header.
         for line in lines:
-            text = "".join(line.fields).lower()
-            if text == "\\end\\":
-                model._check_counts(declared, line)
+            heading = _as_heading(line)
+            if heading == "\\end\\":
+                model._check_counts(declared_counts, line)
                 return model
-            if section := re.fullmatch(r"\\([0-9]{1,2})-grams:", text):
+            section = re.fullmatch(r"\\([0-9]{1,2})-grams:", heading)
+            if section:
                 order += 1
-                if int(section[1]) != order or order not in declared:
-                    raise line.error(f"section {text} is out of order, or the header does not declare it")
+                if int(section[1]) != order or order not in declared_counts:
+                    raise line.error(f"the section {heading} is out of order, or the header does not declare it.")
                 # A large model is refused after its unigrams, with most of the file still to be parsed.
                 model._check_size(1 + len(model.backoffs), len(model.words))
-            elif order:
-                model._add(line, order, is_highest=order + 1 not in declared)
-            elif count := re.fullmatch(r"ngram([0-9]{1,2})=([0-9]{1,18})", text):
-                declared[int(count[1])] = int(count[2])
+            elif order > 0:
+                model._add(line, order, is_highest=order + 1 not in declared_counts)
             else:
-                raise line.error("expected 'ngram N=count' or '\\1-grams:'")
-        raise InputError(f"{path}: no \\end\\ line; the file is cut short")
+                declared_order, count = _declaration(line)
+                declared_counts[declared_order] = count
+        raise InputError(f"{path}: there is no \\end\\ line, so the file has been cut short.")
 
     @property
     def words(self) -> list[str]:
-        """The vocabulary, less `<s>`, `</s>` and `<unk>`."""
+        """The vocabulary, without `<s>`, `</s>` and `<unk>`."""
         return [word for word in self.unigrams if word not in (_START, _END) and word.lower() != "<unk>"]
 
     def graph(self, tokens: Mapping[str, int]) -> Automaton:
-        """The graph that `read_arpa` describes."""
+        """Build the graph that `read_arpa` describes. Each of its states is a history."""
+        # Unlike `self.words`, this list includes <unk> if `tokens` gives it a label.
         words = [word for word in self.unigrams if word in tokens and word not in (_START, _END)]
-        for word in (*self.words, *words):
+        for word in self.words + words:
             if tokens.get(word, -1) < 0:
-                raise self.unigrams[word].error(f"{word!r} has no column in tokens")
+                raise self.unigrams[word].error(f"the word {word!r} has no column in tokens.")
         if _END not in self.unigrams:
-            raise InputError(f"{self.path}: the model has no unigram {_END}, so no sentence can end")
-        # A file may list an n-gram without its prefixes.
-        histories = {(), *self.backoffs, *(gram[:n] for gram in self.weights for n in range(len(gram)))}
+            raise InputError(f"{self.path}: the model has no unigram {_END}, so no sentence can end.")
+        histories = self._histories()
         self._check_size(len(histories), len(words))
 
-        def remembered(history: Words) -> Words:
-            return history if history in histories else remembered(history[1:])
+        def longest_known_suffix(history: Words) -> Words:
+            while history not in histories:
+                history = history[1:]
+            return history
 
         def follow(history: Words) -> tuple[float, list[tuple]]:
-            arcs = [(remembered((*history, w)), tokens[w], self._weight(history, w), tokens[w] + 1) for w in words]
+            arcs = []
+            for word in words:
+                target = longest_known_suffix((*history, word))
+                label = tokens[word]
+                arcs.append((target, label, self._weight(history, word), label + 1))
             return self._weight(history, _END), arcs
 
         with naming(self.path):
-            return explore({remembered((_START,)): 0.0}, follow)
+            return explore({longest_known_suffix((_START,)): 0.0}, follow)
+
+    def _histories(self) -> set[Words]:
+        """Collect every history that can change the probability of the next word."""
+        histories = {(), *self.backoffs}
+        # A file may list an n-gram without listing its prefixes.
+        for ngram in self.weights:
+            histories.update(ngram[:length] for length in range(len(ngram)))
+        return histories
 
     def _weight(self, history: Words, word: str) -> float:
-        if (*history, word) in self.weights:
-            return self.weights[*history, word]
-        return self.backoffs.get(history, 0.0) + self._weight(history[1:], word) if history else -math.inf
+        """Compute the log-probability of `word` after `history`, backing off to shorter histories as needed."""
+        ngram = (*history, word)
+        if ngram in self.weights:
+            return self.weights[ngram]
+        if not history:
+            return -math.inf
+        return self.backoffs.get(history, 0.0) + self._weight(history[1:], word)
 
     def _add(self, line: Line, order: int, *, is_highest: bool) -> None:
+        """Store the n-gram on a line of the form `probability word ... [back-off]`."""
         if len(line.fields) not in (order + 1, order + 2):
-            expected = f"a probability, {order} words and perhaps a back-off"
-            raise line.error(f"expected {expected}, got {len(line.fields)} fields")
-        gram = tuple(line.fields[1 : order + 1])
-        if gram in self.weights:
-            raise line.error(f"the n-gram {' '.join(gram)!r} is listed twice")
+            raise line.error(
+                f"expected a probability, {order} words and an optional back-off weight, "
+                f"but the line has {len(line.fields)} fields."
+            )
+        ngram = tuple(line.fields[1 : order + 1])
+        if ngram in self.weights:
+            raise line.error(f"the n-gram {' '.join(ngram)!r} is listed twice.")
         if order == 1:
-            self.unigrams[gram[0]] = line
-        if unknown := [word for word in gram if word not in self.unigrams]:
-            raise line.error(f"{unknown[0]!r} is not among the unigrams")
-        self.weights[gram] = line.weight(0, math.log(10))
-        if (backoff := line.weight(order + 1, math.log(10))) and not is_highest:
-            self.backoffs[gram] = backoff
+            self.unigrams[ngram[0]] = line
+        for word in ngram:
+            if word not in self.unigrams:
+                raise line.error(f"the word {word!r} is not among the unigrams.")
+        self.weights[ngram] = line.weight(0, _LOG10_TO_LN)
+        backoff = line.weight(order + 1, _LOG10_TO_LN)
+        if backoff != 0 and not is_highest:
+            self.backoffs[ngram] = backoff
 
-    def _check_counts(self, declared: Mapping[int, int], end: Line) -> None:
+    def _check_counts(self, declared_counts: Mapping[int, int], end: Line) -> None:
         found = collections.Counter(map(len, self.weights))
-        for order, count in declared.items():
+        for order, count in declared_counts.items():
             if found[order] != count:
-                raise end.error(f"the header declares {count} {order}-grams, but the file has {found[order]}")
+                raise end.error(f"the header declares {count} {order}-grams, but the file has {found[order]}.")
 
     def _check_size(self, histories: int, words: int) -> None:
         with naming(self.path):
-            check_size(histories * words, f"a model of {histories:,} histories and {words:,} words")
+            check_size(histories * words, f"A model of {histories:,} histories and {words:,} words")
+
+
+def _as_heading(line: Line) -> str:
+    """Return a line in lower case and without spaces, since toolkits differ in both."""
+    return "".join(line.fields).lower()
+
+
+def _declaration(line: Line) -> tuple[int, int]:
+    """Parse a header line `ngram order=count`."""
+    match = re.fullmatch(r"ngram([0-9]{1,2})=([0-9]{1,18})", _as_heading(line))
+    if not match:
+        raise line.error("a line of the header must be 'ngram N=count' or '\\1-grams:'.")
+    return int(match[1]), int(match[2])

@@ -17,24 +17,43 @@ from jaxprefix.errors import InputError
 
 __all__ = ["PADDING", "Automaton", "stack"]
 
-# The label of an arc that only fills an array up to its size.
+# The label of an arc that only pads an array to its size.
 PADDING = -1
 _ARC_PADDING = {"sources": 0, "targets": 0, "labels": PADDING, "outputs": 0, "weights": -np.inf}
-# State numbers below this are kept even if most are unused.
+# If every state number is below this, the numbers are kept even where most of them are unused.
 _KEPT_STATE_NUMBERS = 2**16
 
-# NumPy on the host, where graphs are built, and JAX arrays once a graph is inside a transformation.
+# A graph holds NumPy arrays on the host, where it is built, and JAX arrays inside a transformation.
 AnyArray = Any
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Automaton:
-    """A weighted graph whose every arc consumes one frame. Build one with `from_arcs`, a builder or a reader.
+    """A weighted graph in which every arc consumes one frame.
 
-    A path's score is the sum of its initial, arc and final weights, all natural logarithms, and of the score that
-    each arc's label selects in its frame. A state with weight `-inf` is not initial, or not final. An output label of
-    0 is none. A stack has one more leading axis on every array.
+    Build one with `Automaton.from_arcs`, a builder such as `ctc_graph`, or a reader such as `read_openfst`. A graph is
+    a pytree, so it can be passed into `jax.jit`. A stack of graphs has one more leading axis on every array.
+
+    All weights are natural logarithms. The score of a path is the sum of its initial weight, its arcs' weights, its
+    final weight, and the score that each arc's label selects in that arc's frame.
+
+    Attributes:
+        sources: The state that each arc leaves.
+        targets: The state that each arc enters.
+        labels: The column of the scores that each arc reads, or -1 for an arc that is only padding.
+        outputs: The output label of each arc, or 0 if the arc has none.
+        weights: The weight of each arc.
+        initial: The weight of starting in each state, or `-inf` if the state is not initial.
+        final: The weight of ending in each state, or `-inf` if the state is not final.
+        layout: Index tables for the kernels, which are planned when the graph is built.
+
+    Example:
+        >>> graph = automata.Automaton.from_arcs([(0, 0, 1, -0.5), (0, 1, 2)], initial={0: 0.0}, final={1: 0.0})
+        >>> graph
+        Automaton(states=(2,), arcs=(2,), layout=banded)
+        >>> graph.labels.tolist(), graph.weights.tolist(), graph.final.tolist()
+        ([1, 2], [-0.5, 0.0], [-inf, 0.0])
     """
 
     sources: Int[AnyArray, "*batch arcs"]
@@ -48,58 +67,98 @@ class Automaton:
 
     @classmethod
     def from_arcs(cls, arcs: Iterable[tuple], initial: Mapping[int, float], final: Mapping[int, float]) -> "Automaton":
-        """Build a graph from arcs `(source, target, label[, weight[, output]])` and the weights of its end states.
+        """Build a graph from a list of arcs and the weights of its initial and final states.
 
-        A label is a column of the scores, or -1 for an epsilon. Epsilons are removed in the log semiring; the other
-        arcs keep their order. States keep their numbers, unless these pass 65,535 and leave gaps, which are closed.
+        Epsilon arcs are removed in the log semiring, and the other arcs keep their order. States keep their numbers,
+        unless a number is above 65,535; then the states are renumbered in order, without gaps.
+
+        Args:
+            arcs: Tuples `(source, target, label[, weight[, output]])`. A label is a column of the scores, or -1 for an
+                epsilon. The weight and the output label are 0 by default.
+            initial: The weight of each initial state.
+            final: The weight of each final state.
+
+        Example:
+            >>> arcs = [(0, 1, -1, -0.5), (1, 2, 7, -0.25)]  # An epsilon, and then label 7.
+            >>> graph = automata.Automaton.from_arcs(arcs, initial={0: 0.0}, final={2: 0.0})
+            >>> graph.sources.tolist(), graph.targets.tolist(), graph.weights.tolist()
+            ([1, 0], [2, 2], [-0.25, -0.75])
         """
         table = tabulate(arcs)
-        _check_ends("initial", initial)
-        _check_ends("final", final)
-        if (table[:, 2] == EPSILON).any():
-            listed = [Arc(int(s), int(t), int(label), w, int(output)) for s, t, label, w, output in table.tolist()]
-            listed, final = remove_epsilons(listed, final)
-            table = tabulate(listed)
-        numbers = np.unique(np.concatenate([table[:, 0], table[:, 1], list(initial), list(final)]))
-        if numbers.max(initial=0) < _KEPT_STATE_NUMBERS:
-            numbers = np.arange(numbers.max(initial=0) + 1)
-        sources, targets = np.searchsorted(numbers, table[:, :2].T).astype(np.int32)
-        labels, outputs = table[:, 2].astype(np.int32), table[:, 4].astype(np.int32)
-        layout = plan_shared(sources, targets, labels, len(numbers))
-        fields = _padded_arcs((sources, targets, labels, outputs, _float32(table[:, 3])), max(len(table), 1))
-        return cls(**fields, initial=_spread(initial, numbers), final=_spread(final, numbers), layout=layout)
+        _check_state_weights("Initial", initial)
+        _check_state_weights("Final", final)
+        table, final = _without_epsilons(table, final)
+        given_sources, given_targets, labels, weights, outputs = table.T
+
+        # A state's new number is the index of its given number in this sorted array.
+        numbers = np.unique(np.concatenate([given_sources, given_targets, list(initial), list(final)]))
+        highest = numbers.max(initial=0)
+        if highest < _KEPT_STATE_NUMBERS:
+            numbers = np.arange(highest + 1)
+
+        fields = {
+            "sources": np.searchsorted(numbers, given_sources).astype(np.int32),
+            "targets": np.searchsorted(numbers, given_targets).astype(np.int32),
+            "labels": labels.astype(np.int32),
+            "outputs": outputs.astype(np.int32),
+            "weights": _as_float32(weights),
+        }
+        # The kernels cannot index an empty array, so a graph without arcs gets one padding arc.
+        num_arcs = max(len(table), 1)
+        return cls(
+            **_padded_arcs(fields, num_arcs),
+            initial=_state_vector(initial, numbers),
+            final=_state_vector(final, numbers),
+            layout=plan_shared(fields["sources"], fields["targets"], fields["labels"], len(numbers)),
+        )
 
     @property
     def is_stack(self) -> bool:
-        """Whether this holds a graph for each sequence, as `stack` gives."""
+        """Whether this automaton holds one graph for each sequence, as the result of `stack` does."""
         return self.sources.ndim > 1
 
     @property
     def num_states(self) -> int:
-        """The number of states; in a stack, padding included."""
+        """The number of states. In a stack, this includes the padding."""
         return self.initial.shape[-1]
 
     def replace(
         self, *, weights: AnyArray | None = None, initial: AnyArray | None = None, final: AnyArray | None = None
     ) -> "Automaton":
-        """The same structure with other weights, which may be traced and differentiated."""
-        offered = {"weights": weights, "initial": initial, "final": final}
-        given: dict[str, Any] = {name: values for name, values in offered.items() if values is not None}
-        for name, values in given.items():
-            if np.shape(values) != getattr(self, name).shape:
-                raise InputError(f"{name} must have shape {getattr(self, name).shape}, got {np.shape(values)}")
-        return dataclasses.replace(self, **given)
+        """Return the same graph with other weights, which may be traced and differentiated.
+
+        Args:
+            weights: New arc weights, in the shape of the present ones. None keeps the present ones.
+            initial, final: New initial and final weights, likewise.
+
+        Example:
+            >>> graph = automata.Automaton.from_arcs([(0, 1, 0), (0, 1, 1)], initial={0: 0.0}, final={1: 0.0})
+            >>> jax.grad(lambda weights: automata.log_total(graph.replace(weights=weights)))(jnp.zeros(2)).tolist()
+            [0.5, 0.5]
+        """
+        changes: dict[str, Any] = {}
+        for name, values in [("weights", weights), ("initial", initial), ("final", final)]:
+            if values is None:
+                continue
+            shape = getattr(self, name).shape
+            if np.shape(values) != shape:
+                raise InputError(f"{name} must have shape {shape}, but it has shape {np.shape(values)}.")
+            changes[name] = values
+        return dataclasses.replace(self, **changes)
 
     def to_arcs(self) -> tuple[list[Arc], dict[int, float], dict[int, float]]:
-        """The arcs and the initial and final weights of a single graph, as `from_arcs` takes them."""
+        """Return the arcs, the initial weights and the final weights of a single graph, as `from_arcs` takes them.
+
+        Example:
+            >>> automata.Automaton.from_arcs([(0, 1, 5)], initial={0: 0.0}, final={1: -1.0}).to_arcs()
+            ([Arc(source=0, target=1, label=5, weight=0.0, output=0)], {0: 0.0}, {1: -1.0})
+        """
         if self.is_stack:
-            raise InputError("expected a single graph, got a stack")
-        fields = (np.asarray(x).tolist() for x in (self.sources, self.targets, self.labels, self.weights, self.outputs))
-        initial, final = (
-            {state: weight for state, weight in enumerate(np.asarray(weights).tolist()) if weight != -np.inf}
-            for weights in (self.initial, self.final)
-        )
-        return [arc for arc in map(Arc, *fields) if arc.label != PADDING], initial, final
+            raise InputError("A single graph is needed here, but this is a stack. Pass one of the stacked graphs.")
+        fields = [self.sources, self.targets, self.labels, self.weights, self.outputs]
+        columns = [np.asarray(field).tolist() for field in fields]
+        arcs = [arc for arc in map(Arc, *columns) if arc.label != PADDING]
+        return arcs, _state_weights(self.initial), _state_weights(self.final)
 
     def __repr__(self) -> str:
         layout = type(self.layout).__name__.lower() if self.layout else "arc list"
@@ -107,41 +166,83 @@ class Automaton:
 
 
 def stack(graphs: Sequence[Automaton], *, min_states: int = 0, min_arcs: int = 0) -> Automaton:
-    """Batch one graph per sequence.
+    """Stack graphs into a batch that has one graph for each sequence.
 
-    States and arcs are padded to buckets, four to each doubling, so that batches of similar graphs share a compiled
-    program. `min_states` and `min_arcs` put all smaller batches into one bucket.
+    The numbers of states and arcs are rounded up to one of four sizes between two powers of two, so that batches of
+    similar graphs share a compiled program.
+
+    Args:
+        graphs: One or more single graphs.
+        min_states, min_arcs: The least numbers of states and arcs to pad to. Set them to the size of your largest
+            graph, and every batch is padded to the same size.
+
+    Example:
+        >>> automata.stack([automata.ctc_graph([1]), automata.ctc_graph([1, 2])])
+        Automaton(states=(2, 8), arcs=(2, 16), layout=banded)
     """
     if not graphs or any(graph.is_stack for graph in graphs):
-        raise InputError("stack needs one or more single graphs")
-    sizes = max(min_states, *(g.num_states for g in graphs)), max(min_arcs, *(len(g.sources) for g in graphs))
-    states, arcs = (8 * bucket(math.ceil(size / 8), per_doubling=4, smallest=1) for size in sizes)
-    rows = [
-        _padded_arcs([getattr(graph, name) for name in _ARC_PADDING], arcs)
-        | {name: _padded(getattr(graph, name), states, -np.inf) for name in ("initial", "final")}
-        for graph in graphs
-    ]
-    structures = [[row[name][row["labels"] != PADDING] for name in ("sources", "targets", "labels")] for row in rows]
-    fields = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-    return Automaton(**fields, layout=plan_stacked(structures, states))
+        raise InputError("stack needs one or more single graphs, but it was given none, or a graph that is a stack.")
+    num_states = _padded_size(max(min_states, *(graph.num_states for graph in graphs)))
+    num_arcs = _padded_size(max(min_arcs, *(len(graph.sources) for graph in graphs)))
+
+    rows = []
+    structures = []
+    for graph in graphs:
+        row = _padded_arcs({name: getattr(graph, name) for name in _ARC_PADDING}, num_arcs)
+        row["initial"] = _padded(graph.initial, num_states, -np.inf)
+        row["final"] = _padded(graph.final, num_states, -np.inf)
+        rows.append(row)
+        is_arc = row["labels"] != PADDING
+        structures.append((row["sources"][is_arc], row["targets"][is_arc], row["labels"][is_arc]))
+
+    fields = {}
+    for name in rows[0]:
+        fields[name] = np.stack([row[name] for row in rows])
+    return Automaton(**fields, layout=plan_stacked(structures, num_states))
 
 
-def _check_ends(name: str, weights: Mapping[int, float]) -> None:
+def _check_state_weights(kind: str, weights: Mapping[int, float]) -> None:
     for state, weight in weights.items():
-        if not 0 <= state <= MAX_STATE or state % 1:
-            raise InputError(f"{name} state {state} must be a whole number from 0 to {MAX_STATE}")
-        if not weight <= MAX_WEIGHT:
-            raise InputError(f"{name} state {state}: the weight must be finite or -inf, got {weight}")
+        if not 0 <= state <= MAX_STATE or state % 1 != 0:
+            raise InputError(f"{kind} state {state} must be an integer from 0 to {MAX_STATE}.")
+        if not weight <= MAX_WEIGHT:  # NaN fails the comparison too.
+            raise InputError(f"{kind} state {state}: the weight must be finite or -inf, but it is {weight}.")
 
 
-def _spread(weights: Mapping[int, float], numbers: np.ndarray) -> Float[np.ndarray, " states"]:
+def _without_epsilons(table: np.ndarray, final: Mapping[int, float]) -> tuple[np.ndarray, Mapping[int, float]]:
+    """Remove the epsilons from a table of arcs, and return the new table and the new final weights."""
+    _, _, labels, _, _ = table.T
+    if not (labels == EPSILON).any():
+        return table, final
+    arcs = [
+        Arc(int(source), int(target), int(label), weight, int(output))
+        for source, target, label, weight, output in table.tolist()
+    ]
+    arcs, final = remove_epsilons(arcs, final)
+    return tabulate(arcs), final
+
+
+def _state_vector(weights: Mapping[int, float], numbers: np.ndarray) -> Float[np.ndarray, " states"]:
+    """Lay out the weights of some states as a vector over all states, whose given numbers are `numbers`."""
     vector = np.full(len(numbers), -np.inf)
     vector[np.searchsorted(numbers, list(weights))] = list(weights.values())
-    return _float32(vector)
+    return _as_float32(vector)
 
 
-def _float32(weights: np.ndarray) -> np.ndarray:
+def _state_weights(vector: Float[AnyArray, " states"]) -> dict[int, float]:
+    """Undo `_state_vector`."""
+    weights = np.asarray(vector).tolist()
+    return {state: weight for state, weight in enumerate(weights) if weight != -np.inf}
+
+
+def _as_float32(weights: np.ndarray) -> np.ndarray:
+    """Cast to float32. A weight below its range becomes `-inf` without NumPy's overflow warning."""
     return np.where(weights < -MAX_WEIGHT, -np.inf, weights).astype(np.float32)
+
+
+def _padded_size(size: int) -> int:
+    """Round a number of states or arcs up to a bucket that is a multiple of 8."""
+    return 8 * bucket(math.ceil(size / 8), per_doubling=4, smallest=1)
 
 
 def _padded(values: AnyArray, size: int, fill: float) -> np.ndarray:
@@ -149,5 +250,5 @@ def _padded(values: AnyArray, size: int, fill: float) -> np.ndarray:
     return np.concatenate([values, np.full(size - len(values), fill, values.dtype)])
 
 
-def _padded_arcs(fields: Sequence[AnyArray], size: int) -> dict[str, np.ndarray]:
-    return {name: _padded(x, size, fill) for (name, fill), x in zip(_ARC_PADDING.items(), fields, strict=True)}
+def _padded_arcs(fields: Mapping[str, AnyArray], size: int) -> dict[str, np.ndarray]:
+    return {name: _padded(values, size, _ARC_PADDING[name]) for name, values in fields.items()}

@@ -21,7 +21,20 @@ __all__ = ["FullSum", "forward_backward"]
 
 
 class FullSum(NamedTuple):
-    """The result of `forward_backward`."""
+    """The result of `forward_backward`.
+
+    Attributes:
+        log_total: The logarithm of the summed weight of each sequence's paths, or `-inf` if no path fits.
+        posteriors: The probability that a path reads each column in each frame. It is zero past a sequence's length,
+            and it carries no gradient.
+
+    Example:
+        >>> scores = np.log([[[0.9, 0.1], [0.2, 0.8]]])
+        >>> log_total, posteriors = automata.forward_backward(automata.ctc_graph([1]), scores, lengths=[2])
+        >>> print(np.round(np.asarray(posteriors[0]), 2))
+        [[0.88 0.12]
+         [0.02 0.98]]
+    """
 
     log_total: Float[Array, " batch"]
     posteriors: Float[Array, "batch frames columns"]
@@ -35,67 +48,96 @@ def forward_backward(
     leak: float = 0.0,
     low_memory: bool = False,
 ) -> FullSum:
-    """Sum each sequence's paths through `graph`, which is shared or a stack, in float32.
+    """Sum over all paths through a graph for each sequence, in float32.
 
-    `log_total` has first derivatives with respect to the scores, which need not be normalised, and to the arc,
-    initial and final weights. It is `-inf`, with zero gradient, where no path fits. `posteriors` is the probability
-    that a path reads each column in each frame; it is zero past a sequence's length and carries no gradient.
+    The result's `log_total` has first derivatives with respect to the scores and to the graph's arc, initial and final
+    weights. If no path fits a sequence, its total is `-inf` and its gradient is zero.
 
     Args:
-        leak: The leaky HMM's coefficient, a Python number. Before each frame and after the last, a path may jump from
-            any state to state `s` with weight `leak * exp(initial[s])`.
-        low_memory: Keep the states of about `2 * sqrt(frames)` frames and not of all, for one more forward pass.
+        graph: One graph for the whole batch, or a stack with one graph for each sequence.
+        scores: The score of each column in each frame, as natural logarithms. They need not be normalised.
+        lengths: The number of frames in each sequence. Later frames are padding and are ignored.
+        leak: The coefficient of Kaldi's leaky HMM, as a Python number. Before each frame and after the last one, a path
+            may jump from any state to state `s` with the weight `leak * exp(initial[s])`.
+        low_memory: Store the states of about `2 * sqrt(frames)` frames instead of all frames, at the cost of a second
+            forward pass.
 
     Raises:
-        InputError: A shape, length, label or weight is invalid. If it is traced, that sequence's result is NaN.
+        InputError: A shape, length, label or weight is invalid. If the invalid value is traced by `jax.jit`, that
+            sequence's result is NaN instead.
+
+    Example:
+        >>> scores = np.log([[[0.9, 0.1], [0.2, 0.8]]])  # One sequence of two frames. Column 0 is the blank.
+        >>> result = automata.forward_backward(automata.ctc_graph([1]), scores, lengths=[2])
+        >>> print(f"{np.exp(result.log_total[0]):.2f}")  # 0.9 * 0.8 + 0.1 * 0.8 + 0.1 * 0.2
+        0.82
     """
     if isinstance(leak, jax.core.Tracer) or not 0 <= leak < math.inf:
-        raise InputError(f"leak must be a finite, non-negative Python number (static under jit), got {leak}")
-    return _forward_backward(*check_batch(graph, scores, lengths), graph, options=Options(float(leak), low_memory))
+        raise InputError(f"leak must be a finite, non-negative Python number (static under jit), but it is {leak}.")
+    scores, lengths = check_batch(graph, scores, lengths)
+    return _forward_backward(scores, lengths, graph, options=Options(float(leak), low_memory))
 
 
 @functools.partial(jax.jit, static_argnames="options")
 @batch_sharded
 def _forward_backward(scores: Array, lengths: Array, graph: Automaton, *, options: Options) -> FullSum:
     frames = scores.shape[1]
-    log_total, posteriors = _fused(options, *sanitized_batch(graph, scores, lengths))
+    log_total, posteriors = _full_sum(options, *sanitized_batch(graph, scores, lengths))
+    # `sanitized_batch` adds a frame to a batch that has none.
     return FullSum(log_total, jax.lax.stop_gradient(posteriors[:, :frames]))
 
 
-def _expectations(options: Options, graph: Automaton, scores: Array, lengths: Array, valid: Array) -> Expectations:
+def _expectations(options: Options, graph: Automaton, scores: Array, lengths: Array, is_valid: Array) -> Expectations:
+    """Run the kernel that suits the graph's layout, and turn the results of invalid sequences into NaN."""
     if isinstance(graph.layout, Dense | Sparse):
         result = scaled.expectations(graph, scores, lengths, options)
     else:
+        graph_axis = 0 if graph.is_stack else None
         one_sequence = functools.partial(exact.expectations, options=options)
-        result = jax.vmap(one_sequence, (0 if graph.is_stack else None, 0, 0))(graph, scores, lengths)
-    return jax.tree.map(lambda x: jnp.where(_per_sequence(valid, x), x, jnp.nan), result)
+        result = jax.vmap(one_sequence, in_axes=(graph_axis, 0, 0))(graph, scores, lengths)
+    return jax.tree.map(lambda x: jnp.where(_per_sequence(is_valid, x), x, jnp.nan), result)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fused(options: Options, graph: Automaton, scores: Array, lengths: Array, valid: Array) -> tuple[Array, Array]:
-    return _expectations(options, graph, scores, lengths, valid)[:2]
+def _full_sum(options: Options, graph: Automaton, scores: Array, lengths: Array, is_valid: Array) -> tuple:
+    """The kernels compute the derivatives along with the total, so the backward rule only has to scale them."""
+    result = _expectations(options, graph, scores, lengths, is_valid)
+    return result.log_total, result.scores
 
 
-def _fused_forward(options: Options, graph: Any, *batch: Any) -> tuple[tuple[Array, Array], Any]:
-    """Count the arcs only if their weights are being differentiated, since that costs as much as the rest."""
+def _forward(options: Options, graph: Any, *batch: Any) -> tuple[tuple[Array, Array], Any]:
+    # Counting the arcs costs as much as everything else, so it is done only if their weights are being differentiated.
     options = options._replace(count_arcs=graph.weights.perturbed)
     graph, *batch = custom_vjp_primal_tree_values((graph, *batch))
     result = _expectations(options, graph, *batch)
-    return result[:2], (graph, result)
+    return (result.log_total, result.scores), (graph, result)
 
 
-def _fused_backward(options: Options, saved: tuple[Automaton, Expectations], cotangents: tuple) -> tuple:
-    (graph, result), cotangent = saved, cotangents[0]
+def _backward(options: Options, saved: tuple[Automaton, Expectations], cotangents: tuple) -> tuple:
+    graph, result = saved
+    cotangent, _ = cotangents  # The posteriors carry no gradient.
     if isinstance(cotangent, SymbolicZero):
         return None, None, None, None
     cotangent = jnp.where(result.log_total == -jnp.inf, 0, cotangent)
-    _, scores, *ends = jax.tree.map(lambda x: x * _per_sequence(cotangent, x), result)
-    weights, initial, final = ends if graph.is_stack else jax.tree.map(lambda x: x.sum(0), ends)
-    return Automaton(None, None, None, None, weights, initial, final, None), scores, None, None
+    gradients = jax.tree.map(lambda x: x * _per_sequence(cotangent, x), result)
+    graph_gradient = Automaton(
+        sources=None,
+        targets=None,
+        labels=None,
+        outputs=None,
+        weights=gradients.weights,
+        initial=gradients.initial,
+        final=gradients.final,
+        layout=None,
+    )
+    if not graph.is_stack:
+        graph_gradient = jax.tree.map(lambda x: x.sum(0), graph_gradient)
+    return graph_gradient, gradients.scores, None, None
 
 
-_fused.defvjp(_fused_forward, _fused_backward, symbolic_zeros=True)
+_full_sum.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _per_sequence(values: Array, like: Array) -> Array:
+    """Add trailing axes to one value for each sequence, so that the values broadcast against `like`."""
     return jnp.expand_dims(values, range(1, like.ndim))

@@ -1,7 +1,7 @@
-"""Index tables that let a kernel exploit a graph's structure, planned once on the host.
+"""Index tables that let a kernel exploit a graph's structure. They are planned once, on the host.
 
-A layout holds no weights, so these can be replaced and differentiated freely. A graph with no structure to exploit
-has the layout `None`, and runs on its list of arcs.
+A layout holds no weights, so the weights can be replaced and differentiated freely. A graph with no structure to
+exploit has the layout `None`, and runs on its list of arcs.
 """
 
 from collections.abc import Sequence
@@ -12,47 +12,68 @@ from jaxtyping import Int
 
 __all__ = ["Banded", "Dense", "Layout", "Rows", "Sparse", "plan_shared", "plan_stacked"]
 
-# Bands come in few widths, so that batches of similar graphs compile to the same program.
+# Bands come in only two widths, so that batches of similar graphs compile to the same program.
 _BAND_WIDTHS = (3, 8)
 _ROW_WIDTH = 8
-# Graphs with fewer arcs a state run mostly left to right, where the scaled kernel would only fall back.
+# A graph with fewer arcs per state than this runs mostly left to right. The scaled kernel underflows on such graphs,
+# and would only fall back to the exact kernel.
 _SCALED_DEGREE = 4
-# A matrix product does about this many multiplications in the time of one gathered arc.
+# A matrix product does about this many multiplications in the time that it takes to gather one arc.
 _DENSE_ADVANTAGE = 4
 
 Indices = Int[np.ndarray, " arcs"]
 
 
 class Banded(NamedTuple):
-    """Every arc moves a few states forward at most, and the arcs into a state share its label."""
+    """The layout of a graph whose arcs move at most a few states forward, and share a label if they share a target.
 
-    arcs: Int[np.ndarray, "width states"]  # [k, s] is the arc from state s - k to state s, or -1
+    Attributes:
+        arcs: Element `[k, s]` is the index of the arc from state `s - k` to state `s`, or -1 if there is none.
+        labels: The label of the arcs into each state.
+    """
+
+    arcs: Int[np.ndarray, "width states"]
     labels: Int[np.ndarray, " states"]
 
 
 class Entries(NamedTuple):
-    """The distinct pairs of target and label. Arcs into the same entry are summed before they meet a score."""
+    """The distinct ways to enter a state. An entry is a pair of a target state and a label.
+
+    The arcs of one entry read the same score, so they are summed before that score is applied.
+
+    Attributes:
+        of_arc: The entry of each arc.
+        labels: The label of each entry.
+        states: The target state of each entry, or None if entry `i` is simply state `i`.
+    """
 
     of_arc: Indices
     labels: Int[np.ndarray, " entries"]
-    states: Int[np.ndarray, " entries"] | None  # None where the entries are the states themselves
+    states: Int[np.ndarray, " entries"] | None
 
 
 class Rows(NamedTuple):
-    """Each owner's arcs cut into rows of one width, so that a skewed degree costs little padding."""
+    """Arcs grouped by an owner, which is their entry or their source, and cut into rows of a fixed width.
 
-    arcs: Int[np.ndarray, "width rows"]  # -1 pads
+    An owner with many arcs gets several rows, so a graph with very uneven degrees needs little padding.
+
+    Attributes:
+        arcs: The index of the arc in each slot of each row, or -1 for padding.
+        owners: The owner of each row.
+    """
+
+    arcs: Int[np.ndarray, "width rows"]
     owners: Int[np.ndarray, " rows"]
 
 
 class Dense(NamedTuple):
-    """A frame is a matrix product over the whole batch."""
+    """The layout in which a frame is one matrix product for the whole batch."""
 
     entries: Entries
 
 
 class Sparse(NamedTuple):
-    """A frame gathers, for each arc, one contiguous vector of the whole batch."""
+    """The layout in which a frame gathers, for each arc, one contiguous vector that spans the batch."""
 
     entries: Entries
     by_entry: Rows
@@ -62,47 +83,67 @@ class Sparse(NamedTuple):
 Layout = Banded | Dense | Sparse | None
 
 
-def plan_shared(sources: Indices, targets: Indices, labels: Indices, states: int) -> Layout:
-    """The fastest layout for a graph that a whole batch shares."""
-    if banded := plan_stacked([(sources, targets, labels)], states):
+def plan_shared(sources: Indices, targets: Indices, labels: Indices, num_states: int) -> Layout:
+    """Choose the fastest layout for a graph that a whole batch shares."""
+    banded = plan_stacked([(sources, targets, labels)], num_states)
+    if banded is not None:
         return Banded(banded.arcs[0], banded.labels[0])
-    if len(sources) < _SCALED_DEGREE * states:
+    num_arcs = len(sources)
+    if num_arcs < _SCALED_DEGREE * num_states:
         return None
-    entries = _entries(targets, labels, states)
-    if len(entries.labels) * states <= _DENSE_ADVANTAGE * len(sources):
+    entries = _entries(targets, labels, num_states)
+    matrix_size = len(entries.labels) * num_states
+    if matrix_size <= _DENSE_ADVANTAGE * num_arcs:
         return Dense(entries)
-    return Sparse(entries, _rows(entries.of_arc), _rows(sources))
+    return Sparse(entries, by_entry=_rows(entries.of_arc), by_source=_rows(sources))
 
 
-def plan_stacked(graphs: Sequence[Sequence[Indices]], states: int) -> Banded | None:
-    """One layout for graphs given as sources, targets and labels, with a leading axis that runs over them."""
-    steps = np.concatenate([targets - sources for sources, targets, _ in graphs])
-    if steps.min(initial=0) < 0 or steps.max(initial=0) >= _BAND_WIDTHS[-1]:
+def plan_stacked(graphs: Sequence[Sequence[Indices]], num_states: int) -> Banded | None:
+    """Plan a banded layout with a leading axis over the graphs, or return None if any graph is not banded.
+
+    Each graph is given as its sources, its targets and its labels.
+    """
+    distances = np.concatenate([targets - sources for sources, targets, _ in graphs])
+    longest = distances.max(initial=0)
+    if distances.min(initial=0) < 0 or longest >= max(_BAND_WIDTHS):
         return None
-    width = next(width for width in _BAND_WIDTHS if width > steps.max(initial=0))
-    banded = Banded(np.full((len(graphs), width, states), -1, np.int32), np.zeros((len(graphs), states), np.int32))
-    for (sources, targets, labels), arcs, state_labels in zip(graphs, *banded, strict=True):
-        arcs[targets - sources, targets] = np.arange(len(sources))
-        state_labels[targets] = labels
-        has_parallel_arcs = np.count_nonzero(arcs >= 0) < len(sources)
-        if has_parallel_arcs or (state_labels[targets] != labels).any():
+    width = min(width for width in _BAND_WIDTHS if width > longest)
+
+    arcs = np.full((len(graphs), width, num_states), -1, np.int32)
+    state_labels = np.zeros((len(graphs), num_states), np.int32)
+    for index, (sources, targets, labels) in enumerate(graphs):
+        # Parallel arcs overwrite each other here, and so do different labels into one state. Reading back finds both.
+        arcs[index, targets - sources, targets] = np.arange(len(sources))
+        state_labels[index, targets] = labels
+        has_parallel_arcs = np.count_nonzero(arcs[index] >= 0) < len(sources)
+        has_mixed_labels = (state_labels[index, targets] != labels).any()
+        if has_parallel_arcs or has_mixed_labels:
             return None
-    return banded
+    return Banded(arcs, state_labels)
 
 
-def _entries(targets: Indices, labels: Indices, states: int) -> Entries:
-    state_labels = np.zeros(states, np.int32)
+def _entries(targets: Indices, labels: Indices, num_states: int) -> Entries:
+    state_labels = np.zeros(num_states, np.int32)
     state_labels[targets] = labels
     if (state_labels[targets] == labels).all():
-        return Entries(targets, state_labels, None)
-    pairs, of_arc = np.unique(targets.astype(np.int64) << 32 | labels, return_inverse=True)
-    return Entries(of_arc.astype(np.int32), (pairs & 0xFFFFFFFF).astype(np.int32), (pairs >> 32).astype(np.int32))
+        return Entries(of_arc=targets, labels=state_labels, states=None)
+    # Each pair is packed into one integer, because `np.unique` is much slower on rows.
+    packed = (targets.astype(np.int64) << 32) | labels
+    pairs, of_arc = np.unique(packed, return_inverse=True)
+    return Entries(
+        of_arc=of_arc.astype(np.int32),
+        labels=(pairs & 0xFFFFFFFF).astype(np.int32),
+        states=(pairs >> 32).astype(np.int32),
+    )
 
 
 def _rows(owners: Indices) -> Rows:
     order = np.argsort(owners, kind="stable")
-    rank = np.arange(len(order)) - np.searchsorted(owners[order], owners[order])
-    opens_row = rank % _ROW_WIDTH == 0
-    arcs = np.full((_ROW_WIDTH, opens_row.sum()), -1, np.int32)
-    arcs[rank % _ROW_WIDTH, np.cumsum(opens_row) - 1] = order
-    return Rows(arcs, owners[order][opens_row])
+    sorted_owners = owners[order]
+    first_of_owner = np.searchsorted(sorted_owners, sorted_owners)
+    slots = (np.arange(len(order)) - first_of_owner) % _ROW_WIDTH
+    starts_row = slots == 0
+    rows = np.cumsum(starts_row) - 1
+    arcs = np.full((_ROW_WIDTH, starts_row.sum()), -1, np.int32)
+    arcs[slots, rows] = order
+    return Rows(arcs, owners=sorted_owners[starts_row])

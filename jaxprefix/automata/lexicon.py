@@ -1,10 +1,10 @@
 """Pronunciation lexicons, and the graph of the ways to say a transcript."""
 
-import itertools
 import math
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from jaxprefix.automata.arcs import EPSILON, Arc
 from jaxprefix.automata.automaton import Automaton
@@ -15,47 +15,88 @@ __all__ = ["pronounce", "read_lexicon"]
 
 Lexicon = Mapping[str, Sequence[Sequence[str]]]
 
+_VARIANT_SUFFIX = re.compile(r"(?<=.)\([0-9]+\)$")  # This matches the "(2)" of "read(2)", but not the word "(2)".
+_PROBABILITY = re.compile(r"[01]?\.[0-9]+|[0-9.]+e-[0-9]+")
+_WRONG_SEPARATOR = re.compile(".[,;|]")
+
+
+class _Entry(NamedTuple):
+    line: Line
+    word: str
+    phones: tuple[str, ...]
+
 
 def read_lexicon(path: PathLike) -> dict[str, list[tuple[str, ...]]]:
-    """Read lines `word phone phone ...`, as Kaldi and CMUdict write them.
+    r"""Read a pronunciation lexicon with lines `word phone phone ...`, as Kaldi and CMUdict write it.
 
-    A word's other pronunciations repeat it, plainly or as `word(2)`. Comments are lines that start with `;;;`, lines
-    that start with `#` and hold more than the lexicon's phones, and whatever follows a `#` that stands alone after
-    the phones. Any white space separates fields, and words are put into Unicode's composed form (NFC).
+    A word with several pronunciations has a line for each, where it may be written `word(2)`. Any white space separates
+    fields. Words are converted to Unicode's composed form (NFC).
+
+    There are three kinds of comment: a line that starts with `;;;`, the rest of a line after a lone `#` that follows
+    the word, and a line that starts with `#`. The last kind is read as an entry if all of its other fields are phones
+    of the lexicon, so a word may begin with `#`.
+
+    Args:
+        path: The file, as UTF-8 text.
+
+    Returns:
+        The distinct pronunciations of each word, each as a tuple of phones.
+
+    Example:
+        >>> _ = Path("lexicon.txt").write_text("read R EH D\nread(2) R IY D # The present tense.\n")
+        >>> automata.read_lexicon("lexicon.txt")
+        {'read': [('R', 'EH', 'D'), ('R', 'IY', 'D')]}
     """
-    entries = [(line, *_entry(line)) for line in read_lines(path) if not line.text.lstrip().startswith(";;;")]
-    phone_set = {phone for _, word, phones in entries if not word.startswith("#") for phone in phones}
-    entries = [
-        (line, word, phones)
-        for line, word, phones in entries
-        if not word.startswith("#") or (phones and phone_set.issuperset(phones))
-    ]
+    entries = _read_entries(path)
     if not entries:
-        raise InputError(f"{path}: the file has only comments")
-    if all(re.search(".[,;|]", word) for _, word, _ in entries):
-        raise entries[0][0].error("spaces or tabs must part a word from its phones, not commas, semicolons or bars")
+        raise InputError(f"{path}: the file has only comments.")
+    if all(_WRONG_SEPARATOR.search(entry.word) for entry in entries):
+        raise entries[0].line.error(
+            "spaces or tabs must separate a word from its phones, but this file uses commas, semicolons or bars."
+        )
     lexicon: dict[str, list[tuple[str, ...]]] = {}
-    for line, word, phones in entries:
-        _check_entry(line, word, phones)
-        known = lexicon.setdefault(re.sub(r"(?<=.)\([0-9]+\)$", "", word), [])
-        if phones not in known:
-            known.append(phones)
+    for entry in entries:
+        _check_entry(entry)
+        word = _VARIANT_SUFFIX.sub("", entry.word)
+        pronunciations = lexicon.setdefault(word, [])
+        if entry.phones not in pronunciations:
+            pronunciations.append(entry.phones)
     return lexicon
 
 
-def _entry(line: Line) -> tuple[str, tuple[str, ...]]:
-    word, *rest = line.text.split()
-    return unicodedata.normalize("NFC", word), tuple(itertools.takewhile(lambda field: field != "#", rest))
+def _read_entries(path: PathLike) -> list[_Entry]:
+    """Parse the lines that are not comments."""
+    entries = [_parse_entry(line) for line in read_lines(path) if not line.text.lstrip().startswith(";;;")]
+    known_phones: set[str] = set()
+    for entry in entries:
+        if not entry.word.startswith("#"):
+            known_phones.update(entry.phones)
+
+    def is_comment(entry: _Entry) -> bool:
+        if not entry.word.startswith("#"):
+            return False
+        return not entry.phones or not known_phones.issuperset(entry.phones)
+
+    return [entry for entry in entries if not is_comment(entry)]
 
 
-def _check_entry(line: Line, word: str, phones: tuple[str, ...]) -> None:
+def _parse_entry(line: Line) -> _Entry:
+    word, *phones = line.text.split()
+    if "#" in phones:
+        phones = phones[: phones.index("#")]
+    return _Entry(line, unicodedata.normalize("NFC", word), tuple(phones))
+
+
+def _check_entry(entry: _Entry) -> None:
+    line, word, phones = entry
     if not phones:
-        raise line.error(f"{word[:40]!r} has no phones; separate the fields with spaces or tabs")
-    if re.fullmatch(r"[01]?\.[0-9]+|[0-9.]+e-[0-9]+", phones[0]):
-        raise line.error(f"pronunciation probabilities, such as {phones[0]}, are not supported; remove the column")
+        raise line.error(f"the word {word[:40]!r} has no phones. Separate the fields with spaces or tabs.")
+    if _PROBABILITY.fullmatch(phones[0]):
+        raise line.error(f"pronunciation probabilities, such as {phones[0]}, are not supported. Remove that column.")
+    # In "new york<tab>N UW ...", the word "york" would silently be read as a phone.
     columns = line.text.strip().split("\t")
     if len(columns) == 2 and 1 < len(columns[0].split()) <= len(phones):
-        raise line.error(f"{columns[0][:40]!r}, before the tab, is more than one word; join them with _ or -")
+        raise line.error(f"{columns[0][:40]!r}, before the tab, is more than one word. Join the words with _ or -.")
 
 
 def pronounce(
@@ -66,48 +107,80 @@ def pronounce(
     silence: str | None = None,
     silence_probability: float = 0.5,
 ) -> Automaton:
-    """The graph over phone ids of every way to say `words`, with a word's pronunciations equally probable.
+    """Build the graph over phones of every way to say a transcript.
 
-    The phone `silence`, if given, may stand before, between and after the words. A word's first phone has the word's
-    position, counted from 1, as its output label.
+    The pronunciations of a word are equally probable. The output label of a word's first phone is the position of that
+    word, counted from 1. Pass the result to `ctc_graph` or `hmm_graph` to get a graph over frames.
+
+    Args:
+        words: The transcript, as a list of words.
+        lexicon: The pronunciations of each word, as `read_lexicon` returns them.
+        phones: The label of each phone.
+        silence: A phone that may stand before, between and after the words. None allows no silence.
+        silence_probability: The probability of silence in each of those places.
+
+    Example:
+        >>> lexicon = {"a": [["AH"], ["EY"]], "bee": [["B", "IY"]]}
+        >>> graph = automata.pronounce(["a", "bee"], lexicon, phones={"AH": 0, "EY": 1, "B": 2, "IY": 3})
+        >>> [(arc.source, arc.target, arc.label, arc.output) for arc in graph.to_arcs()[0]]
+        [(0, 1, 0, 1), (0, 1, 1, 1), (1, 2, 2, 2), (2, 3, 3, 0)]
     """
     if isinstance(words, str):
-        raise InputError("words must be a list of words, got one string; split it first")
+        raise InputError("words must be a list of words, but it is one string. Split it first.")
     if not 0 < silence_probability < 1:
-        raise InputError(f"silence_probability must be between 0 and 1, got {silence_probability}")
+        raise InputError(f"silence_probability must be between 0 and 1, but it is {silence_probability}.")
     arcs: list[Arc] = []
 
-    def pause(state: int) -> int:
+    def add_optional_silence(state: int) -> int:
         if silence is None:
             return state
-        arcs.append(Arc(state, state + 1, _phone_id(phones, silence, "silence"), math.log(silence_probability)))
+        label = _phone_id(phones, silence, "Silence")
+        arcs.append(Arc(state, state + 1, label, math.log(silence_probability)))
         arcs.append(Arc(state, state + 1, EPSILON, math.log1p(-silence_probability)))
         return state + 1
 
-    start = pause(0)
-    for position, word in enumerate(words, 1):
-        spellings = _spellings(lexicon, phones, word, position)
-        end = start + 1 + sum(len(spelling) - 1 for spelling in spellings)
-        inner = iter(range(start + 1, end))
-        for first, *rest in spellings:
-            states = [*itertools.islice(inner, len(rest)), end]
-            arcs.append(Arc(start, states[0], first, -math.log(len(spellings)), position))
-            arcs.extend(map(Arc, states, states[1:], rest))
-        start = pause(end)
-    return Automaton.from_arcs(arcs, {0: 0.0}, {start: 0.0})
+    state = add_optional_silence(0)
+    for position, word in enumerate(words, start=1):
+        word_arcs, state = _word_arcs(_pronunciations(lexicon, phones, word, position), state, position)
+        arcs.extend(word_arcs)
+        state = add_optional_silence(state)
+    return Automaton.from_arcs(arcs, initial={0: 0.0}, final={state: 0.0})
 
 
-def _spellings(lexicon: Lexicon, phones: Mapping[str, int], word: str, position: int) -> list[list[int]]:
-    place = f"word {position}, {word!r}"
-    word = word if word in lexicon else unicodedata.normalize("NFC", str(word))
+def _word_arcs(pronunciations: list[list[int]], start: int, position: int) -> tuple[list[Arc], int]:
+    """Return one chain of arcs from `start` for each pronunciation, and the state where all the chains end."""
+    num_inner_states = sum(len(labels) - 1 for labels in pronunciations)
+    end = start + num_inner_states + 1
+    weight = -math.log(len(pronunciations))
+    arcs = []
+    next_state = start + 1
+    for labels in pronunciations:
+        inner_states = range(next_state, next_state + len(labels) - 1)
+        next_state += len(inner_states)
+        targets = [*inner_states, end]
+        arcs.append(Arc(start, targets[0], labels[0], weight, output=position))
+        for index in range(1, len(labels)):
+            arcs.append(Arc(targets[index - 1], targets[index], labels[index]))
+    return arcs, end
+
+
+def _pronunciations(lexicon: Lexicon, phones: Mapping[str, int], word: str, position: int) -> list[list[int]]:
+    """Look up the pronunciations of a word, as lists of labels."""
+    place = f"Word {position}, {word!r}"
     if word not in lexicon:
-        raise InputError(f"{place}, is not in the lexicon")
-    if not lexicon[word] or any(isinstance(spelling, str) or not spelling for spelling in lexicon[word]):
-        raise InputError(f"{place}, needs a list of pronunciations, each a list of phones, got {lexicon[word]!r}")
-    return [[_phone_id(phones, phone, place) for phone in spelling] for spelling in lexicon[word]]
+        word = unicodedata.normalize("NFC", str(word))
+    if word not in lexicon:
+        raise InputError(f"{place}, is not in the lexicon.")
+    listed = lexicon[word]
+    if not listed or any(isinstance(names, str) or not names for names in listed):
+        raise InputError(f"{place}, needs a list of pronunciations, each a list of phones, but it has {listed!r}.")
+    pronunciations = []
+    for names in listed:
+        pronunciations.append([_phone_id(phones, name, place) for name in names])
+    return pronunciations
 
 
 def _phone_id(phones: Mapping[str, int], phone: str, place: str) -> int:
     if phones.get(phone, -1) < 0:
-        raise InputError(f"{place}: the phone {phone!r} has no column in phones")
+        raise InputError(f"{place}: the phone {phone!r} has no column in phones.")
     return phones[phone]

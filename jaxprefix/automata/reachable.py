@@ -1,4 +1,4 @@
-"""Graphs built by walking out from their initial states."""
+"""Graphs that are built by a breadth-first search from their initial states."""
 
 import collections
 import functools
@@ -16,48 +16,75 @@ State = TypeVar("State", bound=Hashable)
 
 
 def restrict(graph: Automaton, allowed: Tokens) -> Automaton:
-    """The paths of `graph`, with their weights and output labels, that spell a token sequence or a path of `allowed`.
+    """Keep only those paths of a graph that spell an allowed token sequence.
 
-    The weights of `allowed` play no part, and a spelling that it has twice counts once. The result's total therefore
-    never exceeds that of `graph`, which makes it the numerator to the denominator `graph`.
+    The paths keep their weights and their output labels. The weights of `allowed` play no part, and a sequence that it
+    spells in two ways counts once. The total of the result therefore never exceeds the total of `graph`, so the result
+    is a proper LF-MMI numerator for the denominator `graph`.
+
+    Args:
+        graph: A single graph over tokens, such as a language model.
+        allowed: One sequence of token ids, or a graph whose paths spell the allowed sequences.
+
+    Example:
+        >>> model = automata.estimate_ngram([[0], [1], [1], [1]])
+        >>> arcs, initial, final = automata.restrict(model, [1]).to_arcs()
+        >>> [(arc.label, round(float(np.exp(arc.weight)), 2)) for arc in arcs]
+        [(1, 0.75)]
     """
-    arcs, initial, final = token_arcs(allowed)
-    choices = by_source(arc for arc in arcs if arc.weight > -math.inf)
-    leaving, starts, ends = _indexed(graph)
+    allowed_arcs, allowed_initial, allowed_final = token_arcs(allowed)
+    allowed_leaving = by_source(arc for arc in allowed_arcs if arc.weight > -math.inf)
+    leaving, initial, final = _indexed(graph)
 
+    # A state of the result pairs a state of `graph` with the set of all states of `allowed` that the same tokens reach.
+    # Using sets determinises `allowed`, which is why no sequence is counted twice.
     def follow(pair: tuple[int, frozenset[int]]) -> tuple[float, list[tuple]]:
-        state, places = pair
-        onward = collections.defaultdict(set)
-        for place in places:
-            for arc in choices[place]:
-                onward[arc.label].add(arc.target)
-        kept = [arc for arc in leaving[state] if arc.label in onward]
-        end = -math.inf if places.isdisjoint(final) else ends.get(state, -math.inf)
-        return end, [((arc.target, frozenset(onward[arc.label])), *arc[2:]) for arc in kept]
+        state, allowed_states = pair
+        targets_by_label = collections.defaultdict(set)
+        for allowed_state in allowed_states:
+            for arc in allowed_leaving[allowed_state]:
+                targets_by_label[arc.label].add(arc.target)
+        arcs = []
+        for arc in leaving[state]:
+            if arc.label in targets_by_label:
+                target = (arc.target, frozenset(targets_by_label[arc.label]))
+                arcs.append((target, arc.label, arc.weight, arc.output))
+        if allowed_states.isdisjoint(allowed_final):
+            return -math.inf, arcs
+        return final.get(state, -math.inf), arcs
 
-    return explore({(state, frozenset(initial)): weight for state, weight in starts.items()}, follow)
+    allowed_starts = frozenset(allowed_initial)
+    return explore({(state, allowed_starts): weight for state, weight in initial.items()}, follow)
 
 
 def explore(initial: Mapping[State, float], follow: Callable[[State], tuple[float, Iterable[tuple]]]) -> Automaton:
-    """Build the reachable part of a graph; `follow(state)` gives its final weight and its arcs without their source."""
+    """Build the reachable part of a graph whose states are any hashable values, numbered as they are found.
+
+    Args:
+        initial: The weight of each initial state.
+        follow: A function from a state to its final weight and its arcs `(target, label, weight, output)`.
+    """
     states = list(initial)
     numbers = {state: number for number, state in enumerate(states)}
     final: dict[int, float] = {}
 
     def arcs() -> Iterator[tuple]:
-        for source, state in enumerate(states):  # The list grows as states are found.
-            final[source], leaving = follow(state)
-            for target, *rest in leaving:
-                if numbers.setdefault(target, len(states)) == len(states):
+        for source, state in enumerate(states):  # The list grows as new states are found.
+            final_weight, leaving = follow(state)
+            final[source] = final_weight
+            for target, label, weight, output in leaving:
+                if target not in numbers:
+                    numbers[target] = len(states)
                     states.append(target)
-                yield source, numbers[target], *rest
+                yield source, numbers[target], label, weight, output
 
-    # `from_arcs` consumes the arcs, which fills `final`, before it looks at the end states.
+    # A generator lets `from_arcs` stop at the limit on arcs. It consumes the arcs, which fills `final`, before it reads
+    # the final weights.
     return Automaton.from_arcs(arcs(), dict(enumerate(initial.values())), final)
 
 
 @functools.lru_cache(maxsize=1)
 def _indexed(graph: Automaton) -> tuple[dict[int, list[Arc]], dict[int, float], dict[int, float]]:
-    """Cached, because one large graph is restricted to every transcript in turn."""
+    """Group a graph's arcs by source. This is cached because one large graph is restricted to many transcripts."""
     arcs, initial, final = graph.to_arcs()
     return by_source(arcs), initial, final

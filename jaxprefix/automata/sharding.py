@@ -1,4 +1,4 @@
-"""What the kernels need in order to run on a batch that is split over devices, in each of JAX's three ways."""
+"""Support for a batch that is split over devices, whether by automatic sharding, explicit sharding or `shard_map`."""
 
 import functools
 from collections.abc import Callable
@@ -12,30 +12,38 @@ __all__ = ["batch_sharded", "varying"]
 
 
 def batch_sharded(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Let the compiler place a kernel's work. The first argument and every result lead with the batch axis.
+    """Let the compiler place a kernel's work. The kernel's first argument and all its results lead with the batch axis.
 
-    Explicit sharding would need a rule at each gather and scatter, and `shard_map` a cast on each shared weight.
+    Without this decorator, explicit sharding would need a rule at each gather and scatter, and `shard_map` would need a
+    cast on each weight that the batch shares.
     """
 
     @functools.wraps(kernel)
     def wrapped(*arrays: PyTree, **options: Any) -> Any:
-        run, sharding = functools.partial(kernel, **options), jax.typeof(arrays[0]).sharding
-        if axes := sharding.mesh.explicit_axes:
-            with jax.sharding.use_abstract_mesh(sharding.mesh):
-                by_batch = NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0]))
-                return jax.sharding.auto_axes(run, axes=axes, out_sharding=by_batch)(*arrays)
-        return run(*varying(arrays, like=arrays))
+        run = functools.partial(kernel, **options)
+        sharding = jax.typeof(arrays[0]).sharding
+        mesh = sharding.mesh
+        if not mesh.explicit_axes:
+            return run(*varying(arrays, like=arrays))
+        with jax.sharding.use_abstract_mesh(mesh):
+            by_batch = NamedSharding(mesh, PartitionSpec(sharding.spec[0]))
+            return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=by_batch)(*arrays)
 
     return wrapped
 
 
 def varying(tree: PyTree, like: PyTree) -> PyTree:
-    """Under `shard_map`, mark every leaf as differing between devices wherever a leaf of `like` does."""
+    """Under `shard_map`, mark each leaf of `tree` as varying over every mesh axis that a leaf of `like` varies over."""
+    wanted = frozenset().union(*map(_varying_axes, jax.tree.leaves(like)))
 
-    def axes(x: Any) -> frozenset:
-        return jax.typeof(x).manual_axis_type.varying
+    def cast(leaf: Any) -> Any:
+        missing = wanted - _varying_axes(leaf)
+        if not missing:
+            return leaf
+        return jax.lax.pcast(leaf, tuple(missing), to="varying")
 
-    wanted = frozenset().union(*map(axes, jax.tree.leaves(like)))
-    return jax.tree.map(
-        lambda x: jax.lax.pcast(x, tuple(wanted - axes(x)), to="varying") if wanted - axes(x) else x, tree
-    )
+    return jax.tree.map(cast, tree)
+
+
+def _varying_axes(x: Any) -> frozenset:
+    return jax.typeof(x).manual_axis_type.varying

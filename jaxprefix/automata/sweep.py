@@ -1,4 +1,4 @@
-"""A scan over the frames and back again, which every recursion here is an instance of."""
+"""A scan forward over the frames and then back again. Every recursion over frames in this package has this form."""
 
 import math
 from collections.abc import Callable
@@ -23,32 +23,51 @@ def sweep(
     frames: int,
     low_memory: bool,
 ) -> tuple[PyTree, PyTree, PyTree]:
-    """Scan `advance` from `start`, then scan `retreat` back from `turn` of where it ended.
+    """Scan `advance` forward over the frames, and then scan `retreat` back over them.
 
-    `advance(carry, t)` gives the next carry and what to save; `retreat(carry, t, saved)` gives the previous carry and
-    the frame's output. Returns the last carry of each scan and the stacked outputs.
+    Args:
+        advance: `advance(carry, t)` returns the next forward carry and the values to save for frame `t`.
+        turn: `turn(carry)` makes the first backward carry from the last forward carry.
+        retreat: `retreat(carry, t, saved)` returns the next backward carry and the output of frame `t`.
+        start: The first forward carry.
+        frames: The number of frames.
+        low_memory: Store only the carry at the start of each block of `sqrt(frames)` frames, and advance through each
+            block again on the way back. The last block may run past `frames`, which both steps must treat as padding.
 
-    With `low_memory`, only the carry at the start of each of `sqrt(frames)` blocks is kept, and a block is advanced a
-    second time on the way back. The last block may run past `frames`, which the steps must treat as padding.
+    Returns:
+        The last forward carry, the last backward carry, and the stacked outputs of `retreat`.
     """
 
-    def retreat_over(carry: Any, times: Array, saved: Any) -> tuple[Any, Any]:
-        return jax.lax.scan(lambda carry, step: retreat(carry, *step), carry, (times, saved), reverse=True)
+    def retreat_step(carry: Any, step: tuple[Frame, Any]) -> tuple[Any, Any]:
+        t, saved = step
+        return retreat(carry, t, saved)
+
+    def turn_around(carry: Any) -> Any:
+        return varying(turn(carry), like=carry)
 
     if not low_memory:
         times = jnp.arange(frames, dtype=jnp.int32)
-        end, saved = jax.lax.scan(advance, start, times)
-        return end, *retreat_over(varying(turn(end), end), times, saved)
+        forward, saved = jax.lax.scan(advance, start, times)
+        backward, outputs = jax.lax.scan(retreat_step, turn_around(forward), (times, saved), reverse=True)
+        return forward, backward, outputs
 
-    def advance_block(carry: Any, times: Array) -> tuple[Any, Any]:
-        return jax.lax.scan(lambda carry, t: (advance(carry, t)[0], None), carry, times)[0], carry
+    def advance_without_saving(carry: Any, t: Frame) -> tuple[Any, None]:
+        carry, _ = advance(carry, t)
+        return carry, None
+
+    def advance_block(checkpoint: Any, times: Array) -> tuple[Any, Any]:
+        carry, _ = jax.lax.scan(advance_without_saving, checkpoint, times)
+        return carry, checkpoint
 
     def retreat_block(carry: Any, block: tuple[Array, Any]) -> tuple[Any, Any]:
         times, checkpoint = block
-        return retreat_over(carry, times, jax.lax.scan(advance, checkpoint, times)[1])
+        _, saved = jax.lax.scan(advance, checkpoint, times)
+        return jax.lax.scan(retreat_step, carry, (times, saved), reverse=True)
 
-    width = math.isqrt(frames)
-    blocks = jnp.arange(math.ceil(frames / width) * width, dtype=jnp.int32).reshape(-1, width)
-    end, checkpoints = jax.lax.scan(advance_block, start, blocks)
-    beginning, outputs = jax.lax.scan(retreat_block, varying(turn(end), end), (blocks, checkpoints), reverse=True)
-    return end, beginning, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:frames], outputs)
+    block_size = math.isqrt(frames)
+    num_blocks = math.ceil(frames / block_size)
+    blocks = jnp.arange(num_blocks * block_size, dtype=jnp.int32).reshape(num_blocks, block_size)
+    forward, checkpoints = jax.lax.scan(advance_block, start, blocks)
+    backward, by_block = jax.lax.scan(retreat_block, turn_around(forward), (blocks, checkpoints), reverse=True)
+    outputs = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:frames], by_block)
+    return forward, backward, outputs

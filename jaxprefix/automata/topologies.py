@@ -15,107 +15,161 @@ Tokens = Automaton | Iterable[int]
 
 
 def ctc_graph(tokens: Tokens, blank_id: int = 0) -> Automaton:
-    """Spell a token sequence, or every path of a graph over tokens, in frames as CTC does.
+    """Build the graph of the CTC alignments of a token sequence, or of every path through a graph over tokens.
 
-    A token lasts one frame or more, blanks may stand anywhere, and one must stand between equal tokens. The first
-    frame of a token carries its arc's output label, which for a sequence is its position, counted from 1.
+    A token lasts one frame or more. Blanks may stand anywhere, and a blank must stand between two equal tokens. The
+    first frame of a token carries the output label of the token's arc. For a plain sequence, that output label is the
+    token's position, counted from 1.
+
+    Args:
+        tokens: A sequence of token ids, or a single graph over tokens. Token `i` reads column `i`.
+        blank_id: The column of the blank, which must not be one of the tokens.
+
+    Example:
+        >>> graph = automata.ctc_graph([7])
+        >>> sorted((arc.source, arc.target, arc.label) for arc in graph.to_arcs()[0])
+        [(0, 0, 0), (0, 1, 7), (1, 1, 7), (1, 2, 0), (2, 2, 0)]
     """
     arcs, initial, final = token_arcs(tokens)
     for index, arc in enumerate(arcs):
         if arc.label == blank_id:
-            raise InputError(f"token {index} is the blank, {blank_id}; check blank_id")
+            raise InputError(f"Token {index} is the blank, {blank_id}. Check blank_id.")
     if blank_id < 0:
-        raise InputError(f"blank_id must be a column, got {blank_id}")
-    # A state of the result is a state of `tokens` with the label that was read last.
-    last_labels = {state: [*labels, blank_id] for state, labels in _entering_labels(arcs, [*initial, *final]).items()}
+        raise InputError(f"blank_id must be a column of the scores, but it is {blank_id}.")
+
+    # A state of the result is a state of `tokens` together with the label that was read last.
+    entering = _entering_labels(arcs, [*initial, *final])
+    last_labels = {state: [*labels, blank_id] for state, labels in entering.items()}
     check_size(sum(len(last_labels[arc.source]) for arc in arcs))
-    number = _numbered((state, label) for state, labels in last_labels.items() for label in labels)
+    numbers = _number_pairs(last_labels)
 
     def frame_arcs() -> Iterator[tuple]:
-        for (state, label), source in number.items():
+        # Within a state of `tokens`, a frame repeats the last label or moves on to the blank.
+        for (state, label), source in numbers.items():
             yield source, source, label
             if label != blank_id:
-                yield source, number[state, blank_id], blank_id
+                yield source, numbers[state, blank_id], blank_id
+        # A new token can follow anything but the same token, with which it would merge.
         for arc in arcs:
-            for last in last_labels[arc.source]:
-                if last != arc.label:
-                    yield number[arc.source, last], number[arc.target, arc.label], arc.label, arc.weight, arc.output
+            target = numbers[arc.target, arc.label]
+            for last_label in last_labels[arc.source]:
+                if last_label != arc.label:
+                    yield numbers[arc.source, last_label], target, arc.label, arc.weight, arc.output
 
-    return Automaton.from_arcs(
-        frame_arcs(),
-        initial={number[state, blank_id]: weight for state, weight in initial.items()},
-        final={number[state, label]: weight for state, weight in final.items() for label in last_labels[state]},
-    )
+    frame_initial = {numbers[state, blank_id]: weight for state, weight in initial.items()}
+    frame_final = {}
+    for state, weight in final.items():
+        for label in last_labels[state]:
+            frame_final[numbers[state, label]] = weight
+    return Automaton.from_arcs(frame_arcs(), frame_initial, frame_final)
 
 
 def hmm_graph(tokens: Tokens, states_per_token: int = 1, loop_probability: float = 0.5) -> Automaton:
-    """Spell a token sequence, or every path of a graph over tokens, in frames as left-to-right HMMs.
+    """Build the graph of the HMM alignments of a token sequence, or of every path through a graph over tokens.
 
-    State `k` of token `i` reads column `i * states_per_token + k`. It is repeated with `loop_probability` and left
-    otherwise. Output labels are placed as in `ctc_graph`.
+    Each token becomes a left-to-right HMM, whose states each last one frame or more. Output labels are placed as in
+    `ctc_graph`.
+
+    Args:
+        tokens: A sequence of token ids, or a single graph over tokens.
+        states_per_token: The number of states in each HMM. State `k` of token `i` reads column
+            `i * states_per_token + k`.
+        loop_probability: The probability of staying in a state for another frame.
+
+    Example:
+        >>> graph = automata.hmm_graph([7], states_per_token=2)
+        >>> sorted((arc.source, arc.target, arc.label) for arc in graph.to_arcs()[0])
+        [(0, 1, 14), (1, 1, 14), (1, 2, 15), (2, 2, 15)]
     """
-    if states_per_token < 1 or not 0 < loop_probability < 1:
-        given = f"{states_per_token} and {loop_probability}"
-        raise InputError(f"states_per_token must be at least 1 and loop_probability between 0 and 1, got {given}")
+    if states_per_token < 1:
+        raise InputError(f"states_per_token must be at least 1, but it is {states_per_token}.")
+    if not 0 < loop_probability < 1:
+        raise InputError(f"loop_probability must be between 0 and 1, but it is {loop_probability}.")
     arcs, initial, final = token_arcs(tokens)
-    loop, leave = math.log(loop_probability), math.log1p(-loop_probability)
-    entering = _entering_labels(arcs, [*initial, *final])
-    check_size(sum(len(entering[arc.source]) for arc in arcs) + sum(map(len, entering.values())) * states_per_token)
-    # A state of the result is a state of `tokens` with the column that was read last, or None before the first frame.
-    columns = {
-        state: [None] * (state in initial) + [i * states_per_token + k for i in labels for k in range(states_per_token)]
-        for state, labels in entering.items()
-    }
-    number = _numbered((state, column) for state in columns for column in columns[state])
+    loop_weight = math.log(loop_probability)
+    leave_weight = math.log1p(-loop_probability)
 
-    def exits(state: int) -> list[tuple[int, float]]:
-        ends = [(number[state, (label + 1) * states_per_token - 1], leave) for label in entering[state]]
-        return [(number[state, None], 0.0), *ends] if state in initial else ends
+    entering = _entering_labels(arcs, [*initial, *final])
+    num_arcs_between_hmms = sum(len(entering[arc.source]) for arc in arcs)
+    num_hmms = sum(len(labels) for labels in entering.values())
+    check_size(num_arcs_between_hmms + num_hmms * states_per_token)
+
+    def columns_of(token: int) -> range:
+        return range(token * states_per_token, (token + 1) * states_per_token)
+
+    # A state of the result is a state of `tokens` together with the column that was read last. Before the first frame,
+    # that column is None.
+    last_columns: dict[int, list[int | None]] = {}
+    for state, labels in entering.items():
+        last_columns[state] = [None] if state in initial else []
+        for label in labels:
+            last_columns[state].extend(columns_of(label))
+    numbers = _number_pairs(last_columns)
+
+    def exits(state: int) -> Iterator[tuple[int, float]]:
+        """Yield each state of the result from which a path can leave `state`, with the weight of leaving."""
+        if state in initial:
+            yield numbers[state, None], 0.0
+        for label in entering[state]:
+            yield numbers[state, columns_of(label)[-1]], leave_weight
 
     def frame_arcs() -> Iterator[tuple]:
-        for (_, column), target in number.items():
-            if column is not None:
-                yield target, target, column, loop
-                if column % states_per_token:
-                    yield target - 1, target, column, leave
+        # The states of one HMM have consecutive numbers.
+        for (_, column), target in numbers.items():
+            if column is None:
+                continue
+            yield target, target, column, loop_weight
+            if column % states_per_token != 0:
+                yield target - 1, target, column, leave_weight
         for arc in arcs:
-            column = arc.label * states_per_token
-            for source, weight in exits(arc.source):
-                yield source, number[arc.target, column], column, weight + arc.weight, arc.output
+            column = columns_of(arc.label)[0]
+            for source, exit_weight in exits(arc.source):
+                yield source, numbers[arc.target, column], column, exit_weight + arc.weight, arc.output
 
-    return Automaton.from_arcs(
-        frame_arcs(),
-        initial={number[state, None]: weight for state, weight in initial.items()},
-        final={source: weight + final[state] for state in final for source, weight in exits(state)},
-    )
+    frame_initial = {numbers[state, None]: weight for state, weight in initial.items()}
+    frame_final = {}
+    for state, weight in final.items():
+        for source, exit_weight in exits(state):
+            frame_final[source] = exit_weight + weight
+    return Automaton.from_arcs(frame_arcs(), frame_initial, frame_final)
 
 
 def token_arcs(tokens: Tokens) -> tuple[list[Arc], dict[int, float], dict[int, float]]:
-    """The arcs and end weights of a graph, or of the chain that spells a sequence."""
+    """Return the arcs, initial weights and final weights of a graph, or of the chain that spells a sequence."""
     if isinstance(tokens, Automaton):
         return tokens.to_arcs()
-    arcs = [Arc(i, i + 1, token, output=i + 1) for i, token in enumerate(token_ids(tokens))]
+    arcs = [Arc(index, index + 1, token, output=index + 1) for index, token in enumerate(token_ids(tokens))]
     return arcs, {0: 0.0}, {len(arcs): 0.0}
 
 
 def token_ids(tokens: Iterable[int], what: str = "tokens") -> list[int]:
-    """A sequence of tokens as checked Python integers."""
+    """Check a sequence of tokens and return it as Python integers. An error message calls the sequence `what`."""
+    if hasattr(tokens, "tolist"):
+        tokens = tokens.tolist()  # Iterating over a JAX array would fetch its elements one at a time.
     try:
-        ids = [operator.index(token) for token in (tokens.tolist() if hasattr(tokens, "tolist") else tokens)]
+        ids = [operator.index(token) for token in tokens]
     except TypeError as error:
-        raise InputError(f"{what} must be a sequence of integer ids: {error}") from None
-    if min(ids, default=0) < 0:
-        raise InputError(f"{what}: token {ids.index(min(ids))} is {min(ids)}; remove any padding first")
+        raise InputError(f"{what} must be a sequence of integer ids, but {error}.") from None
+    lowest = min(ids, default=0)
+    if lowest < 0:
+        raise InputError(f"{what}: token {ids.index(lowest)} is {lowest}, which is negative. Remove any padding first.")
     return ids
 
 
-def _entering_labels(arcs: list[Arc], ends: list[int]) -> dict[int, list[int]]:
-    """The labels on the arcs into each state, with the states in order so that a chain stays banded."""
+def _entering_labels(arcs: list[Arc], other_states: list[int]) -> dict[int, list[int]]:
+    """Return the labels on the arcs into each state. The states are in order, so that a chain stays banded."""
+    states = set(other_states)
     labels = collections.defaultdict(set)
     for arc in arcs:
+        states.update((arc.source, arc.target))
         labels[arc.target].add(arc.label)
-    return {state: sorted(labels[state]) for state in sorted({*labels, *ends, *(arc.source for arc in arcs)})}
+    return {state: sorted(labels[state]) for state in sorted(states)}
 
 
-def _numbered(keys: Iterable[tuple]) -> dict[tuple, int]:
-    return {key: number for number, key in enumerate(keys)}
+def _number_pairs(values_by_state: dict[int, list]) -> dict[tuple, int]:
+    """Give consecutive numbers to the pairs of a state and one of its values."""
+    numbers: dict[tuple, int] = {}
+    for state, values in values_by_state.items():
+        for value in values:
+            numbers[state, value] = len(numbers)
+    return numbers

@@ -1,4 +1,4 @@
-"""A set of strings as a graph in which they share their prefixes."""
+"""A set of token sequences as a graph in which they share their common prefixes."""
 
 from collections.abc import Iterable
 
@@ -9,17 +9,29 @@ __all__ = ["trie"]
 
 
 def trie(strings: Iterable[Iterable[int]]) -> tuple[Automaton, list[int]]:
-    """The tree with one path for each distinct token sequence, and the final state of each string as given.
+    """Build the prefix tree that has one path for each distinct token sequence.
 
-    State 0 is the root, arc `i` leads to state `i + 1`, and every weight is 0. A string may be empty, or a prefix
-    of another. An arc's output label is its token plus one.
+    State 0 is the root, arc `i` leads to state `i + 1`, and every weight is 0. An arc's output label is its token plus
+    one.
+
+    Args:
+        strings: Sequences of token ids. A sequence may be empty, repeated, or a prefix of another.
+
+    Returns:
+        The tree, and the final state of each sequence in the order given.
+
+    Example:
+        >>> graph, ends = automata.trie([[5, 6], [5, 7], [5]])
+        >>> graph.sources.tolist(), graph.labels.tolist(), ends
+        ([0, 1, 1], [5, 6, 7], [2, 3, 1])
     """
     children: dict[tuple[int, int], int] = {}
     ends = []
     for index, string in enumerate(strings):
         state = 0
-        for token in token_ids(string, f"string {index}"):
+        for token in token_ids(string, f"String {index}"):
             state = children.setdefault((state, token), len(children) + 1)
         ends.append(state)
     arcs = ((parent, child, token, 0.0, token + 1) for (parent, token), child in children.items())
-    return Automaton.from_arcs(arcs, {0: 0.0}, dict.fromkeys(ends, 0.0)), ends
+    graph = Automaton.from_arcs(arcs, initial={0: 0.0}, final=dict.fromkeys(ends, 0.0))
+    return graph, ends

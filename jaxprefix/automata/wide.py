@@ -1,7 +1,7 @@
-"""Non-negative numbers with float32's precision and no practical limit on their range.
+"""Wide numbers: non-negative numbers with the precision of float32 and no practical limit on their range.
 
-Probabilities that are rescaled once a frame underflow on ordinary inputs, and logarithms lose a digit each time they
-grow tenfold. A mantissa with an exponent of its own does neither, and adds without `exp` or `log`.
+Probabilities that are rescaled once in each frame underflow on ordinary inputs, and logarithms lose a digit each time
+they grow tenfold. A mantissa with a separate exponent does neither, and it can be added without `exp` or `log`.
 """
 
 import functools
@@ -16,15 +16,17 @@ from jaxprefix.automata.indexing import IN_BOUNDS, segment_sum, shift, take
 
 __all__ = ["Wide", "add", "exp", "finite_peak", "where"]
 
-# The exponent of zero. It is finite, so that a difference of two exponents is never NaN.
+# The exponent that stands for zero. It is finite, so that the difference of two exponents is never NaN.
 ZERO_EXPONENT = -1e30
-# ln 2 in three parts, the first two so short that their products with an exponent below 2**16 are exact.
+# These parts sum to ln 2. The first two have so few bits that their products with an exponent below 2**16 are exact.
 _LN2_PARTS = (0.69140625, 0.001739501953125, math.log(2) - 0.69140625 - 0.001739501953125)
-_MANTISSA_BITS, _BIAS = 23, 127
+# A float32 stores its exponent plus the bias above the bits of its mantissa.
+_MANTISSA_BITS = 23
+_BIAS = 127
 
 
 class Wide(NamedTuple):
-    """The number `mantissa * 2**exponent`; the exponent is a whole number held in a float, exact up to 2**24."""
+    """The number `mantissa * 2**exponent`. The exponent is an integer held in a float, which is exact up to 2**24."""
 
     mantissa: Float[Array, "..."]
     exponent: Float[Array, "..."]
@@ -36,34 +38,40 @@ class Wide(NamedTuple):
         return Wide(self.mantissa * other.mantissa, self.exponent + other.exponent)
 
     def in_units(self, exponent: Float[Array, "..."]) -> Float[Array, "..."]:
-        """This number divided by `2**exponent`, as a plain float; it must be small enough for one."""
-        # Adding 2**23 leaves a whole number in a float's low bits, at a fraction of the cost of a conversion.
-        biased = _larger(self.exponent - exponent, -_BIAS) + (2**_MANTISSA_BITS + _BIAS)
-        power = jax.lax.bitcast_convert_type(biased, jnp.int32) << _MANTISSA_BITS
-        return self.mantissa * jax.lax.bitcast_convert_type(power, jnp.float32)
+        """Divide by `2**exponent` and return a plain float. The result must be small enough for a float32."""
+        # The power of two is assembled from its bits. At a difference of `-_BIAS` those bits are the float 0.
+        difference = _larger(self.exponent - exponent, -_BIAS)
+        # Adding 2**23 leaves an integer in a float's low bits, at a fraction of the cost of a conversion.
+        biased = difference + (2**_MANTISSA_BITS + _BIAS)
+        power_bits = jax.lax.bitcast_convert_type(biased, jnp.int32) << _MANTISSA_BITS
+        return self.mantissa * jax.lax.bitcast_convert_type(power_bits, jnp.float32)
 
     def share_of(self, total: "Wide") -> Float[Array, "..."]:
-        """This number divided by `total`, as a plain float."""
+        """Divide by `total` and return a plain float."""
         return self.in_units(total.exponent) / total.mantissa
 
     def normalized(self) -> "Wide":
-        """The same number with its mantissa in [1, 2), which a recursion needs once a step."""
+        """Return the same number with its mantissa in [1, 2). A recursion needs this to keep mantissas in range."""
+        # The mantissa is itself a float. Its own exponent bits are moved to `exponent`, and replaced by those of 1.0.
         bits = jax.lax.bitcast_convert_type(self.mantissa, jnp.int32)
-        fraction = bits & (2**_MANTISSA_BITS - 1) | _BIAS << _MANTISSA_BITS
-        carried = ((bits >> _MANTISSA_BITS) - _BIAS).astype(jnp.float32)
-        return Wide(jax.lax.bitcast_convert_type(fraction, jnp.float32), self.exponent + carried)
+        fraction_bits = bits & (2**_MANTISSA_BITS - 1)
+        mantissa_bits = fraction_bits | (_BIAS << _MANTISSA_BITS)
+        own_exponent = ((bits >> _MANTISSA_BITS) - _BIAS).astype(jnp.float32)
+        return Wide(jax.lax.bitcast_convert_type(mantissa_bits, jnp.float32), self.exponent + own_exponent)
 
     def shifted(self, by: int) -> "Wide":
-        """This vector moved `by` places up, with zeros moved in."""
+        """Move a vector by `by` places towards higher indices, and fill the gap with zeros."""
         return Wide(shift(self.mantissa, by, 1.0), shift(self.exponent, by, ZERO_EXPONENT))
 
     def sum(self) -> "Wide":
-        top = jnp.max(self.exponent)
-        return Wide(jnp.sum(self.in_units(top)), top)
+        largest = jnp.max(self.exponent)
+        return Wide(jnp.sum(self.in_units(largest)), largest)
 
     def segment_sum(self, segments: Int[Array, " n"], count: int) -> "Wide":
-        top = jnp.full(count, ZERO_EXPONENT, jnp.float32).at[segments].max(self.exponent, **IN_BOUNDS)
-        return Wide(segment_sum(self.in_units(take(top, segments)), segments, count), top)
+        """Sum a vector into `count` segments, each in units of its own largest exponent."""
+        largest = jnp.full(count, ZERO_EXPONENT, jnp.float32).at[segments].max(self.exponent, **IN_BOUNDS)
+        terms = self.in_units(take(largest, segments))
+        return Wide(segment_sum(terms, segments, count), largest)
 
     def is_zero(self) -> Bool[Array, "..."]:
         return self.exponent < ZERO_EXPONENT / 2
@@ -74,29 +82,36 @@ class Wide(NamedTuple):
 
 
 def exp(x: Float[Array, "..."]) -> Wide:
-    """`e**x`, taking anything at or below -1e30 for `-inf`. So is NaN, which callers must look for themselves."""
+    """Compute `e**x`. The result is zero if `x` is at most -1e30, and also if `x` is NaN, which callers must check."""
     x = x.astype(jnp.float32)
     exponent = _larger(jnp.floor(x * math.log2(math.e)), ZERO_EXPONENT)
+    # Subtracting `exponent * ln 2` in parts keeps the low bits of the remainder (Cody and Waite's range reduction).
+    remainder = x
     for part in _LN2_PARTS:
-        x = x - exponent * part
-    return Wide(jnp.exp(jnp.where(jnp.abs(x) < 1, x, 0)), exponent)
+        remainder = remainder - exponent * part
+    # The remainder is out of range only if `x` is huge or not finite, and then the exponent alone is the result.
+    remainder = jnp.where(jnp.abs(remainder) < 1, remainder, 0)
+    return Wide(jnp.exp(remainder), exponent)
 
 
 def add(*terms: Wide) -> Wide:
-    top = functools.reduce(_larger, [term.exponent for term in terms])
-    return Wide(functools.reduce(jnp.add, [term.in_units(top) for term in terms]), top)
+    """Add wide numbers elementwise."""
+    largest = functools.reduce(_larger, [term.exponent for term in terms])
+    mantissa = functools.reduce(jnp.add, [term.in_units(largest) for term in terms])
+    return Wide(mantissa, largest)
 
 
 def where(condition: Bool[Array, "..."], x: Wide, y: Wide) -> Wide:
+    """Select between wide numbers, like `jnp.where`."""
     return Wide(jnp.where(condition, x.mantissa, y.mantissa), jnp.where(condition, x.exponent, y.exponent))
 
 
 def finite_peak(x: Float[Array, "*rest n"]) -> Float[Array, "*rest"]:
-    """A scale to take out before exponentiating: the maximum over the last axis, or 0 where that is not finite."""
-    peak = jnp.max(x, -1)
+    """Return a scale to subtract before `exp`: the maximum over the last axis, or 0 where that is not finite."""
+    peak = jnp.max(x, axis=-1)
     return jnp.where(jnp.isfinite(peak), peak, 0)
 
 
 def _larger(x: Float[Array, "..."], y: Float[Array, "..."] | float) -> Float[Array, "..."]:
-    """One instruction, where `jnp.maximum` takes several to propagate NaN."""
+    """Take the maximum in one instruction. `jnp.maximum` takes several, because it propagates NaN."""
     return jnp.where(x > y, x, y)

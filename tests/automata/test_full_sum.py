@@ -199,13 +199,13 @@ def test_no_frames_and_no_arcs():
 @pytest.mark.parametrize(
     ("graph", "shape", "lengths", "message"),
     [
-        (LOOP, (2, 4, 3), [4, 5], "sequence 1 has length 5, but scores has 4 frames"),
-        (LOOP, (2, 4, 3), [-1, 4], "sequence 0 has length -1"),
+        (LOOP, (2, 4, 3), [4, 5], "Sequence 1 has length 5, but scores has 4 frames"),
+        (LOOP, (2, 4, 3), [-1, 4], "Sequence 0 has length -1"),
         (LOOP, (2, 4, 3), [4.0, 4.0], "lengths must be 2 integers"),
         (LOOP, (4, 3), [4], r"\[batch, frames, columns\]"),
-        (LOOP, (1, 4, 2), [4], "arc 1 reads column 2, but scores has columns 0 to 1"),
+        (LOOP, (1, 4, 2), [4], "Arc 1 reads column 2, but scores has columns 0 to 1"),
         (automata.stack([LOOP]), (1, 4, 2), [4], "graph 0, arc 1 reads column 2"),
-        (automata.stack([LOOP]), (2, 4, 3), [4, 4], "the stack holds 1 graphs, but scores holds 2"),
+        (automata.stack([LOOP]), (2, 4, 3), [4, 4], "The stack holds 1 graphs, but scores holds 2"),
         (LOOP.replace(weights=np.array([0, np.nan])), (1, 4, 3), [4], r"graph.weights\[1\] is nan"),
     ],
 )
