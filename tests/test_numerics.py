@@ -1,3 +1,4 @@
+import functools
 import json
 
 import jax
@@ -19,11 +20,14 @@ def test_all_webnn_conformance_vectors(shared_data):
     cases = json.loads((shared_data / "webnn" / "vectors.json").read_text())
     assert len(cases) == 145
     for case in cases:
-        x, options = np.array(case["input"], case["dtype"]).reshape(case["shape"]), case["options"]
+        x = np.array(case["input"], case["dtype"]).reshape(case["shape"])
+        options = case["options"]
         if case["op"] == "transpose":
-            got = numerics.permute(x, options.get("permutation"))
+            run = functools.partial(numerics.permute, permutation=options.get("permutation"))
         else:
-            got = REDUCTIONS[case["op"]](x, options.get("axes"), options.get("keepDimensions", False))
+            keepdims = options.get("keepDimensions", False)
+            run = functools.partial(REDUCTIONS[case["op"]], axes=options.get("axes"), keepdims=keepdims)
+        got = jax.jit(run)(x)  # This compiles one program for each case, instead of one for each operation.
         assert (got.dtype, list(got.shape)) == (x.dtype, case["expected_shape"]), case["name"]
         tolerance = {"float32": 1e-6, "float16": 1e-3}[case["dtype"]]
         np.testing.assert_allclose(np.ravel(got), case["expected"], rtol=tolerance, err_msg=case["name"])
