@@ -3,12 +3,13 @@ import importlib.metadata
 import re
 import sys
 import tomllib
+import types
 from pathlib import Path
 
 import pytest
 
 import jaxprefix as jp
-from jaxprefix.extras import speech_library
+from jaxprefix.extras import speech_library, wandb_library
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -19,7 +20,8 @@ def names(requirements):
 
 
 def test_every_library_that_the_package_uses_is_declared():
-    imported, optional = set(), set()
+    imported = set()
+    optional = set()
     for path in ROOT.glob("jaxprefix/**/*.py"):
         source = path.read_text(encoding="utf-8")
         optional.update(re.findall(r'speech_library\("(\w+)', source))
@@ -31,6 +33,7 @@ def test_every_library_that_the_package_uses_is_declared():
     for modules, declared in (
         (imported, PROJECT["dependencies"]),
         (optional, PROJECT["optional-dependencies"]["speech"]),
+        ({"wandb"}, PROJECT["optional-dependencies"]["wandb"]),
     ):
         assert modules
         assert not [module for module in modules if not names(providers[module]) & names(declared)]
@@ -46,3 +49,9 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(jp.JaxprefixError, match=r"needs the package soundfile.*pip install '\.\[speech]'"):
         speech_library("soundfile")
+
+
+def test_a_folder_of_logs_is_not_taken_for_the_wandb_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", types.ModuleType("wandb"))
+    with pytest.raises(jp.JaxprefixError, match=r"needs the package wandb.*pip install '\.\[wandb]'"):
+        wandb_library()

@@ -1,4 +1,4 @@
-"""A run's files of metrics, samples and predictions, and its TensorBoard curves."""
+"""A run's files of metrics, samples and predictions."""
 
 import contextlib
 import json
@@ -8,54 +8,65 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from tensorboardX import SummaryWriter
+
+from jaxprefix.run_config import RunConfig
+from jaxprefix.training.trackers import open_trackers
 
 __all__ = ["Logs", "counting_compilations"]
 
+_METRICS = "metrics.jsonl"
+_SAMPLES = "completions.jsonl"
+_PREDICTIONS = "predictions.jsonl"
 
-class Logs:
-    """Appends to a run folder's logs. TensorBoard drops what it has from `first_step` on."""
 
-    FILES = ("metrics.jsonl", "completions.jsonl", "predictions.jsonl")
+class Logs(contextlib.ExitStack):
+    """Appends to the logs in a run folder, and passes the metrics on to the run's trackers.
 
-    def __init__(self, folder: Path, first_step: int) -> None:
-        self._metrics, self._samples, self._predictions = (folder / name for name in self.FILES)
-        self._curves = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step, flush_secs=10)
+    Args:
+        first_step: The first step that will be logged. TensorBoard drops what it holds from this step on.
+        config: The config whose `report_to` chooses the trackers. Without one, the only tracker is TensorBoard.
+    """
+
+    FILES = (_METRICS, _SAMPLES, _PREDICTIONS)
+
+    def __init__(self, folder: Path, first_step: int, config: RunConfig | None = None) -> None:
+        super().__init__()
+        self._folder = folder
+        self._trackers = self.enter_context(open_trackers(folder, first_step, config))
 
     @classmethod
     def rewind(cls, folder: Path, step: int, *, keep_its_metrics: bool = True) -> None:
-        """Drop what the logs hold of the steps after `step`."""
-        _truncate(folder / cls.FILES[0], step + keep_its_metrics)
-        _truncate(folder / cls.FILES[1], step + 1)
+        """Drop the lines of the steps after `step`. Unless `keep_its_metrics`, drop the metrics of `step` too."""
+        _truncate(folder / _METRICS, step + 1 if keep_its_metrics else step)
+        _truncate(folder / _SAMPLES, step + 1)
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        _write(self._metrics, "a", [{"step": step} | {name: x for name, x in metrics.items() if name != "step"}])
-        for name, value in metrics.items():
-            if math.isfinite(value):
-                self._curves.add_scalar(name, value, step)
+        line = {"step": step, **metrics}
+        line["step"] = step  # A reward function may have logged a metric of this name.
+        _write(self._folder / _METRICS, "a", [line])
+        for track in self._trackers:
+            track(step, metrics)
 
     def samples(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        _write(self._samples, "a", ({**row, "step": step} for row in rows))
+        _write(self._folder / _SAMPLES, "a", ({**row, "step": step} for row in rows))
 
     def predictions(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        _write(self._predictions, "w", rows)
-
-    def close(self) -> None:
-        self._curves.close()
+        """Replace the predictions of the previous evaluation."""
+        _write(self._folder / _PREDICTIONS, "w", rows)
 
 
 @contextlib.contextmanager
 def counting_compilations() -> Iterator[Callable[[], int]]:
-    """Yield a function that says how many programs XLA has compiled since."""
-    seen: list[bool] = []
+    """Yield a function that says how many programs XLA has compiled since the block began."""
+    durations: list[float] = []
 
     def listen(event: str, duration_secs: float, **_: object) -> None:
         if event == "/jax/core/compile/backend_compile_duration":
-            seen.append(True)
+            durations.append(duration_secs)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        yield seen.__len__
+        yield lambda: len(durations)
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
 
@@ -63,9 +74,15 @@ def counting_compilations() -> Iterator[Callable[[], int]]:
 def _write(path: Path, mode: str, rows: Iterable[Mapping[str, Any]]) -> None:
     with path.open(mode, encoding="utf-8") as file:
         for row in rows:
-            # JSON has no NaN or infinity.
-            valid = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
-            print(json.dumps(valid, default=str), file=file)
+            line = {key: _valid_in_json(value) for key, value in row.items()}
+            print(json.dumps(line, default=str), file=file)
+
+
+def _valid_in_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as null."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def _truncate(path: Path, first_step: int) -> None:
@@ -74,7 +91,9 @@ def _truncate(path: Path, first_step: int) -> None:
         file.seek(0)
         size = 0
         for line in file:
-            if not line.endswith(b"\n") or (line.strip() and json.loads(line)["step"] >= first_step):
+            if not line.endswith(b"\n"):
+                break
+            if line.strip() and json.loads(line)["step"] >= first_step:
                 break
             size += len(line)
         file.truncate(size)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxprefix.run_config import RunConfig
+from jaxprefix.schedules import in_steps
 from jaxprefix.tasks import Report
 from jaxprefix.training.display import Display
 from jaxprefix.training.health import Health
@@ -19,19 +20,25 @@ __all__ = ["Reporter"]
 
 
 class Reporter(contextlib.ExitStack):
-    """Reports are written in the order that they are made. A failure to write is raised by a later call."""
+    """Writes reports in the order in which they are made. A failure to write is raised by a later call.
+
+    Args:
+        steps: A range whose start is the last finished step, and whose stop is the run's last step.
+        metrics: The metrics of the last finished step.
+    """
 
     def __init__(
         self, config: RunConfig, folder: Path, steps: range, metrics: dict[str, float], health: Health
     ) -> None:
-        """`steps` goes from the last finished step, which had these `metrics`, to the run's last."""
         super().__init__()
         self._config = config
         self._metrics = dict(metrics)
         self._health = health
-        self._ended = 0.0
-        self._logs = self.enter_context(contextlib.closing(Logs(folder, steps.start + bool(steps.start))))
-        display = Display(steps.start, steps.stop, config.logging_steps, quiet=jax.process_index() > 0)
+        self._last_step_ended = 0.0
+        self._logging_steps = in_steps(config.logging_steps, steps.stop)
+        first_step = steps.start + 1 if steps.start else 0  # A new run logs its evaluation of step 0.
+        self._logs = self.enter_context(Logs(folder, first_step, config))
+        display = Display(steps.start, steps.stop, self._logging_steps, quiet=jax.process_index() > 0)
         self._display = self.enter_context(contextlib.closing(display))
         self._compilations = self.enter_context(counting_compilations())
         self._worker = self.enter_context(concurrent.futures.ThreadPoolExecutor(1))
@@ -39,7 +46,7 @@ class Reporter(contextlib.ExitStack):
         self.evaluating = display.evaluating
 
     def update(self, step: int, started: float, report: Report) -> None:
-        """Take up a step's report, whose metrics the device may still be computing."""
+        """Record a step's report, whose metrics the device may still be computing."""
         self.wait()
         self._submit(self._note_update, step, started, report)
 
@@ -48,28 +55,31 @@ class Reporter(contextlib.ExitStack):
         self._submit(self._write, step, evaluation, self._compilations())
 
     def wait(self) -> dict[str, float]:
-        """Let all that was reported be written, and give the latest step's metrics."""
+        """Wait until every report is written, and return the latest step's metrics."""
         while self._jobs:
             self._jobs.pop(0).result()
         return self._metrics
 
     def _submit(self, job: Callable[..., None], *arguments: Any) -> None:
-        earlier = self._jobs[-1:]
+        previous = self._jobs[-1] if self._jobs else None
 
         def unless_failed() -> None:
-            for previous in earlier:
-                previous.result()
+            if previous is not None:
+                previous.result()  # This raises the previous job's error, so nothing is written after a failure.
             job(*arguments)
 
         self._jobs.append(self._worker.submit(unless_failed))
 
     def _note_update(self, step: int, started: float, report: Report) -> None:
         metrics = {name: x.item() if isinstance(x, jax.Array) else x for name, x in report.metrics.items()}
-        started, self._ended = max(started, self._ended), time.perf_counter()
+        # A step is planned while the device ends the one before it. That overlap counts for the earlier step only.
+        ended = time.perf_counter()
+        step_time = ended - max(started, self._last_step_ended)
+        self._last_step_ended = ended
         skipped = int(not metrics.pop("applied"))
-        self._metrics = metrics | {"skipped": skipped, "step_time": self._ended - started}
+        self._metrics = metrics | {"skipped": skipped, "step_time": step_time}
         self._health.observe(step, self._metrics)
-        if report.rows and (step == 1 or step % self._config.logging_steps == 0):
+        if report.rows and (step == 1 or step % self._logging_steps == 0):
             self._logs.samples(step, report.rows)
             if self._config.log_completions:
                 self._display.samples(report.rows)
