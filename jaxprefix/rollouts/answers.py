@@ -17,37 +17,49 @@ logger = logging.getLogger(__name__)
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,300})(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300})"
 )
+_ANSWER_MARK = re.compile(r"####|\\boxed\{")
 _SCIENTIFIC = re.compile(r"[-+]?\d{1,300}(?:\.\d{1,300})?[eE][-+]?\d{1,3}")
 _ONLY_DIGITS_AND_SEPARATORS = re.compile(r"[-+$\d\s.,/:'\u2019]+")
 
 
 def exact_match(completions: list[Prompt], answer: list[Any], **_: Any) -> list[float | None]:
-    """Give 1 where the completion is the answer or one of a list, apart from space around them; None for no answer."""
-    return [
-        float(composed(_text(completion).strip()) in texts) if texts else None
-        for completion, texts in zip(completions, map(_accepted, answer), strict=True)
-    ]
+    """Give 1 where the completion equals the answer, or one of a list of answers, and 0 elsewhere.
+
+    White space around either is ignored. A row without an answer gives None.
+    """
+    rewards: list[float | None] = []
+    for completion, row_answer in zip(completions, answer, strict=True):
+        accepted = _accepted_texts(row_answer)
+        text = composed(_text(completion).strip())
+        rewards.append(float(text in accepted) if accepted else None)
+    return rewards
 
 
 def numeric_answer(completions: list[Prompt], answer: list[Any], **_: Any) -> list[float | None]:
-    """Give 1 where the completion's final number equals the answer's; None where the answer has no number.
+    """Give 1 where the completion's final number equals the answer's, and 0 elsewhere.
 
     The final number is the first after `####` or `\\boxed{`, or else the last. Commas may group thousands.
-    An answer such as `3,5` or `1/2`, whose last digits are not its value, is logged and gives None.
+    An answer without a number gives None. So does one such as `3,5` or `1/2`, whose last digits are not its value, and
+    a warning is logged for it.
     """
-    return [
-        None if wanted is None else float(_final_number(_text(completion)) == wanted)
-        for completion, wanted in zip(completions, map(_wanted_number, map(str, answer)), strict=True)
-    ]
+    rewards: list[float | None] = []
+    for completion, row_answer in zip(completions, answer, strict=True):
+        wanted = _wanted_number(str(row_answer))
+        rewards.append(None if wanted is None else float(_final_number(_text(completion)) == wanted))
+    return rewards
 
 
-def _accepted(answer: Any) -> set[str]:
-    """A null and a blank cell are alike no answer."""
-    listed = answer if isinstance(answer, list) else [answer]
-    return set().union(*(spellings(one) for one in listed if one is not None)) - {""}
+def _accepted_texts(answer: Any) -> set[str]:
+    """Every way to write the answer. A null or a blank cell has none."""
+    alternatives = answer if isinstance(answer, list) else [answer]
+    texts: set[str] = set()
+    for alternative in alternatives:
+        if alternative is not None:
+            texts.update(spellings(alternative))
+    return texts - {""}
 
 
-@functools.lru_cache(maxsize=2**16)  # So that an answer is warned of once.
+@functools.lru_cache(maxsize=2**16)  # The cache keeps the warning about an answer from being repeated.
 def _wanted_number(answer: str) -> Fraction | None:
     answer = answer.strip().replace("\N{FULLWIDTH FULL STOP}", ".").replace("\N{MINUS SIGN}", "-")
     if _SCIENTIFIC.fullmatch(answer):
@@ -64,6 +76,13 @@ def _text(completion: Prompt) -> str:
 
 def _final_number(text: str) -> Fraction | None:
     text = text.replace("\N{MINUS SIGN}", "-")
-    _, *marked = re.split(r"####|\\boxed\{", text)
-    found = (_NUMBER.findall(marked[-1])[:1] if marked else []) or _NUMBER.findall(text)[-1:]
-    return Fraction(re.sub("[,$]", "", found[0])) if found else None
+    parts = _ANSWER_MARK.split(text)
+    after_last_mark = _NUMBER.findall(parts[-1]) if len(parts) > 1 else []
+    if after_last_mark:
+        return _value_of(after_last_mark[0])
+    numbers = _NUMBER.findall(text)
+    return _value_of(numbers[-1]) if numbers else None
+
+
+def _value_of(number: str) -> Fraction:
+    return Fraction(re.sub("[,$]", "", number))

@@ -1,79 +1,75 @@
-"""Find the reward functions that a config names."""
+"""Find the reward functions and reward models that a config names."""
 
-import functools
+import os
 import sys
-import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from jaxprefix.checkpoints import checksum
 from jaxprefix.errors import InputError
+from jaxprefix.plugins import Finder, file_of, name_of, short_name
+from jaxprefix.plugins import name_of as function_name
 from jaxprefix.rollouts import answers
+from jaxprefix.rollouts.reward_model import RewardModel, reward_model_fingerprint
 from jaxprefix.settings import suggest
-from jaxprefix.text import read_bytes, text_fingerprint, user_path
+from jaxprefix.text import text_fingerprint, user_path
 
-__all__ = ["RewardFunction", "describe_error", "find_rewards", "function_name", "rewards_fingerprint"]
+__all__ = ["RewardFunction", "find_rewards", "function_name", "rewards_fingerprint"]
 
 RewardFunction = Callable[..., Any]
 
-_MAX_BYTES = 2**26
+
+def find_rewards(rewards: Sequence[str | RewardFunction], **model_options: Any) -> list[RewardFunction | RewardModel]:
+    """Turn each name into the function or the model that it stands for. `model_options` go to `RewardModel`."""
+    finder = Finder("reward_funcs")
+    found: list[RewardFunction | RewardModel] = []
+    for reward in rewards:
+        if not isinstance(reward, str):
+            found.append(reward)
+        elif _names_a_model(reward):
+            found.append(RewardModel(reward, **model_options))
+        else:
+            found.append(_find_function(reward, finder))
+    return found
 
 
-def function_name(function: RewardFunction) -> str:
-    """The name under which TRL logs a function."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__)
+def rewards_fingerprint(rewards: Sequence[str | RewardFunction]) -> str | None:
+    """The fingerprint of the rewards' names, files and models. It is None if no reward has a file or a model."""
+    identities = [_identity(reward) for reward in rewards]
+    if not any(contents for contents, _ in identities):
+        return None
+    return checksum(identities)
 
 
-def find_rewards(functions: Sequence[str | RewardFunction]) -> list[RewardFunction]:
-    """A file is run once, however many of its functions are named."""
-    run_file = functools.cache(_run_file)
-    return [_find(each, run_file) if isinstance(each, str) else each for each in functions]
+def _identity(reward: str | RewardFunction) -> tuple[str | None, str]:
+    """A reward's contents, if it has any, and its name. Neither depends on where a file or a folder lies."""
+    if not isinstance(reward, str):
+        return None, name_of(reward)
+    if file_of(reward):
+        return text_fingerprint(file_of(reward)), short_name(reward)
+    if _names_a_model(reward):
+        return reward_model_fingerprint(reward), "reward model"
+    return None, reward
 
 
-def rewards_fingerprint(functions: Sequence[str | RewardFunction]) -> str | None:
-    """Of the functions' names and their files' contents; None if none is named by a file that is there."""
-    names = [each if isinstance(each, str) else function_name(each) for each in functions]
-    parts = [(text_fingerprint(name.rpartition(":")[0]), name.rpartition(":")[2]) for name in names]
-    return checksum(parts) if any(content for content, _ in parts) else None
+def _names_a_model(name: str) -> bool:
+    """A reward model is a folder, or has a slash in its name as a hub id does."""
+    if name in answers.__all__ or file_of(name) or name.endswith(".py"):
+        return False
+    return user_path(name).is_dir() or "/" in name
 
 
-def describe_error(error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
-
-
-def _find(name: str, run_file: Callable[[Path], ModuleType]) -> RewardFunction:
+def _find_function(name: str, finder: Finder) -> RewardFunction:
     if name in answers.__all__:
         return getattr(answers, name)
-    file, _, attribute = name.rpartition(":")
-    if not file.endswith(".py"):
+    if short_name(name) == name or name.endswith(".py"):
         raise InputError(
-            f"reward_funcs: {name!r} is neither of the form file.py:function nor one of "
-            f"{', '.join(answers.__all__)}.{suggest(name, answers.__all__)}"
+            f"reward_funcs: {name!r} is not of the form file.py:function, an import path, a reward model's folder or "
+            f"hub id, or one of {', '.join(answers.__all__)}.{suggest(name, answers.__all__)}"
         )
-    path = user_path(file)
-    if not path.is_file():
-        raise InputError(f"reward_funcs: there is no file {file}.")
-    module = run_file(path)
-    function = getattr(module, attribute, None)
+    if file_of(name) is None and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # TRL's command line looks for an import path in the working directory too.
+    function = finder(name)
     if not callable(function):
-        raise InputError(f"reward_funcs: {file} has no function {attribute!r}.{suggest(attribute, dir(module))}")
+        raise InputError(f"reward_funcs: {name} must be a function, but it is a {type(function).__name__}.")
     return function
-
-
-def _run_file(path: Path) -> ModuleType:
-    """Run the bytes that are fingerprinted. An import would read the file again, or a stale compiled copy of it."""
-    module = ModuleType(f"jaxprefix_rewards_{path.stem}")
-    module.__file__ = str(path.absolute())
-    sys.modules[module.__name__] = module
-    if str(path.parent.resolve()) not in sys.path:
-        sys.path.append(str(path.parent.resolve()))  # So that it can import its neighbours, as a script can.
-    try:
-        exec(compile(read_bytes(path, _MAX_BYTES), module.__file__, "exec"), vars(module))
-    except Exception as error:
-        raise InputError(f"reward_funcs: running {path} raised {describe_error(error)}") from error
-    return module

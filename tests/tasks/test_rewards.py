@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import json
+import sys
 import time
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxprefix import InputError
 from jaxprefix.data import Example
 from jaxprefix.language.completer import Completion
 from jaxprefix.rollouts.answers import exact_match, numeric_answer
+from jaxprefix.rollouts.reward_files import rewards_fingerprint
 from jaxprefix.rollouts.rewards import Rewards
 
 EXAMPLES = [Example(f"rows.csv:{line}", f"q{line}", {"answer": answer}) for line, answer in [(2, "1"), (3, "x")]]
@@ -94,7 +96,7 @@ def test_a_function_in_a_file_can_import_its_neighbour(tmp_path):
     code = "from neighbour_of_rewards import BONUS\ndef f(completions, **_): return [BONUS] * len(completions)"
     (tmp_path / "my rewards.py").write_text(code)
     assert scores(f"{tmp_path}/my rewards.py:f").total.tolist() == [5, 5]
-    with pytest.raises(InputError, match="has no function 'g'"):
+    with pytest.raises(InputError, match="does not define 'g'"):
         scores(f"{tmp_path}/my rewards.py:g")
 
 
@@ -112,6 +114,10 @@ def test_a_function_in_a_file_can_import_its_neighbour(tmp_path):
         (lambda log_metric, **_: log_metric("mine", "high"), "raised"),
         (lambda **_: [1, "good"], r"rows.csv:3: .* gave 'good'"),
         (lambda **_: [np.inf, 1], r"rows.csv:2: .* gave inf"),
+        ("some/rewards.py", "is not of the form file.py:function"),
+        ("no_such_package.reward", "importing no_such_package.reward raised ModuleNotFoundError"),
+        ("math.pi", "must be a function, but it is a float"),
+        ("<passed in Python: mine>", "this run was given mine in Python"),
         ("exact_mach", "Did you mean 'exact_match'"),
     ],
 )
@@ -144,3 +150,28 @@ def test_a_file_is_run_once_for_all_its_functions(tmp_path, capsys):
     (tmp_path / "r.py").write_text("print('run')\ndef f(**_): return [1, 2]\ndef g(**_): return [3, 4]")
     assert scores(f"{tmp_path}/r.py:f", f"{tmp_path}/r.py:g").total.tolist() == [4, 6]
     assert capsys.readouterr().out == "run\n"
+
+
+@pytest.mark.parametrize("name", ["package_of_rewards.lengths.count", "package_of_rewards.lengths:count"])
+def test_an_import_path_is_found_in_the_working_directory_too(name, tmp_path, monkeypatch):
+    (tmp_path / "package_of_rewards").mkdir()
+    code = "def count(completion_ids, **_): return map(len, completion_ids)"
+    (tmp_path / "package_of_rewards/lengths.py").write_text(code)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    assert scores(name).metrics["rewards/count/mean"] == 1.5
+
+
+def test_a_reward_of_trl_is_named_by_its_import_path():
+    pytest.importorskip("trl")
+    examples = [example._replace(prompt=[{"role": "user", "content": "q"}]) for example in EXAMPLES]
+    completions = [COMPLETIONS[0]._replace(text="<think>so</think>1"), COMPLETIONS[1]]
+    assert Rewards(["trl.rewards.think_format_reward"], None)(examples, completions, None).total.tolist() == [1, 0]
+
+
+def test_the_fingerprint_is_the_one_that_stored_runs_hold(tmp_path):
+    (tmp_path / "r.py").write_text("def f(**_): return [1, 2]")
+    assert rewards_fingerprint(["exact_match", sleeping, f"{tmp_path}/gone.py:f"]) is None
+    rewards = ["exact_match", sleeping, f"{tmp_path}/r.py:f", f"{tmp_path}/gone.py:g"]
+    assert rewards_fingerprint(rewards) == "41758357efbc5eda155507fec7cc955a271fca81ee614c0cc15fa8e5c8378560"
+    assert rewards_fingerprint([*rewards, "one:f"]) != rewards_fingerprint([*rewards, "other:f"])
