@@ -17,7 +17,7 @@ from jaxprefix.data import Example, Prompt
 from jaxprefix.errors import RewardError, UnsupportedError
 from jaxprefix.interrupts import Alarm, Overdue, interruptible, is_main_thread
 from jaxprefix.language.completer import Completion
-from jaxprefix.objectives import mean_and_std
+from jaxprefix.objectives.advantages import mean_and_std
 from jaxprefix.plugins import describe_error, name_of
 from jaxprefix.rollouts.reward_files import RewardFunction, find_rewards
 from jaxprefix.rollouts.reward_model import RewardModel
