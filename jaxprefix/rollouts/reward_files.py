@@ -8,13 +8,12 @@ from typing import Any
 from jaxprefix.checkpoints import checksum
 from jaxprefix.errors import InputError
 from jaxprefix.plugins import Finder, file_of, name_of, short_name
-from jaxprefix.plugins import name_of as function_name
 from jaxprefix.rollouts import answers
 from jaxprefix.rollouts.reward_model import RewardModel, reward_model_fingerprint
 from jaxprefix.settings import suggest
 from jaxprefix.text import text_fingerprint, user_path
 
-__all__ = ["RewardFunction", "find_rewards", "function_name", "rewards_fingerprint"]
+__all__ = ["RewardFunction", "find_rewards", "rewards_fingerprint"]
 
 RewardFunction = Callable[..., Any]
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import platformdirs
-from tensorboardX import SummaryWriter
 
 from jaxprefix.checkpoints import RunFolder, read_json, write_json
 from jaxprefix.errors import JaxprefixError
@@ -40,6 +39,8 @@ def open_trackers(folder: Path, first_step: int, config: RunConfig | None) -> It
 
 @contextlib.contextmanager
 def _tensorboard(folder: Path, first_step: int) -> Iterator[Tracker]:
+    from tensorboardX import SummaryWriter  # It takes seconds, since it imports torch if that is installed.
+
     writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step, flush_secs=10)
 
     def track(step: int, metrics: Mapping[str, float]) -> None:
