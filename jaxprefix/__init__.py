@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxprefix.programs import Program, Replay, prefix_program, score
     from jaxprefix.sampling import PrefixCache, Turn, generate, prefix_cache, sample
     from jaxprefix.tasks import Batch, Example, Marked, Task
-    from jaxprefix.training import train
+    from jaxprefix.training import from_trl, train
 
 __all__ = [
     "Batch",
@@ -32,6 +32,7 @@ __all__ = [
     "add_lora",
     "apply_gradients",
     "base_model",
+    "from_trl",
     "generate",
     "load_pretrained",
     "prefix_cache",

@@ -71,7 +71,13 @@ class RolloutTask(LanguageTask, abc.ABC):
         self._iterations = iterations
         self._all_depths = all_depths
         self._regularized = regularized
-        self._rewards = Rewards(config.reward_funcs, config.reward_weights, config.reward_timeout)
+        self._rewards = Rewards(
+            config.reward_funcs,
+            config.reward_weights,
+            config.reward_timeout,
+            bf16=config.uses_bf16,
+            chat_template_kwargs=config.chat_template_kwargs,
+        )
 
         needed = self._rewards.columns(required=True)
         if choices.choices_column:
