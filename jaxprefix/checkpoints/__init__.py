@@ -1,7 +1,8 @@
-"""Load, save and export: hub ids, Hugging Face and PEFT folders, and run folders."""
+"""Load, save and export models: hub ids, Hugging Face and PEFT folders, and run folders."""
 
 from jaxprefix.checkpoints.huggingface import read_json, read_module, write_json
-from jaxprefix.checkpoints.run import DamageError, RunFolder, checksum, digests
+from jaxprefix.checkpoints.integrity import CorruptCheckpointError, checksum, digests
+from jaxprefix.checkpoints.run import RunFolder
 from jaxprefix.checkpoints.saver import Saver
 from jaxprefix.checkpoints.sources import (
     copy_companions,
@@ -17,7 +18,7 @@ from jaxprefix.checkpoints.sources import (
 )
 
 __all__ = [
-    "DamageError",
+    "CorruptCheckpointError",
     "RunFolder",
     "Saver",
     "checksum",

@@ -11,36 +11,42 @@ from jaxprefix.errors import InputError
 
 __all__ = ["download"]
 
-_WANTED = [
-    *("*config.json", "*.py", "model*.safetensors", "model.safetensors.index.json", "adapter*.safetensors"),
-    *("*token*.json", "tokenizer.model", "vocab.json", "merges.txt", "*.jinja", "chat_template.json"),
-    *("units.json", "grammar.*.txt", "jaxprefix-base.json"),
-]
-_NESTED = ["*/*.json", "*/*.py", "*/*.safetensors"]  # Of subfolders, only additional_chat_templates/ is read.
-_AT_ONCE = 8
+_MODEL_FILES = ["*config.json", "*.py", "model*.safetensors", "model.safetensors.index.json"]
+_ADAPTER_FILES = ["adapter*.safetensors", "jaxprefix-base.json"]
+_TOKENIZER_FILES = ["*token*.json", "tokenizer.model", "vocab.json", "merges.txt", "*.jinja", "chat_template.json"]
+_SPEECH_FILES = ["units.json", "grammar.*.txt"]
+_WANTED = _MODEL_FILES + _ADAPTER_FILES + _TOKENIZER_FILES + _SPEECH_FILES
+# The only files that are read from a subfolder are the templates in additional_chat_templates/.
+_IN_SUBFOLDERS = ["*/*.json", "*/*.py", "*/*.safetensors"]
+_PARALLEL_DOWNLOADS = 8
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 @functools.cache
 def download(hub_id: str, revision: str | None = None, *, weights: bool = True) -> Path:
-    """Fetch a model's config, tokenizer and weights into the hub's cache. The folder is named after their commit."""
+    """Fetch a model's config, tokenizer and weights into the hub's cache.
+
+    The folder that is returned is named after the commit that the files come from.
+    """
     try:
         files = huggingface_hub.HfApi().model_info(hub_id, revision=revision).siblings or []
-    except Exception as error:  # The HTTP client's errors have no base in common with the hub's.
+    except Exception as error:  # The HTTP client's errors have no base class in common with the hub's.
         return _from_cache(hub_id, revision, error)
-    ignored = _NESTED if weights else [*_NESTED, "*.safetensors"]
-    names = (file.rfilename for file in files)
+    ignored = _IN_SUBFOLDERS if weights else [*_IN_SUBFOLDERS, "*.safetensors"]
+    names = [file.rfilename for file in files]
     wanted = list(utils.filter_repo_objects(names, allow_patterns=_WANTED, ignore_patterns=ignored))
 
-    # Not every mirror of the hub has the listing that `snapshot_download` asks for.
+    # The files are fetched one by one, because not every mirror has the listing that `snapshot_download` needs.
     def fetch(name: str) -> Path:
-        return Path(huggingface_hub.hf_hub_download(hub_id, name, revision=revision)).parents[name.count("/")]
+        """Fetch one file, and return the folder of its commit."""
+        file = Path(huggingface_hub.hf_hub_download(hub_id, name, revision=revision))
+        return file.parents[name.count("/")]
 
     try:
-        with concurrent.futures.ThreadPoolExecutor(_AT_ONCE) as pool:
+        with concurrent.futures.ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             folders = set(pool.map(fetch, wanted))
     except (OSError, ValueError) as error:
-        raise _explained(hub_id, revision, error) from None
+        raise _as_input_error(hub_id, revision, error) from None
     if not folders:
         raise InputError(f"{hub_id} on the hub has no config.json, so it is not a model that can be loaded.")
     if len(folders) > 1:
@@ -49,16 +55,19 @@ def download(hub_id: str, revision: str | None = None, *, weights: bool = True) 
 
 
 def _from_cache(hub_id: str, revision: str | None, error: Exception) -> Path:
-    """A cache that transformers has filled lacks the files that it did not need, and that are not needed here."""
+    """Find a model in the local cache after the hub has failed with `error`, or else explain that error.
+
+    Only the config is looked for, because a cache that transformers has filled lacks the files that it did not need.
+    """
     if not isinstance(error, errors.HFValidationError):
         for name in ("config.json", "adapter_config.json"):
             file = huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision)
             if isinstance(file, str):
                 return Path(file).parent
-    raise _explained(hub_id, revision, error) from None
+    raise _as_input_error(hub_id, revision, error) from None
 
 
-def _explained(hub_id: str, revision: str | None, error: Exception) -> InputError:
+def _as_input_error(hub_id: str, revision: str | None, error: Exception) -> InputError:
     if isinstance(error, errors.GatedRepoError):
         return InputError(f"The model {hub_id} is gated. Accept its terms on its hub page, and {_LOG_IN}.")
     if isinstance(error, errors.RevisionNotFoundError):

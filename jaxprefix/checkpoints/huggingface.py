@@ -34,10 +34,13 @@ __all__ = [
     "write_tensors",
 ]
 
-_CONFIG, WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+_CONFIG = "config.json"
+_INDEX = "model.safetensors.index.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object."""
     with blame(path):
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict):
@@ -46,77 +49,95 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_module(folder: Path, kind: Any = Module) -> Any:
-    """Build the module that the folder's `config.json` describes, which must be of this `kind`."""
+    """Build the module that the folder's `config.json` describes, and check that it is an instance of `kind`."""
     config = read_json(folder / _CONFIG)
     with blame(folder / _CONFIG):
-        if not isinstance(module := build_module(config), kind):
-            raise InputError(
-                f"a {'language' if kind is Decoder else 'speech'} model is needed, not {config['model_type']}."
-            )
+        module = build_module(config)
+        if not isinstance(module, kind):
+            needed = "language" if kind is Decoder else "speech"
+            raise InputError(f"a {needed} model is needed, not {config['model_type']}.")
         return module
 
 
 def read_model(folder: Path) -> Model:
-    """Load a folder of safetensors, sharded or not, as float32."""
+    """Load a model in float32 from a folder with one safetensors file or several."""
     return Model.create(read_module(folder), read_weights(folder))
 
 
 def read_weights(folder: Path, place: Place = place_weight) -> PyTree:
+    """Read a model's parameters, passing each through `place` as it is read."""
     module = read_module(folder)
-    sharded = (folder / _INDEX).exists() and not (folder / WEIGHTS).exists()
-    shards = set(read_json(folder / _INDEX).get("weight_map", {}).values()) if sharded else {WEIGHTS}
-    return read_tensors(module, jax.eval_shape(module.init_params, jax.random.key(0)), folder, shards, place)
+    if (folder / _INDEX).exists() and not (folder / WEIGHTS).exists():
+        weight_map = read_json(folder / _INDEX).get("weight_map", {})
+        shards = set(weight_map.values())
+    else:
+        shards = {WEIGHTS}
+    shapes = jax.eval_shape(module.init_params, jax.random.key(0))
+    return read_tensors(module, shapes, folder, shards, place)
 
 
 def read_tensors(
     module: Module, shapes: PyTree, folder: Path, shards: Iterable[str], place: Place = place_weight
 ) -> PyTree:
-    """Read parameters like `shapes` from the safetensors files `shards`."""
+    """Read a tree of parameters with the given `shapes` from the safetensors files that `shards` names."""
     if is_rehearsal():
         return blank_weights(shapes, place)
     with contextlib.ExitStack() as stack:
-        files: dict[Any, Any] = {}
+        # A tensor is read only when it is asked for, so that the host never holds the whole model.
+        readers = {}
         for shard in sorted(shards):
             with blame(folder / shard):
                 file = stack.enter_context(safetensors.safe_open(folder / shard, "numpy"))
-            files |= {module.usual_name(name): functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
-        files.pop(None, None)
+            for stored_name in file.keys():  # noqa: SIM118
+                name = module.usual_name(stored_name)
+                if name is not None:
+                    readers[name] = functools.partial(file.get_tensor, stored_name)
         with blame(folder):
-            return from_hf_tensors(module, shapes, files, lambda name: files[name](), place)
+            return from_hf_tensors(module, shapes, readers, lambda name: readers[name](), place)
 
 
 def write_json(content: Mapping[str, Any], path: Path, *, update: bool = False) -> None:
-    """Write an object; with `update`, keep the other keys of a file that is there."""
-    content = {**read_json(path), **content} if update and path.exists() else content
+    """Write a JSON object. With `update`, the other keys of an existing file are kept."""
+    if update and path.exists():
+        content = {**read_json(path), **content}
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def write_config(module: Module, folder: Path, dtype: str = "float32") -> None:
-    """Write the config that `module` was built from, with the `dtype` of its weights."""
+    """Write the config that `module` was built from, with the `dtype` in which its weights are stored."""
     config = json.loads(module.arch.hf_config)
-    write_json(config | {key: dtype for key in ("dtype", "torch_dtype") if key in config}, folder / _CONFIG)
+    for key in ("dtype", "torch_dtype"):
+        if key in config:
+            config[key] = dtype
+    write_json(config, folder / _CONFIG)
 
 
 def model_tensors(model: Model, dtype: str = "float32") -> dict[str, np.ndarray]:
-    """What a file holds of the model's `params`. Where a mesh spans processes, all of them must ask."""
+    """Gather the model's `params` on the host, under their Hugging Face names.
+
+    If the mesh spans several processes, all of them must call this.
+    """
     tensors = {}
     for name, tensor in to_hf_tensors(model).items():
-        # Rounding to the nearest would undo most of an update that is smaller than the narrower type's spacing.
-        is_narrowed = tensor.dtype == np.float32 and np.dtype(dtype).itemsize < 4
-        tensors[name] = to_host(rounded_without_bias(tensor, dtype) if is_narrowed else tensor)
-    buffers = model.module.buffers(model.params) if model.frozen is None else {}
-    return {name: np.ascontiguousarray(to_host(tensor), dtype) for name, tensor in (tensors | buffers).items()}
+        # Rounding to the nearest value would undo most of an update that is smaller than the narrow type's spacing.
+        if tensor.dtype == np.float32 and np.dtype(dtype).itemsize < 4:
+            tensor = rounded_without_bias(tensor, dtype)
+        tensors[name] = to_host(tensor)
+    if model.frozen is None:
+        tensors.update(model.module.buffers(model.params))
+    return {name: np.ascontiguousarray(to_host(tensor), dtype) for name, tensor in tensors.items()}
 
 
 def write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    """Write a safetensors file. Of several processes, only the first writes."""
     if jax.process_index() == 0:
         safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
 
 
 @contextlib.contextmanager
 def blame(path: Path) -> Iterator[None]:
-    """Name `path` in any error from reading it."""
+    """Turn an error from reading `path` into an `InputError` whose message begins with that path."""
     try:
         yield
     except InputError as error:

@@ -1,6 +1,5 @@
-"""Tell the folders and files that jaxprefix wrote from a user's, before anything is written over."""
+"""Tell the folders and files that jaxprefix wrote from a user's own, before anything is overwritten."""
 
-import contextlib
 import re
 from pathlib import Path
 
@@ -19,20 +18,24 @@ _UNFINISHED_STEP = re.compile(r"\d+\.(orbax-checkpoint-tmp.*|pruned-tmp|copy-tmp
 
 
 def is_run_folder(path: Path) -> bool:
-    """A run folder has a mark. One of format 1 has none, and is known by a step's record."""
-    return (path / MARK).is_file() or any(map(_is_record, path.glob("checkpoints/*/record/metadata")))
+    """Return whether `path` has the marker file or, as format 1 has no marker, the record of a saved step."""
+    if (path / MARK).is_file():
+        return True
+    return any(_is_record(file) for file in path.glob("checkpoints/*/record/metadata"))
 
 
 def is_unfinished_step(path: Path) -> bool:
-    """Whether this entry of `checkpoints/` was left by a save, a copy or a removal that was cut short."""
+    """Return whether this entry of `checkpoints/` was left by an interrupted save, copy or removal."""
     return bool(_UNFINISHED_STEP.fullmatch(path.name))
 
 
 def check_unused_or_a_run(path: Path) -> None:
-    """Refuse an `output_dir` that holds anything of someone else's."""
-    if path.exists() and not path.is_dir():
+    """Raise `InputError` unless `path` is a new folder, an empty folder or a run folder."""
+    if not path.exists():
+        return
+    if not path.is_dir():
         raise InputError(f"output_dir: {path} is a file. Set it to a new or empty folder.")
-    if not path.exists() or is_run_folder(path) or _stopped_before_saving(path):
+    if is_run_folder(path) or _is_format_1_run_without_steps(path):
         return
     names = sorted(entry.name for entry in path.iterdir() if not _is_harmless(entry))
     if names:
@@ -43,21 +46,28 @@ def check_unused_or_a_run(path: Path) -> None:
 
 
 def _is_record(file: Path) -> bool:
-    with contextlib.suppress(InputError):
+    try:
         return read_json(file).keys() >= {"format", "versions", "leaves", "checksum"}
-    return False
+    except InputError:
+        return False
 
 
 def _is_harmless(entry: Path) -> bool:
-    return entry.name in _MADE_BY_THE_SYSTEM or (entry.name == LOCK and entry.is_file() and not entry.stat().st_size)
+    """Return whether a folder that holds only this entry still counts as empty."""
+    if entry.name == LOCK:
+        return entry.is_file() and entry.stat().st_size == 0
+    return entry.name in _MADE_BY_THE_SYSTEM
 
 
-def _stopped_before_saving(path: Path) -> bool:
-    """Whether this is a run of format 1 that has no step yet. Its resolved config then names this very folder."""
+def _is_format_1_run_without_steps(path: Path) -> bool:
+    """Recognise a run that has neither a marker nor a record by its resolved config, which names this very folder."""
     steps = path / "checkpoints"
-    if not (steps.is_dir() and all(map(is_unfinished_step, steps.iterdir())) and (path / "tensorboard").is_dir()):
+    if not steps.is_dir() or not (path / "tensorboard").is_dir():
         return False
-    with contextlib.suppress(OSError, TypeError, KeyError, yaml.YAMLError):
+    if not all(is_unfinished_step(entry) for entry in steps.iterdir()):
+        return False
+    try:
         config = yaml.safe_load((path / "config.yaml").read_bytes())
         return {"mesh", "adam_epsilon"} <= set(config) and path.samefile(config["output_dir"])
-    return False
+    except (OSError, TypeError, KeyError, yaml.YAMLError):
+        return False

@@ -17,56 +17,81 @@ from jaxprefix.text import user_path
 
 __all__ = ["CONFIG", "WEIGHTS", "adapter_config", "base_source", "read_adapter", "read_lora", "split_revision"]
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 
-# Options that change the adapted model. Dropout acts only in training, and is not applied here.
-_OFF = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "modules_to_save", "exclude_modules"),
-    *("layers_to_transform", "layer_replication", "rank_pattern", "alpha_pattern", "target_parameters"),
-    *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
+_DEFAULTS = {"r": 8, "lora_alpha": 8, "use_rslora": False}
+# Each of these options changes the adapted model, so it must be off. Dropout acts only in training, and is ignored.
+_UNSUPPORTED_OPTIONS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "fan_in_fan_out",
+    "modules_to_save",
+    "exclude_modules",
+    "layers_to_transform",
+    "layer_replication",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "monteclora_config",
 )
+_VALUES_FOR_OFF: tuple[Any, ...] = (False, [], {})
 # The other initialisations change the base's weights, or select another kind of layer.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_SUPPORTED_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def split_revision(source: str | Path) -> tuple[str, str | None]:
-    """Part `name@revision`, unless that is the name of a folder."""
-    name, at, revision = str(source).rpartition("@")
-    return (name, revision) if at and name and not user_path(source).exists() else (str(source), None)
+    """Split `name@revision` into its two parts. An existing path is never split, even if it contains `@`."""
+    name, _, revision = str(source).rpartition("@")
+    if not name or user_path(source).exists():
+        return str(source), None
+    return name, revision
 
 
 def base_source(config_file: Path) -> str:
-    """The model that an adapter's config says it belongs on."""
+    """Return the base model that an adapter's config names, in the form that `load_pretrained` takes."""
     config = read_json(config_file)
     source = config.get("base_model_name_or_path")
     if not source:
         raise InputError(f"{config_file}: set base_model_name_or_path to the model that this adapter belongs on.")
-    is_pinned = config.get("revision") and not user_path(source).is_dir()
-    return f"{source}@{config['revision']}" if is_pinned else str(source)
+    revision = config.get("revision")
+    if revision and not user_path(source).is_dir():
+        return f"{source}@{revision}"
+    return str(source)
 
 
 def read_lora(config_file: Path) -> Lora:
-    config = {"r": 8, "lora_alpha": 8, "use_rslora": False} | read_json(config_file)
+    """Read an adapter's settings, and refuse any option that is not implemented."""
+    config = _DEFAULTS | read_json(config_file)
     with blame(config_file):
-        refuse_unless(config, peft_type=("LORA",), bias=("none",), init_lora_weights=_PLAIN_STARTS)
-        refuse_unless(config, **dict.fromkeys(_OFF, (False, [], {})))
+        refuse_unless(config, peft_type=("LORA",), bias=("none",), init_lora_weights=_SUPPORTED_INITIALISATIONS)
+        refuse_unless(config, **dict.fromkeys(_UNSUPPORTED_OPTIONS, _VALUES_FOR_OFF))
         return pydantic.TypeAdapter(Lora).validate_python(config)
 
 
 def read_adapter(folder: Path, base: Model) -> Model:
+    """Load the adapter in `folder` on top of `base`, whose weights become the frozen ones."""
     module = base.module.with_arch(lora=read_lora(folder / CONFIG))
     with blame(folder / CONFIG):
         shapes = jax.eval_shape(functools.partial(init_adapter, module), jax.random.key(0))
-    return Model.create(module, read_tensors(module, shapes, folder, [WEIGHTS]), frozen=base.params)
+    adapter = read_tensors(module, shapes, folder, [WEIGHTS])
+    return Model.create(module, adapter, frozen=base.params)
 
 
 def adapter_config(model: Model, base: str | Path | None) -> dict[str, Any]:
-    """`base` is a folder, a hub id, or a hub id with `@` and a revision."""
-    name, revision = split_revision(base) if base else (None, None)
-    return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(user_path(name).resolve()) if name and user_path(name).is_dir() else name,
-        **({"revision": revision} if revision else {}),
-        **dataclasses.asdict(model.module.arch.lora),
-    }
+    """Make PEFT's config for the model's adapter. `base` is a folder, a hub id, or a hub id with `@` and a revision."""
+    config: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": None}
+    if base:
+        name, revision = split_revision(base)
+        if user_path(name).is_dir():
+            name = str(user_path(name).resolve())
+        config["base_model_name_or_path"] = name
+        if revision:
+            config["revision"] = revision
+    return config | dataclasses.asdict(model.module.arch.lora)

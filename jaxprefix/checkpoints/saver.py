@@ -1,4 +1,4 @@
-"""Write a run's checkpoints in the background, and prune them."""
+"""Write a run's checkpoints in the background, and prune the old ones."""
 
 import contextlib
 import logging
@@ -13,93 +13,79 @@ import optax
 import orbax.checkpoint as ocp
 
 from jaxprefix.binding import Model
+from jaxprefix.checkpoints.integrity import CorruptCheckpointError, by_name, checksum, describe, file_checksum
 from jaxprefix.checkpoints.ownership import is_unfinished_step
-from jaxprefix.checkpoints.run import (
-    FORMAT,
-    DamageError,
-    RunFolder,
-    by_name,
-    checksum,
-    describe,
-    file_checksum,
-    write_checksums,
-)
+from jaxprefix.checkpoints.run import COMMIT_MARKER, FORMAT, RunFolder, brief, write_checksums
 from jaxprefix.errors import InputError
 
 __all__ = ["Saver"]
 
 logger = logging.getLogger(__name__)
 
-# The first of these that a run logs decides its best step.
-_BETTER: dict[str, Callable[..., int]] = {"eval/accuracy": max, "eval/wer": min, "eval/loss": min}
+# The first of these metrics that a run logs decides which step is its best.
+_PICK_BEST: dict[str, Callable[..., int]] = {"eval/accuracy": max, "eval/wer": min, "eval/loss": min}
 
 
 class Saver:
-    """Keeps the last `keep` steps and the best evaluated one. A step is deleted only once a newer one is whole.
+    """Saves checkpoints, and keeps the last `keep` of them and the one with the best evaluation.
 
-    A step whose update was skipped does not count towards `keep`. The first save is read back before the run goes on.
+    A step is deleted only after a newer one has been saved completely. A step whose update was skipped does not count
+    towards `keep`. The first save is read back before the run continues, so a run that cannot save fails early.
+
+    Every process writes its own shards of the arrays. The first process does everything else.
     """
 
     def __init__(self, run: RunFolder, keep: int | None, model: Model, opt_state: optax.OptState) -> None:
         self._run = run
         self._keep = keep
-        self._pending = 0
+        self._pending_step = 0
         self._has_read_back = False
-        self._is_first = jax.process_index() == 0  # Every process writes its own shards, and this one all else.
-        for unfinished in filter(is_unfinished_step, run.checkpoints.glob("*")) if self._is_first else ():
-            logger.warning("Discarding %s, whose save or removal did not finish.", unfinished)
-            shutil.rmtree(unfinished)
-        # Hashing the first state compiles now what every save needs.
-        *_, self._frozen = map(describe, (model.params, opt_state, model.frozen))
-        self._files = {
-            file.relative_to(run.model_files).as_posix(): file_checksum(file)
-            for file in sorted(run.model_files.rglob("*"))
-            if self._is_first and file.is_file()
-        }
-        # Orbax calls this in the background, when the files are written and before it gives the step its bare number.
-        sealing = ocp.AsyncOptions(
-            post_finalization_callback=lambda: write_checksums(*run.checkpoints.glob(f"{self._pending}.*-tmp*"))
-        )
-        # Orbax's default layout ends with a search that takes the whole path for a pattern, and so finds nothing.
-        is_pattern = any(character in str(run.path.resolve()) for character in "[]*?")
-        if is_pattern:
-            logging.getLogger("absl").addFilter(_is_not_of_the_other_layout)
-        # Compressing float32 weights would save 8%, at several times the processor time.
-        options = {"use_compression": False, "use_ocdbt": not is_pattern}
-        arrays = {item: ocp.PyTreeCheckpointHandler(**options) for item in ("params", "optimizer")}
-        handlers = ocp.handlers.create_default_handler_registry(record=ocp.JsonCheckpointHandler(), **arrays)
-        self._manager = ocp.CheckpointManager(
-            run.checkpoints.resolve(),
-            options=ocp.CheckpointManagerOptions(async_options=sealing),
-            handler_registry=handlers,
-        )
+        self._is_first_process = jax.process_index() == 0
+        if self._is_first_process:
+            _discard_unfinished_steps(run)
+
+        # Hashing the initial state compiles now the programs that every save needs.
+        describe(model.params)
+        describe(opt_state)
+        self._frozen_leaves = describe(model.frozen)
+        self._file_checksums = _model_file_checksums(run) if self._is_first_process else {}
+        self._manager = _checkpoint_manager(run, before_commit=self._write_checksums)
 
     def save(self, step: int, model: Model, opt_state: optax.OptState, **trainer: Any) -> None:
-        """Start to save a step. `trainer` is the step's `metrics` and whatever else a resume needs, as JSON."""
-        self._finish()
-        arrays = {"params": model.params, "optimizer": opt_state}
+        """Start to save a step. `trainer` holds the step's `metrics` and whatever else a resume needs, as JSON."""
+        self._wait_and_prune()
         record = {
             "format": FORMAT,
             "versions": {name: int(version) for name, version in by_name(model.versions).items()},
-            "leaves": {item: describe(tree) for item, tree in arrays.items()} | {"frozen": self._frozen},
-            "files": self._files,
+            "leaves": {
+                "params": describe(model.params),
+                "optimizer": describe(opt_state),
+                "frozen": self._frozen_leaves,
+            },
+            "files": self._file_checksums,
             "trainer": trainer,
         }
-        items = {item: ocp.args.PyTreeSave(by_name(tree)) for item, tree in arrays.items()}
-        whole = ocp.args.Composite(record=ocp.args.JsonSave(record | {"checksum": checksum(record)}), **items)
-        self._pending = step
-        with self._reporting():
-            if not self._manager.save(step, args=whole):
-                raise FileExistsError("the run already has it or a later one")
+        record["checksum"] = checksum(record)
+        items = ocp.args.Composite(
+            record=ocp.args.JsonSave(record),
+            params=ocp.args.PyTreeSave(by_name(model.params)),
+            optimizer=ocp.args.PyTreeSave(by_name(opt_state)),
+        )
+        self._pending_step = step
+        with self._explaining_failure():
+            has_started = self._manager.save(step, args=items)
+            if not has_started:
+                raise FileExistsError("the run already has this step or a later one")
             if not self._has_read_back:
                 self._wait()
                 self._run.check(step)
                 self._has_read_back = True
 
     def add_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        with self._reporting():
+        """Store the evaluation of the latest step, once that step's save has finished."""
+        with self._explaining_failure():
             self._wait()
-        if self._is_first:
+        if self._is_first_process:
             self._run.write_evaluation(step, metrics)
 
     def __enter__(self) -> Self:
@@ -107,55 +93,94 @@ class Saver:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
-            self._finish()
+            self._wait_and_prune()
         finally:
-            with contextlib.suppress(Exception):  # It would raise a failed save's error again.
+            with contextlib.suppress(Exception):  # Closing would raise the error of a failed save a second time.
                 self._manager.close()
+
+    def _write_checksums(self) -> None:
+        (temporary_folder,) = self._run.checkpoints.glob(f"{self._pending_step}.*-tmp*")
+        write_checksums(temporary_folder)
 
     def _wait(self) -> None:
         self._manager.wait_until_finished()
-        if not self._is_first:
+        if not self._is_first_process:
             return
-        # Orbax writes the folder's absolute path into its markers, and never reads it.
-        for marker in (self._run.checkpoints / str(self._pending)).rglob("commit_success.txt"):
+        # Orbax writes the folder's absolute path into its markers and never reads it. A run should not give that away.
+        for marker in self._run.step_folder(self._pending_step).rglob(COMMIT_MARKER):
             marker.write_bytes(b"")
 
-    def _finish(self) -> None:
-        with self._reporting():
+    def _wait_and_prune(self) -> None:
+        with self._explaining_failure():
             self._wait()
-        if self._is_first and self._keep and self._has_read_back:
+        if self._is_first_process and self._keep and self._has_read_back:
             self._prune(self._keep)
 
     def _prune(self, keep: int) -> None:
         steps = self._run.steps()
         metrics = {}
         for step in steps:
-            with contextlib.suppress(DamageError):
+            with contextlib.suppress(CorruptCheckpointError):
                 metrics[step] = self._run.metrics(step)
-        good = [step for step in metrics if not metrics[step].get("skipped")]
-        for step in set(steps) - {*good[-keep:], *steps[-1:], _best(metrics)}:
-            folder = self._run.checkpoints / str(step)
-            shutil.rmtree(folder.rename(folder.with_suffix(".pruned-tmp")))
+        updated = [step for step in metrics if not metrics[step].get("skipped")]
+        kept = {*updated[-keep:], _best_step(metrics)}
+        # The latest step always stays, even if its update was skipped.
+        for step in steps[:-1]:
+            if step not in kept:
+                # The folder is renamed first, so that a kill cannot leave a part of it under a step's name.
+                folder = self._run.step_folder(step)
+                renamed = folder.rename(folder.with_suffix(".pruned-tmp"))
+                shutil.rmtree(renamed)
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _explaining_failure(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # Orbax and TensorStore raise several kinds for a full disk.
-            cause = f"{' '.join(str(error).split()):.200}"
+        except Exception as error:  # Orbax and TensorStore raise several kinds of error for a full disk.
             raise InputError(
-                f"Step {self._pending} was not saved in {self._run.path}: {cause}. The earlier steps are kept."
+                f"Step {self._pending_step} was not saved in {self._run.path}: {brief(error)}. "
+                "The earlier steps are kept."
             ) from None
 
 
-def _is_not_of_the_other_layout(record: logging.LogRecord) -> bool:
-    """Orbax warns that it found nothing of its default layout, even where that was switched off."""
+def _discard_unfinished_steps(run: RunFolder) -> None:
+    for entry in run.checkpoints.glob("*"):
+        if is_unfinished_step(entry):
+            logger.warning("Discarding %s, whose save or removal did not finish.", entry)
+            shutil.rmtree(entry)
+
+
+def _model_file_checksums(run: RunFolder) -> dict[str, str | None]:
+    files = [file for file in sorted(run.model_files.rglob("*")) if file.is_file()]
+    return {file.relative_to(run.model_files).as_posix(): file_checksum(file) for file in files}
+
+
+def _checkpoint_manager(run: RunFolder, before_commit: Callable[[], None]) -> ocp.CheckpointManager:
+    """Set up Orbax to call `before_commit` after it has written a step's files and before it renames their folder."""
+    # OCDBT, Orbax's default layout, ends a save with a search that treats the folder's path as a glob pattern. The
+    # search finds nothing if the path contains a wildcard, so such a run uses the other layout.
+    use_ocdbt = not any(character in str(run.path.resolve()) for character in "[]*?")
+    if not use_ocdbt:
+        logging.getLogger("absl").addFilter(_is_not_an_ocdbt_warning)
+    # Compressing float32 weights would save only 8% of the space, and take several times the processor time.
+    handlers = ocp.handlers.create_default_handler_registry(
+        record=ocp.JsonCheckpointHandler(),
+        params=ocp.PyTreeCheckpointHandler(use_compression=False, use_ocdbt=use_ocdbt),
+        optimizer=ocp.PyTreeCheckpointHandler(use_compression=False, use_ocdbt=use_ocdbt),
+    )
+    options = ocp.CheckpointManagerOptions(async_options=ocp.AsyncOptions(post_finalization_callback=before_commit))
+    return ocp.CheckpointManager(run.checkpoints.resolve(), options=options, handler_registry=handlers)
+
+
+def _is_not_an_ocdbt_warning(record: logging.LogRecord) -> bool:
+    """Orbax warns that it found no OCDBT files even when that layout is switched off."""
     return "Skipping merge of OCDBT" not in str(record.msg)
 
 
-def _best(metrics: dict[int, dict[str, float]]) -> int | None:
-    for name, better in _BETTER.items():
+def _best_step(metrics: dict[int, dict[str, float]]) -> int | None:
+    """Return the step with the best evaluation, or the latest such step if there is a tie."""
+    for name, pick_best in _PICK_BEST.items():
         values = {step: logged[name] for step, logged in metrics.items() if math.isfinite(logged.get(name, math.nan))}
         if values:
-            return better(reversed(values), key=values.get)
+            return pick_best(reversed(values), key=values.get)
     return None

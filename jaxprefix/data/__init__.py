@@ -1,4 +1,4 @@
-"""From files to examples, token ids and batches."""
+"""Turn data files into examples, token ids and batches."""
 
 from jaxprefix.data.columns import Row
 from jaxprefix.data.config import DataConfig

@@ -16,33 +16,33 @@ __all__ = ["DataConfig"]
 
 class DataConfig(Section):
     train: Any
-    """A JSONL, JSON, CSV, TSV or Parquet file, a `generated:` task or, in Python, a list of dicts or a `Dataset`."""
+    """The training rows: a JSONL, JSON, CSV, TSV or Parquet file, a `generated:` task, a list or a `Dataset`."""
     eval: Any = None
-    """Held-out rows, likewise."""
+    """The evaluation rows, in any of the forms that `data.train` takes."""
     hold_out: pydantic.NonNegativeInt = 0
-    """Without `data.eval`, evaluate on this many of the last training rows, and do not train on them."""
+    """The number of rows at the end of `data.train` that are evaluated and not trained on, if `data.eval` is unset."""
     max_eval_rows: pydantic.PositiveInt | None = None
-    """Evaluate only this many of them, from the top."""
+    """The most rows to evaluate, counted from the first evaluation row. By default, all of them are evaluated."""
     origin: str | None = None
-    """Where to get the files; shown when one is missing."""
+    """Where to get the data files, such as a URL. The error message for a missing file shows this text."""
     keep: dict[str, Several[str]] = pydantic.Field(default={})
-    """For each column named here, keep only the rows that have one of the listed values."""
+    """A mapping from columns to lists of values. A row is used only if each of those columns has a listed value."""
     prompt: str | None = None
-    """A Jinja template over the columns. By default the `prompt` column is used: text, or a list of messages."""
+    """A Jinja template that makes the prompt from a row's columns. By default, the `prompt` column is used."""
     answer: str | None = None
-    """A Jinja template for the `answer` column, which few-shot examples show and the shipped rewards compare with."""
+    """A Jinja template that makes the `answer` column, which few-shot examples show and the built-in rewards check."""
     instruction: str | None = None
-    """Text before every prompt and its few-shot examples; in a chat, the system message."""
+    """Text that goes before every prompt and its few-shot examples. In a chat, this text is the system message."""
     chat: bool = False
-    """Make each text prompt a user message, and apply the tokenizer's chat template."""
+    """Whether to make each text prompt a user message and apply the tokenizer's chat template."""
     few_shot: pydantic.NonNegativeInt = 0
-    """Show this many of the first training rows, with their answers, before every prompt. They are not trained on."""
+    """How many of the first training rows are shown with their answers before every prompt, and not trained on."""
     few_shot_per: str | None = None
-    """A column: show `few_shot` rows for each of its values, the values taking turns."""
+    """The name of a column. If it is set, `data.few_shot` rows are shown for each of the column's values, in turns."""
     separator: str = "\n\n"
-    """What follows the instruction and each few-shot example in a text prompt."""
+    """The text that follows the instruction and each few-shot example in a text prompt."""
     target_delimiter: str = " "
-    """What goes between a text prompt and a few-shot answer or a candidate, unless there is a space already."""
+    """The text between a text prompt and a few-shot answer or a candidate. It is omitted if a space separates them."""
 
     @pydantic.field_validator("train", "eval")
     @classmethod
@@ -50,7 +50,8 @@ class DataConfig(Section):
         if isinstance(source, str | Path):
             return str(source)
         if isinstance(source, Iterable) and not isinstance(source, Mapping):
-            return table_records(source) if hasattr(source, "features") else list(source)
+            is_dataset = hasattr(source, "features")
+            return table_records(source) if is_dataset else list(source)
         if source is None and field.field_name == "eval":
             return None
         raise ValueError(f"expected a file's path or a list of rows, got {source!r:.80}.")
@@ -62,9 +63,12 @@ class DataConfig(Section):
     @pydantic.field_validator("prompt", "answer")
     @classmethod
     def _names_a_column(cls, template: str | None) -> str | None:
+        if template is None:
+            return None
         try:
-            if template is not None and not template_columns(template):
-                raise ValueError("the template uses no column. Write one in double braces, as in {{ question }}.")
+            columns = template_columns(template)
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"the template is not valid Jinja: {error.message}.") from None
+        if not columns:
+            raise ValueError("the template uses no column. Write one in double braces, as in {{ question }}.")
         return template

@@ -3,7 +3,7 @@
 import collections
 import json
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jinja2
@@ -20,23 +20,44 @@ __all__ = ["Example", "load_examples"]
 
 logger = logging.getLogger(__name__)
 
+# Takes a row's place and columns, and returns columns that include a `prompt`.
 Reshape = Callable[[str, dict[str, Any]], dict[str, Any]]
 
 
 class Example(NamedTuple):
-    """A whole prompt, with the columns and place of the row that it came from."""
+    """One row of a data set, with its prompt ready to be tokenized.
+
+    Attributes:
+        place: Where the row came from, such as a file and line. Error messages about the row begin with this text.
+        prompt: Text or a list of chat messages, including any instruction and few-shot examples.
+        columns: The row's other columns, by name.
+
+    Example:
+        >>> example = jp.Example("sums.jsonl:1", "2 + 3 =", {"answer": "5"})
+        >>> example.prompt, example.columns["answer"]
+        ('2 + 3 =', '5')
+    """
 
     place: str
     prompt: Prompt
     columns: dict[str, Any]
 
     def template_options(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """The chat template's options: `defaults`, then the row's own and its tools, as TRL reads them."""
-        tools, own = self._chat_column("tools"), self._chat_column("chat_template_kwargs")
-        return {**defaults, **(own if isinstance(own, dict) else {}), **({"tools": tools} if tools else {})}
+        """Return the chat template's options for this row.
+
+        As in TRL, the row's columns `chat_template_kwargs` and `tools` override `defaults`.
+        """
+        tools = self._chat_column("tools")
+        row_options = self._chat_column("chat_template_kwargs")
+        options = dict(defaults)
+        if isinstance(row_options, dict):
+            options.update(row_options)
+        if tools:
+            options["tools"] = tools
+        return options
 
     def _chat_column(self, name: str) -> Any:
-        """A column's value, which for a chat may be written as JSON text."""
+        """Return a column's value. If the prompt is a chat, a value that is text is parsed as JSON."""
         value = self.columns.get(name)
         if isinstance(self.prompt, str) or not value or not isinstance(value, str):
             return value
@@ -49,32 +70,62 @@ class Example(NamedTuple):
 def load_examples(
     config: DataConfig, needed: Collection[str] = (), optional: Collection[str] = (), reshape: Reshape | None = None
 ) -> tuple[list[Example], list[Example]]:
-    """Read the training and evaluation examples, each of which must end up with the `needed` columns.
+    """Read the training examples and the evaluation examples.
 
     Args:
+        config: The `data` section of a run's config.
+        needed: The columns that every example must have, either from its row or from a template.
+        optional: Further columns that are found however their names are typed.
         reshape: Finds the prompt among a row's `optional` columns, for a task whose rows need no `prompt` column.
     """
-    needed = {*needed, *(["answer"] if config.few_shot else []), *([] if reshape else ["prompt"])}
-    templates = {name: text for name in ("prompt", "answer") if (text := getattr(config, name))}
-    needed = (needed - templates.keys()).union(config.keep, *map(template_columns, templates.values()))
-    compiled = {name: TEMPLATES.from_string(text) for name, text in templates.items()}
+    sources = {"prompt": config.prompt, "answer": config.answer}
+    template_texts = {name: text for name, text in sources.items() if text}
+    columns = _columns_to_read(config, needed, template_texts, needs_prompt=reshape is None)
+    templates = {name: TEMPLATES.from_string(text) for name, text in template_texts.items()}
 
-    def load(split: str, *more: str) -> list[Example]:
-        return [_fill(row, compiled, reshape) for row in _rows(config, split, needed.union(more), optional)]
+    def load(split: str, required: set[str]) -> list[Example]:
+        rows = _read_split(config, split, required, optional)
+        return [_to_example(row, templates, reshape) for row in rows]
 
-    train = load("train", *filter(None, [config.few_shot_per]))
+    train_columns = set(columns)
+    if config.few_shot_per:
+        train_columns.add(config.few_shot_per)
+    train = load("train", train_columns)
+
     if config.eval is not None:
-        held_out = load("eval")
-    elif config.hold_out < len(train):
-        train, held_out = train[: len(train) - config.hold_out], train[len(train) - config.hold_out :]
+        held_out = load("eval", columns)
     else:
-        raise InputError(f"data.hold_out={config.hold_out} leaves none of the {len(train)} rows to train on.")
+        num_train = len(train) - config.hold_out
+        if num_train <= 0:
+            raise InputError(f"data.hold_out={config.hold_out} leaves none of the {len(train)} rows to train on.")
+        held_out = train[num_train:]
+        train = train[:num_train]
+
     shots, train = _split_shots(train, config)
-    held_out = held_out[: config.max_eval_rows]
-    return [_with_context(e, shots, config) for e in train], [_with_context(e, shots, config) for e in held_out]
+    train = [_with_context(example, shots, config) for example in train]
+    held_out = [_with_context(example, shots, config) for example in held_out[: config.max_eval_rows]]
+    return train, held_out
 
 
-def _rows(config: DataConfig, split: str, needed: set[str], optional: Collection[str]) -> list[Row]:
+def _columns_to_read(
+    config: DataConfig, needed: Collection[str], templates: Mapping[str, str], *, needs_prompt: bool
+) -> set[str]:
+    """Return the columns that a row must have before the templates are filled."""
+    columns = set(needed)
+    if config.few_shot:
+        columns.add("answer")
+    if needs_prompt:
+        columns.add("prompt")
+    # A column that a template makes need not be in the row, unless a template or the filter also reads it.
+    columns -= templates.keys()
+    columns.update(config.keep)
+    for template in templates.values():
+        columns.update(template_columns(template))
+    return columns
+
+
+def _read_split(config: DataConfig, split: str, needed: set[str], optional: Collection[str]) -> list[Row]:
+    """Read the rows of "train" or "eval" that pass the filter `data.keep`."""
     source = getattr(config, split)
     if isinstance(source, list):
         rows = rows_of(f"data.{split}", source, needed, optional)
@@ -84,49 +135,62 @@ def _rows(config: DataConfig, split: str, needed: set[str], optional: Collection
         rows = read_rows(check_exists(source, f"data.{split}", config.origin), needed, optional)
     for name, values in config.keep.items():
         if split == "train":
-            _warn_of_unused(name, values, rows)
-        wanted = set().union(*map(spellings, values))
+            _warn_of_absent_values(name, values, rows)
+        wanted = _all_spellings(values)
         rows = [row for row in rows if spellings(row.columns[name]) & wanted]
     if not rows:
         raise InputError(f"data.{split}: no row is left after data.keep.")
     return rows
 
 
-def _warn_of_unused(name: str, values: Collection[str], rows: list[Row]) -> None:
-    """A mistyped value would lose its rows."""
-    present = set().union(*(spellings(row.columns[name]) for row in rows))
+def _all_spellings(values: Iterable[object]) -> set[str]:
+    return {spelling for value in values for spelling in spellings(value)}
+
+
+def _warn_of_absent_values(name: str, values: Collection[str], rows: list[Row]) -> None:
+    """Warn of each value of `data.keep` that no row has, since a mistyped value would silently drop its rows."""
+    present = _all_spellings(row.columns[name] for row in rows)
     for value in values:
         if not spellings(value) & present:
             logger.warning("data.keep: no training row has the %s %r.%s", name, value, suggest(value, sorted(present)))
 
 
-def _fill(row: Row, templates: dict[str, jinja2.Template], reshape: Reshape | None) -> Example:
+def _to_example(row: Row, templates: dict[str, jinja2.Template], reshape: Reshape | None) -> Example:
     columns = dict(row.columns)
     for name, template in templates.items():
+        # A null is left undefined, so that a template can test for it but never prints it as "None".
+        variables = {key: value for key, value in row.columns.items() if value is not None}
         try:
-            # A null is left undefined, so that a template can test for it but never prints it as "None".
-            columns[name] = template.render({key: value for key, value in row.columns.items() if value is not None})
+            columns[name] = template.render(variables)
         except (jinja2.TemplateError, ArithmeticError, TypeError, ValueError) as error:
             raise InputError(f"{row.place}: the template data.{name} failed: {error}.") from None
-    columns = reshape(row.place, columns) if reshape else columns
-    return Example(row.place, checked_prompt(columns.pop("prompt"), row.place), columns)
+    if reshape is not None:
+        columns = reshape(row.place, columns)
+    prompt = checked_prompt(columns.pop("prompt"), row.place)
+    return Example(row.place, prompt, columns)
 
 
 def _split_shots(examples: list[Example], config: DataConfig) -> tuple[list[Example], list[Example]]:
+    """Split the examples into the few-shot examples, in the order in which they are shown, and the rest."""
+    # Round n holds the n-th example of each value of the column `few_shot_per`, so that the values take turns.
+    rounds: dict[int, list[Example]] = collections.defaultdict(list)
     seen: collections.Counter[str] = collections.Counter()
-    turns = []
+    rest = []
     for example in examples:
         value = str(example.columns[config.few_shot_per]) if config.few_shot_per else ""
-        turns.append((seen[value], example))
+        if seen[value] < config.few_shot:
+            rounds[seen[value]].append(example)
+        else:
+            rest.append(example)
         seen[value] += 1
-    rest = [example for turn, example in turns if turn >= config.few_shot]
     if not rest:
         raise InputError(f"data.few_shot={config.few_shot} leaves no row to train on.")
-    return [example for turn, example in sorted(turns, key=lambda pair: pair[0]) if turn < config.few_shot], rest
+    shots = [example for number in sorted(rounds) for example in rounds[number]]
+    return shots, rest
 
 
 def _shown_answer(shot: Example) -> str:
-    """Of several accepted answers, the first."""
+    """Return the answer that a few-shot example shows. If several answers are accepted, it shows the first."""
     answer = shot.columns["answer"]
     if answer in (None, "", []):
         raise InputError(f"{shot.place}: data.few_shot shows this row, but it has no answer.")
@@ -134,16 +198,31 @@ def _shown_answer(shot: Example) -> str:
 
 
 def _with_context(example: Example, shots: list[Example], config: DataConfig) -> Example:
-    instruction = [config.instruction] if config.instruction else []
-    if not config.chat and all(isinstance(e.prompt, str) for e in (*shots, example)):
-        solved = [f"{s.prompt}{delimited(s.prompt, _shown_answer(s), config.target_delimiter)}" for s in shots]
-        return example._replace(prompt=config.separator.join([*instruction, *solved, str(example.prompt)]))
+    """Put the instruction and the few-shot examples in front of an example's prompt."""
+    is_all_text = all(isinstance(each.prompt, str) for each in (*shots, example))
+    if is_all_text and not config.chat:
+        return example._replace(prompt=_text_with_context(example, shots, config))
+    return example._replace(prompt=_chat_with_context(example, shots, config))
 
-    own = as_messages(example.prompt, "user")
-    system = [m for m in own[:1] if m["role"] == "system"]
-    joined = config.separator.join([*instruction, *(str(m["content"]) for m in system)])
-    chat = as_messages(joined, "system") if instruction else list(system)
+
+def _text_with_context(example: Example, shots: list[Example], config: DataConfig) -> str:
+    parts = [config.instruction] if config.instruction else []
     for shot in shots:
-        chat += [m for m in as_messages(shot.prompt, "user") if m["role"] != "system"]
-        chat.append({"role": "assistant", "content": _shown_answer(shot)})
-    return example._replace(prompt=chat + own[len(system) :])
+        answer = delimited(shot.prompt, _shown_answer(shot), config.target_delimiter)
+        parts.append(f"{shot.prompt}{answer}")
+    parts.append(str(example.prompt))
+    return config.separator.join(parts)
+
+
+def _chat_with_context(example: Example, shots: list[Example], config: DataConfig) -> list[dict[str, Any]]:
+    messages = as_messages(example.prompt, "user")
+    # The row's own system message stays in front of the few-shot turns, and the instruction is merged into it.
+    num_system = 1 if messages[0]["role"] == "system" else 0
+    context = messages[:num_system]
+    if config.instruction:
+        texts = [config.instruction] + [str(message["content"]) for message in context]
+        context = as_messages(config.separator.join(texts), "system")
+    for shot in shots:
+        context += [message for message in as_messages(shot.prompt, "user") if message["role"] != "system"]
+        context.append({"role": "assistant", "content": _shown_answer(shot)})
+    return context + messages[num_system:]

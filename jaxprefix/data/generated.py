@@ -7,7 +7,9 @@ from jaxprefix.errors import InputError
 __all__ = ["SCHEME", "generated_rows"]
 
 SCHEME = "generated:"
-_SPLITS = {"train": slice(256, None), "eval": slice(256)}
+_NUM_ROWS = 8192
+_NUM_EVAL_ROWS = 256
+_SPLITS = {"train": slice(_NUM_EVAL_ROWS, None), "eval": slice(_NUM_EVAL_ROWS)}
 
 
 def generated_rows(name: str) -> list[dict[str, str]]:
@@ -15,17 +17,19 @@ def generated_rows(name: str) -> list[dict[str, str]]:
     task, _, split = name.removeprefix(SCHEME).partition("/")
     if task not in _TASKS or split not in _SPLITS:
         known = [f"{SCHEME}{task}/{split}" for task in _TASKS for split in _SPLITS]
-        raise InputError(f"{name} is not generated here; these are: {', '.join(known)}.")
-    pairs = list(_TASKS[task](np.random.RandomState(0)).items())[_SPLITS[split]]
+        raise InputError(f"{name} is not a generated data set. Choose one of: {', '.join(known)}.")
+    answers = _TASKS[task](np.random.RandomState(0))
+    pairs = list(answers.items())[_SPLITS[split]]
     return [{"prompt": question, "answer": answer} for question, answer in pairs]
 
 
 def _most_common_digit(random: np.random.RandomState) -> dict[str, str]:
-    """Six digits, of which one stands three times and no other twice."""
+    """Map each question to its answer. A question has six digits: one occurs three times, and the others once."""
     answers: dict[str, str] = {}
-    while len(answers) < 8192:
+    while len(answers) < _NUM_ROWS:
         common, *others = map(str, random.permutation(10)[:4])
-        answers[f"mode of {''.join(random.permutation([common] * 3 + others))}="] = common
+        digits = "".join(random.permutation([common] * 3 + others))
+        answers[f"mode of {digits}="] = common
     return answers
 
 

@@ -1,4 +1,4 @@
-"""Read Parquet, whose size on disk says little of its size in memory."""
+"""Read Parquet files, and limit their size in memory, which can be far larger than their size on disk."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from jaxprefix.text import file_within
 __all__ = ["parquet_rows"]
 
 _ROWS_AT_ONCE = 32
-_BYTES_OF_A_VALUE = 8  # At least, once it is a Python object.
+_MIN_BYTES_PER_VALUE = 8  # As a Python object, a value takes at least a pointer.
 
 
 def parquet_rows(path: str | Path, max_bytes: int) -> list[dict[str, Any]]:
@@ -20,7 +20,7 @@ def parquet_rows(path: str | Path, max_bytes: int) -> list[dict[str, Any]]:
     try:
         dataset = pyarrow.parquet.ParquetDataset(file_within(path, max_bytes))
         files = [pyarrow.parquet.ParquetFile(name) for name in dataset.files]
-        if _stated_size(files) > max_bytes or _exceeds(files, max_bytes):
+        if _size_from_footers(files) > max_bytes or _exceeds_when_decoded(files, max_bytes):
             raise UnsupportedError(
                 f"{path}: uncompressed it has more than the limit of {max_bytes:,} bytes. Split the file, or move "
                 "text that every row repeats to data.instruction."
@@ -30,29 +30,35 @@ def parquet_rows(path: str | Path, max_bytes: int) -> list[dict[str, Any]]:
         raise InputError(f"{path}: this cannot be read as Parquet: {error}") from None
 
 
-def _stated_size(files: list[pyarrow.parquet.ParquetFile]) -> int:
-    """A lower bound, from the files' footers. They count a repeated text only once."""
-    groups = [file.metadata.row_group(number) for file in files for number in range(file.num_row_groups)]
-    columns = [group.column(number) for group in groups for number in range(group.num_columns)]
-    return sum(max(column.total_uncompressed_size, _BYTES_OF_A_VALUE * column.num_values) for column in columns)
+def _size_from_footers(files: list[pyarrow.parquet.ParquetFile]) -> int:
+    """Return a lower bound on the decoded size. It is only a bound because a footer counts a repeated text once."""
+    size = 0
+    for file in files:
+        for group_index in range(file.num_row_groups):
+            group = file.metadata.row_group(group_index)
+            for column_index in range(group.num_columns):
+                column = group.column(column_index)
+                size += max(column.total_uncompressed_size, _MIN_BYTES_PER_VALUE * column.num_values)
+    return size
 
 
-def _exceeds(files: list[pyarrow.parquet.ParquetFile], max_bytes: int) -> bool:
-    """Decode a few rows at a time, and keep none."""
+def _exceeds_when_decoded(files: list[pyarrow.parquet.ParquetFile], max_bytes: int) -> bool:
+    """Measure the files by decoding a few rows at a time, so that measuring them takes little memory."""
     size = 0
     for file in files:
         for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
-            size += sum(map(_decoded_size, batch.columns))
+            size += sum(_decoded_size(column) for column in batch.columns)
             if size > max_bytes:
                 return True
     return False
 
 
 def _decoded_size(array: pa.Array) -> int:
+    """Count an array's bytes, with a dictionary's entry counted each time that it occurs."""
     if isinstance(array, pa.DictionaryArray):
         return array.dictionary_decode().nbytes
     if isinstance(array, pa.StructArray):
-        return sum(map(_decoded_size, array.flatten()))
+        return sum(_decoded_size(field) for field in array.flatten())
     if pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
         return _decoded_size(array.flatten())
     return array.nbytes

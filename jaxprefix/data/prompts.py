@@ -16,31 +16,45 @@ TEMPLATES = jinja2.sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined
 
 
 def template_columns(template: str) -> set[str]:
-    """The columns that a template reads."""
+    """Return the names of the columns that a template reads."""
     return jinja2.meta.find_undeclared_variables(TEMPLATES.parse(template))
 
 
 def checked_prompt(prompt: object, place: str, name: str = "a prompt") -> Prompt:
-    """Accept text, a number as its text, or a list of messages, from which the nulls that tables add are dropped."""
+    """Return `prompt` as text or as a list of messages, or raise `InputError` if it is neither.
+
+    A number becomes text. The null keys that tables add to messages are dropped.
+    """
     if isinstance(prompt, str | int | float) and prompt != "":
         return str(prompt)
-    if isinstance(prompt, list) and prompt and all(isinstance(message, dict) for message in prompt):
-        messages = [{key: value for key, value in message.items() if value is not None} for message in prompt]
-        if all("role" in message and message.keys() & {"content", "tool_calls"} for message in messages):
-            return [_with_text(message) for message in messages]
+    if isinstance(prompt, list) and prompt and all(_is_message(message) for message in prompt):
+        return [_normalized(message) for message in prompt]
     raise InputError(f"{place}: {name} must be text, or a list of messages with role and content; got {prompt!r:.80}.")
 
 
 def as_messages(text: Prompt, role: str) -> list[dict[str, Any]]:
-    """Text as one message of `role`; a chat as it is."""
+    """Turn text into a chat with one message from `role`. A chat is returned unchanged."""
     return [{"role": role, "content": text}] if isinstance(text, str) else text
 
 
 def delimited(prompt: Prompt, answer: str, delimiter: str) -> str:
-    """An answer as it follows `prompt`: after `delimiter`, if the prompt is text and no space parts them."""
-    return answer if not isinstance(prompt, str) or prompt[-1].isspace() or answer[:1].isspace() else delimiter + answer
+    """Put `delimiter` before `answer`, unless `prompt` is a chat or a space already separates the two."""
+    if not isinstance(prompt, str):
+        return answer
+    if prompt[-1].isspace() or answer[:1].isspace():
+        return answer
+    return delimiter + answer
 
 
-def _with_text(message: dict[str, Any]) -> dict[str, Any]:
+def _is_message(message: object) -> bool:
+    if not isinstance(message, dict) or message.get("role") is None:
+        return False
+    return message.get("content") is not None or message.get("tool_calls") is not None
+
+
+def _normalized(message: dict[str, Any]) -> dict[str, Any]:
+    """Drop a message's null keys, and make its content text unless it is a list of parts."""
+    message = {key: value for key, value in message.items() if value is not None}
     content = message.get("content", "")
-    return message | {"content": content if isinstance(content, list) else str(content)}
+    message["content"] = content if isinstance(content, list) else str(content)
+    return message

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets and people write them."""
+"""Read CSV and TSV files as spreadsheets and people write them."""
 
 import csv
 import io
@@ -15,86 +15,122 @@ __all__ = ["spreadsheet_rows"]
 
 logger = logging.getLogger(__name__)
 
-_HEADER_WITHIN = 20  # Rows; there may be a title above it.
+# A title may stand above the header, so the header is looked for in this many rows, within this many lines.
+_HEADER_SEARCH_ROWS = 20
+_HEADER_SEARCH_LINES = 1000
 _WELL_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
 class _Record(NamedTuple):
-    """A row that is not blank, and the line that it begins on."""
+    """A row that is not blank, and the number of the line that it begins on."""
 
     line: int
     cells: list[str]
 
 
 def spreadsheet_rows(path: str, text: str, needed: Collection[str], optional: Collection[str]) -> Iterator[Row]:
-    """The rows below the header. A column with no name, such as the index that pandas writes, is left out."""
-    lines, known = io.StringIO(text).readlines(), [*optional, *needed]
-    delimiter, header = _find_header(path, lines, known)
+    """Yield the rows below the header. A column with no name, such as the index that pandas writes, is left out."""
+    lines = io.StringIO(text).readlines()
+    delimiter, header = _find_header(path, lines, known=[*optional, *needed])
     names = checked_names(f"{path}:{header.line}", header.cells, needed, optional)
-    if any(line.strip(delimiter + " \n") for line in lines[: header.line - 1]):
+    title = lines[: header.line - 1]
+    table = lines[header.line - 1 :]
+    if any(line.strip(delimiter + " \n") for line in title):
         logger.info("%s:%d: this is taken as the header, and what is above it as a title.", path, header.line)
-    body = lines[header.line - 1 :]
-    quoted = not (delimiter == "\t" and _has_bare_quotes(body))
-    for line, cells in itertools.islice(_records(path, body, delimiter, header.line, quoted=quoted), 1, None):
-        if any(names[len(cells) :]) or any(cell.strip() for cell in cells[len(names) :]):
+
+    quotes_are_text = delimiter == "\t" and _has_bare_quotes(table)
+    records = _records(path, table, delimiter, header.line, quoted=not quotes_are_text)
+    next(records, None)  # The first record is the header.
+    for line, cells in records:
+        lacks_named_cell = any(names[len(cells) :])
+        has_extra_text = any(cell.strip() for cell in cells[len(names) :])
+        if lacks_named_cell or has_extra_text:
             raise InputError(
                 f"{path}:{line}: the row has {len(cells)} fields and the header has {len(names)}. "
                 f"Text that contains {delimiter!r} needs double quotes around it."
             )
-        # Files that were joined end to end have their header more than once.
-        is_header = len(cells) > 1 and [cells[0].strip('\ufeff"'), *cells[1:]] == header.cells
-        if not is_header:
-            yield Row(f"{path}:{line}", {name: cell for name, cell in zip(names, cells, strict=False) if name})
+        if not _repeats_header(cells, header):
+            columns = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            yield Row(f"{path}:{line}", columns)
+
+
+def _repeats_header(cells: list[str], header: _Record) -> bool:
+    """Files that were concatenated repeat their header, possibly after a byte-order mark."""
+    if len(cells) < 2:  # In a single column, a value may well equal the column's name.
+        return False
+    first_cell = cells[0].strip('\ufeff"')
+    return [first_cell, *cells[1:]] == header.cells
 
 
 def _find_header(path: str, lines: list[str], known: list[str]) -> tuple[str, _Record]:
-    """The delimiter and row that name the most `known` columns; then the widest, then the first."""
+    """Find the delimiter and the row that name the most `known` columns. Ties go to the widest row, then the first."""
 
-    def merit(candidate: tuple[str, _Record]) -> tuple[int, int, int]:
-        line, cells = candidate[1]
-        named, width = len(set(known) & set(known_names(cells, known))), sum(map(bool, cells))
-        # With no name to go by, a wider row is likelier to be text with commas than to be the header.
-        return named, width if named else min(width, 2), -line
+    def rank(candidate: tuple[str, _Record]) -> tuple[int, int, int]:
+        _, record = candidate
+        num_known = len(set(known) & set(known_names(record.cells, known)))
+        width = sum(1 for cell in record.cells if cell)
+        if num_known == 0:
+            # With no known name to go by, a wide row is more likely to be text with commas than to be the header.
+            width = min(width, 2)
+        return num_known, width, -record.line
 
-    candidates = [
-        (delimiter, record)
-        for delimiter in ("\t,;|" if path.lower().endswith(".tsv") else ",;\t|")
-        for record in itertools.islice(_records(path, lines[:1000], delimiter, strict=False), _HEADER_WITHIN)
-    ]
+    # If all else is equal, the delimiter that is tried first wins.
+    delimiters = "\t,;|" if path.lower().endswith(".tsv") else ",;\t|"
+    candidates = []
+    for delimiter in delimiters:
+        records = _records(path, lines[:_HEADER_SEARCH_LINES], delimiter, strict=False)
+        for record in itertools.islice(records, _HEADER_SEARCH_ROWS):
+            candidates.append((delimiter, record))
     if not candidates:
         raise InputError(f"{path}: there are no rows.")
-    return max(candidates, key=merit)
+    return max(candidates, key=rank)
 
 
 def _has_bare_quotes(lines: list[str]) -> bool:
-    """Whether each line is a whole row of a TSV file that has no quoting, so that a quote is only text."""
+    """Return whether a TSV file uses quotes as plain text.
+
+    It does if every line has the same number of tabs, and some cell begins with a quote without being a quoted field.
+    """
     lines = [line for line in lines if line.strip()]
-    tabs = {line.count("\t") for line in lines}
-    cells = (cell.strip() for line in lines if '"' in line for cell in line.split("\t"))
-    is_regular = len(tabs) == 1 and tabs != {0}
-    return is_regular and any(cell.startswith('"') and not _WELL_QUOTED.fullmatch(cell) for cell in cells)
+    tab_counts = {line.count("\t") for line in lines}
+    if len(tab_counts) != 1 or tab_counts == {0}:
+        return False
+    for line in lines:
+        if '"' not in line:
+            continue
+        for cell in line.split("\t"):
+            cell = cell.strip()
+            if cell.startswith('"') and not _WELL_QUOTED.fullmatch(cell):
+                return True
+    return False
 
 
 def _records(
     path: str, lines: list[str], delimiter: str, first_line: int = 1, *, quoted: bool = True, strict: bool = True
 ) -> Iterator[_Record]:
-    """Split `lines` into records. Only quotes keep the spaces around a field."""
+    """Split `lines` into records. At invalid CSV, raise `InputError` if `strict` is set, and otherwise stop."""
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
     start = 0
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                typed = "".join(lines[start : reader.line_num])
-                kept = [cell if '"' + cell.replace('"', '""') + '"' in typed else cell.strip() for cell in cells]
-                yield _Record(first_line + start, kept)
+                source = "".join(lines[start : reader.line_num])
+                yield _Record(first_line + start, [_strip_unless_quoted(cell, source) for cell in cells])
             start = reader.line_num
     except csv.Error as error:
         if not strict:
             return
         place = f"{path}:{first_line + start}"
         if "field limit" in str(error):
-            limit = f"the limit of {csv.field_size_limit():,} characters"
-            remedy = "Close its double quotes, or use JSON lines for longer texts."
-            raise UnsupportedError(f"{place}: a field is longer than {limit}. {remedy}") from None
+            raise UnsupportedError(
+                f"{place}: a field is longer than the limit of {csv.field_size_limit():,} characters. "
+                "Close its double quotes, or use JSON lines for longer texts."
+            ) from None
         raise InputError(f"{place}: this is not valid CSV ({error}). Check its double quotes.") from None
+
+
+def _strip_unless_quoted(cell: str, source: str) -> str:
+    """The csv module does not say which cells were quoted, so this looks for the quoted form in the row's `source`."""
+    escaped = cell.replace('"', '""')
+    return cell if f'"{escaped}"' in source else cell.strip()

@@ -1,6 +1,5 @@
-"""The chat template that `chat_template_path` names: a Jinja file's, or another model's."""
+"""Read the chat template that `chat_template_path` names."""
 
-import contextlib
 from pathlib import Path
 
 from jaxprefix.checkpoints import checksum
@@ -12,13 +11,17 @@ __all__ = ["read_template", "template_fingerprint"]
 
 
 def read_template(source: str) -> str:
+    """Return the text of a Jinja file, or the chat template of a model's tokenizer."""
     if user_path(source).is_file() or Path(source).suffix in (".jinja", ".j2"):
         return read_text(source, max_bytes=2**20)
     return Tokenizer.load(source).template(f"chat_template_path={source}")
 
 
 def template_fingerprint(source: str | None) -> str | None:
-    """None if the template cannot be read. A run that is resumed has a copy of its own."""
-    with contextlib.suppress(InputError):
-        return source and checksum(read_template(source))
-    return None
+    """Return a template's checksum, or None if it cannot be read. A run can still resume then, from its own copy."""
+    if not source:
+        return source
+    try:
+        return checksum(read_template(source))
+    except InputError:
+        return None

@@ -1,4 +1,4 @@
-"""Between text and token ids, with one start token and no text lost at a prompt's end."""
+"""Convert between text and token ids, with exactly one start token and no text lost at the end of a prompt."""
 
 import copy
 import dataclasses
@@ -14,19 +14,21 @@ from typing import Any, Self
 import jinja2
 
 from jaxprefix.checkpoints import model_files, read_json
-from jaxprefix.data.openings import OpeningEncoder
+from jaxprefix.data.common_prefix import CommonPrefixEncoder
 from jaxprefix.data.prompts import Prompt
 from jaxprefix.errors import InputError
 
 __all__ = ["Tokenizer"]
 
 _GENERATION_CONFIG = "generation_config.json"
-# Such a template would quote arguments that are JSON text a second time, or fail on them.
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# This matches a chat template that treats a tool call's arguments as an object, and never tests whether they are text.
+# Given JSON text, such a template would quote it a second time, or fail.
 _WANTS_PARSED_ARGUMENTS = re.compile(r"\A(?!.*arguments\W* is string).*arguments\W*(tojson|items|dictsort)", re.DOTALL)
 
 
 def _transformers() -> Any:
-    # Only its tokenizers are used, so its advice to install torch does not apply.
+    # Only the tokenizers of transformers are used, so its advice to install torch does not apply.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     import transformers
 
@@ -35,7 +37,7 @@ def _transformers() -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
-    """A Hugging Face tokenizer, and the generation config that names its further end tokens."""
+    """A Hugging Face tokenizer, and the generation config that names the model's other end tokens."""
 
     backend: Any
     generation_config: Mapping[str, Any]
@@ -43,31 +45,27 @@ class Tokenizer:
     @classmethod
     def load(cls, source: str | Path) -> Self:
         """Load the tokenizer of a source, as in `load_pretrained`."""
-        folder, base = model_files(source, tokenizer=True), model_files(source)
-        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        folder = model_files(source, tokenizer=True)
+        model_folder = model_files(source)
+        if not any((folder / name).exists() for name in _VOCABULARY_FILES):
             raise InputError(f"{folder} has no tokenizer files.")
-        # transformers would warn that it has no class for a looped model, which its tokenizer does not need.
-        auto, logger = _transformers().AutoTokenizer, logging.getLogger("transformers.configuration_utils")
-        logger.addFilter(_is_error)
-        try:
-            backend = auto.from_pretrained(folder, trust_remote_code=False)
-        except (OSError, ValueError, KeyError, ImportError) as error:
-            raise InputError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
-        finally:
-            logger.removeFilter(_is_error)
-        if (base / _GENERATION_CONFIG).exists():
-            return cls(backend, read_json(base / _GENERATION_CONFIG))
-        return cls(backend, {"eos_token_id": read_json(base / "config.json").get("eos_token_id")})
+        backend = _load_backend(folder)
+        if (model_folder / _GENERATION_CONFIG).exists():
+            return cls(backend, read_json(model_folder / _GENERATION_CONFIG))
+        model_config = read_json(model_folder / "config.json")
+        return cls(backend, {"eos_token_id": model_config.get("eos_token_id")})
 
     @classmethod
     def of_characters(cls, texts: Iterable[str]) -> Self:
-        """Make a tokenizer with one token for each character of `texts`, for a model that starts from nothing."""
+        """Make a tokenizer with one token for each character of `texts`, for a model that is trained from scratch."""
         import tokenizers
 
-        symbols = ["<end>", "<unknown>", *sorted(set().union(*texts))]
-        core = tokenizers.Tokenizer(
-            tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, [], unk_token="<unknown>")
-        )
+        characters: set[str] = set()
+        for text in texts:
+            characters.update(text)
+        tokens = ["<end>", "<unknown>", *sorted(characters)]
+        vocabulary = {token: index for index, token in enumerate(tokens)}
+        core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[], unk_token="<unknown>"))
         core.decoder = tokenizers.decoders.Fuse()
         backend = _transformers().PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>")
         return cls(backend, {"eos_token_id": backend.eos_token_id})
@@ -81,7 +79,7 @@ class Tokenizer:
         return len(self.backend)
 
     def template(self, place: str, tools: Any = None) -> str:
-        """The chat template that transformers picks for a chat with these `tools`."""
+        """Return the chat template that transformers picks for a chat with these `tools`."""
         if not self.backend.chat_template:
             raise InputError(
                 f"{place}: this is a chat, but the tokenizer has no chat template. Set chat_template_path."
@@ -94,68 +92,89 @@ class Tokenizer:
             ) from None
 
     def apply_template(self, messages: list[dict[str, Any]], place: str, **options: Any) -> Any:
-        """Render a chat, with the options of `apply_chat_template`. Nothing in it is silently left out."""
+        """Render a chat with the options of `apply_chat_template`. Refuse tools that the template would leave out."""
         template = self.template(place, options.get("tools"))
-        used = {"tool_calls": any(message.get("tool_calls") for message in messages), "tools": options.get("tools")}
-        if ignored := [name for name, value in used.items() if value and name not in template]:
-            raise InputError(
-                f"{place}: the chat has {ignored[0].replace('_', ' ')}, which this chat template cannot render. "
-                "Set chat_template_path to one that can."
-            )
+        is_used = {"tool_calls": any(message.get("tool_calls") for message in messages), "tools": options.get("tools")}
+        for name in is_used:
+            if is_used[name] and name not in template:
+                raise InputError(
+                    f"{place}: the chat has {name.replace('_', ' ')}, which this chat template cannot render. "
+                    "Set chat_template_path to one that can."
+                )
+        options.setdefault("tokenize", False)
         try:
-            messages = _parse_arguments(messages) if _WANTS_PARSED_ARGUMENTS.search(template) else messages
-            return self.backend.apply_chat_template(messages, **{"tokenize": False, **options})
+            if _WANTS_PARSED_ARGUMENTS.search(template):
+                messages = _parse_arguments(messages)
+            return self.backend.apply_chat_template(messages, **options)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"{place}: the chat template cannot render this chat: {error}") from None
 
     def render(self, prompt: Prompt, place: str, **template_options: Any) -> str:
-        """The text of a prompt. A chat ends where the assistant is to speak, or go on speaking."""
+        """Return the text of a prompt. A chat ends where the assistant begins its turn, or continues the last one."""
         if isinstance(prompt, str):
             return prompt
-        begun = prompt[-1]["role"] == "assistant"
-        ending = {"add_generation_prompt": not begun, "continue_final_message": begun}
-        return self.apply_template(prompt, place, **ending, **template_options)
+        has_begun = prompt[-1]["role"] == "assistant"
+        return self.apply_template(
+            prompt, place, add_generation_prompt=not has_begun, continue_final_message=has_begun, **template_options
+        )
 
     def encode(self, text: str, place: str, *, special: bool = False) -> list[int]:
+        """Return the ids of `text`. With `special`, the tokenizer adds its special tokens, such as a start token."""
         try:
-            text.encode()
+            text.encode()  # JSON can hold an unpaired surrogate, which is not valid text.
         except UnicodeEncodeError as error:
-            half = f"{text[error.start]!a}, which is only half of a character"
-            raise InputError(f"{place}: the text holds {half}.") from None
+            surrogate = text[error.start]
+            raise InputError(f"{place}: the text holds {surrogate!a}, which is only half of a character.") from None
         return self._encoders[special](text)
 
     def encode_prompt(self, prompt: Prompt, place: str, **template_options: Any) -> list[int]:
-        """A prompt's ids. The tokenizer adds its start token only to plain text that does not already have one."""
-        text, start = self.render(prompt, place, **template_options), self.backend.bos_token
-        has_start = bool(start) and text.startswith(start)
-        if ids := self.encode(text, place, special=isinstance(prompt, str) and not has_start):
-            return ids
-        raise InputError(f"{place}: the prompt has no tokens.")
+        """Return a prompt's ids. The start token is added only to plain text that does not already begin with it."""
+        text = self.render(prompt, place, **template_options)
+        start_token = self.backend.bos_token
+        has_start = bool(start_token) and text.startswith(start_token)
+        ids = self.encode(text, place, special=isinstance(prompt, str) and not has_start)
+        if not ids:
+            raise InputError(f"{place}: the prompt has no tokens.")
+        return ids
 
     def encode_completion(self, prompt_ids: list[int], completion: str, place: str) -> list[int]:
-        """A completion's ids, which never merge with the prompt's last token."""
-        alone, tail = self.encode(completion, place), prompt_ids[-4:]
-        if self.backend.decode(tail + alone) == self.backend.decode(tail) + completion:
-            return alone
-        # SentencePiece puts a space before any text. It does not after a newline, which it never merges.
-        newline, after_newline = self.encode("\n", place), self.encode("\n" + completion, place)
-        return after_newline[len(newline) :] if after_newline[: len(newline)] == newline else alone
+        """Return a completion's ids. As in sampling, none of them merges with the prompt's last token."""
+        ids = self.encode(completion, place)
+        prompt_end = prompt_ids[-4:]
+        if self.backend.decode(prompt_end + ids) == self.backend.decode(prompt_end) + completion:
+            return ids
+        # SentencePiece has put a space before the text. It adds none after a newline, and it never merges a newline,
+        # so the completion is encoded after a newline whose ids are then removed.
+        newline = self.encode("\n", place)
+        with_newline = self.encode("\n" + completion, place)
+        if with_newline[: len(newline)] == newline:
+            return with_newline[len(newline) :]
+        return ids
 
     def closed(self, ids: list[int]) -> list[int]:
-        """`ids` with the end token after them, unless it is there already."""
-        if (end := self.backend.eos_token_id) is None:
+        """Append the end token to `ids`, unless they already end with it."""
+        end_token = self.backend.eos_token_id
+        if end_token is None:
             raise InputError("The tokenizer has no end token to close an answer with.")
-        return ids if ids[-1:] == [end] else [*ids, end]
+        if ids and ids[-1] == end_token:
+            return ids
+        return [*ids, end_token]
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
-        """The text of `ids`, less any ids past the tokenizer's last, and less special tokens unless `special`."""
-        return self.backend.decode([token for token in ids if token < self._size], skip_special_tokens=not special)
+        """Return the text of `ids`. Special tokens are included only with `special`.
+
+        A model's output layer may be padded beyond the vocabulary. The ids in that padding are skipped.
+        """
+        known_ids = [token for token in ids if token < self._size]
+        return self.backend.decode(known_ids, skip_special_tokens=not special)
 
     @functools.cached_property
     def end_tokens(self) -> frozenset[int]:
         """The tokens that end a completion by themselves."""
-        named = self.generation_config.get("eos_token_id")
-        return frozenset({self.backend.eos_token_id, *(named if isinstance(named, list) else [named])} - {None})
+        configured = self.generation_config.get("eos_token_id")
+        if not isinstance(configured, list):
+            configured = [configured]
+        return frozenset({self.backend.eos_token_id, *configured} - {None})
 
     @functools.cached_property
     def special_texts(self) -> list[str]:
@@ -165,15 +184,16 @@ class Tokenizer:
 
     @functools.cached_property
     def _encoders(self) -> dict[bool, Callable[[str], list[int]]]:
-        """With and without special tokens. Other models than byte-pair encoding may cut a word by its far end."""
+        """The functions that encode a text, by whether they add special tokens."""
         import tokenizers
 
+        # Only byte-pair encoding can reuse a common prefix. In other models, a word's end may change its first token.
         core = getattr(self.backend, "backend_tokenizer", None)
+        is_bpe = core is not None and isinstance(core.model, tokenizers.models.BPE)
         encoders: dict[bool, Callable[[str], list[int]]] = {}
         for special in (False, True):
             encode = functools.partial(self.backend.encode, add_special_tokens=special, verbose=False)
-            is_bpe = core is not None and isinstance(core.model, tokenizers.models.BPE)
-            encoders[special] = OpeningEncoder(encode) if is_bpe else encode
+            encoders[special] = CommonPrefixEncoder(encode) if is_bpe else encode
         return encoders
 
     @functools.cached_property
@@ -181,14 +201,29 @@ class Tokenizer:
         return len(self)
 
 
+def _load_backend(folder: Path) -> Any:
+    auto_tokenizer = _transformers().AutoTokenizer
+    # transformers would warn that it has no class for a looped model, although the tokenizer does not need one.
+    logger = logging.getLogger("transformers.configuration_utils")
+    logger.addFilter(_is_error)
+    try:
+        return auto_tokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, KeyError, ImportError) as error:
+        raise InputError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
+    finally:
+        logger.removeFilter(_is_error)
+
+
 def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
 
 
 def _parse_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Turn tool calls' arguments, which OpenAI's shape has as JSON text, into objects."""
+    """Parse the arguments of tool calls, which OpenAI's layout stores as JSON text."""
     messages = copy.deepcopy(messages)
-    for call in (call.get("function", call) for message in messages for call in message.get("tool_calls", ())):
-        if isinstance(call.get("arguments"), str):
-            call["arguments"] = json.loads(call["arguments"] or "{}")
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            function = call.get("function", call)
+            if isinstance(function.get("arguments"), str):
+                function["arguments"] = json.loads(function["arguments"] or "{}")
     return messages

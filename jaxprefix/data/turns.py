@@ -20,106 +20,139 @@ __all__ = ["Marked", "encode_answer", "encode_conversation"]
 
 Messages = list[dict[str, Any]]
 
-_FEW_TURNS = 4  # Up to this many, it is as quick to render the whole chat again for each.
+# Up to this many assistant turns, rendering the chat again for each turn is as fast as rendering excerpts.
+_FEW_TURNS = 4
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation")
 
 
 class Marked(NamedTuple):
-    """A sequence, and which of its tokens are learned."""
+    """A sequence of tokens, with a mask of those that the loss is computed on.
+
+    Attributes:
+        ids: The token ids.
+        scored: True for each token that is trained on, and False for each token that is only context.
+
+    Example:
+        >>> marked = jp.Marked.of(prompt=[1, 9], answer=[4, 2])
+        >>> marked.ids.tolist(), marked.scored.tolist()
+        ([1, 9, 4, 2], [False, False, True, True])
+    """
 
     ids: Int[np.ndarray, " S"]
     scored: Bool[np.ndarray, " S"]
 
     @classmethod
     def of(cls, prompt: list[int], answer: list[int]) -> "Marked":
+        """Join the ids of a prompt and an answer, and mark the answer's tokens as scored."""
         ids = np.array(prompt + answer, np.int32)
         return cls(ids, np.arange(len(ids)) >= len(prompt))
 
 
 def encode_answer(tokenizer: Tokenizer, prompt: Prompt, answer: Prompt, place: str, **options: Any) -> Marked:
-    """The prompt's ids as sampling would see them, then the answer's, up to and including its end."""
+    """Tokenize a prompt as sampling would, and then its answer, up to and including the answer's end token."""
     if isinstance(prompt, str) and isinstance(answer, str):
-        ids = tokenizer.encode_prompt(prompt, place)
-        return Marked.of(ids, tokenizer.closed(tokenizer.encode_completion(ids, answer, place)))
-    history, reply = as_messages(prompt, "user"), as_messages(answer, "assistant")
-    whole = tokenizer.apply_template(history + reply, place, **options)
+        prompt_ids = tokenizer.encode_prompt(prompt, place)
+        answer_ids = tokenizer.encode_completion(prompt_ids, answer, place)
+        return Marked.of(prompt_ids, tokenizer.closed(answer_ids))
+
+    history = as_messages(prompt, "user")
+    chat_text = tokenizer.apply_template(history + as_messages(answer, "assistant"), place, **options)
+    prompt_text = _text_before_reply(tokenizer, history, place, **options)
+    prompt_ids = tokenizer.encode(prompt_text, place)
+    if chat_text.startswith(prompt_text):
+        answer_ids = tokenizer.encode_completion(prompt_ids, chat_text[len(prompt_text) :], place)
+        return Marked.of(prompt_ids, answer_ids)
+    # The template writes the prompt differently once a reply follows, so the answer begins where the tokens diverge.
+    chat_ids = tokenizer.encode(chat_text, place)
+    start = shared_length(prompt_ids, chat_ids)
+    return Marked.of(chat_ids[:start], chat_ids[start:])
+
+
+def _text_before_reply(tokenizer: Tokenizer, history: Messages, place: str, **options: Any) -> str:
     if history:
-        opening = tokenizer.apply_template(history, place, add_generation_prompt=True, **options)
-    else:  # A template cannot render no messages.
-        opening = tokenizer.apply_template(as_messages("\0", "assistant"), place, **options).partition("\0")[0]
-    ids = tokenizer.encode(opening, place)
-    if whole.startswith(opening):
-        return Marked.of(ids, tokenizer.encode_completion(ids, whole[len(opening) :], place))
-    joint = tokenizer.encode(whole, place)
-    start = shared_length(ids, joint)
-    return Marked.of(joint[:start], joint[start:])
+        return tokenizer.apply_template(history, place, add_generation_prompt=True, **options)
+    # A template cannot render an empty chat, so it renders a placeholder reply, and the text is cut there.
+    placeholder = "\0"
+    text = tokenizer.apply_template(as_messages(placeholder, "assistant"), place, **options)
+    return text.partition(placeholder)[0]
 
 
 def encode_conversation(
     tokenizer: Tokenizer, messages: Messages, first: int, place: str, max_length: int | None = None, **options: Any
 ) -> list[Marked]:
-    """Mark the assistant's turns from message `first` on.
+    """Tokenize a chat, and mark the assistant's turns from message number `first` on.
 
-    This gives one sequence, unless the template writes a turn differently once others follow it. Then each turn is
-    learned as it would be sampled, in a sequence of its own, and the tree shares what they have in common. Those end
-    with the first turn that begins past `max_length`.
+    The result is usually one sequence. Some templates rewrite a turn once others follow it, for example to drop its
+    reasoning. Each turn then gets a sequence of its own, in which it appears as it would be sampled. The last of those
+    sequences is that of the first turn to begin at `max_length` tokens or later.
     """
     turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
     if not turns:
         raise InputError(f"{place}: the conversation has no assistant turn to learn from.")
     encode_last = functools.partial(_encode_last_turn, tokenizer, place=place, options=options)
     if len(turns) > _FEW_TURNS:
-        with contextlib.suppress(InputError):  # A template may refuse an excerpt of a chat that it accepts.
+        with contextlib.suppress(InputError):  # A template may accept a chat and still refuse an excerpt of it.
             joined = _join_excerpts(encode_last, messages, turns)
-            if joined:
+            if joined is not None:
                 return [joined]
+
     sequences: list[Marked] = []
     for turn in turns:
         marked = encode_last(messages[: turn + 1])
-        is_past_the_limit = max_length and marked.scored.argmax() >= max_length
-        if sequences and _continues(marked, sequences[-1]):
+        turn_start = marked.scored.argmax()
+        # A sequence that extends the previous one replaces it, and takes over its marks.
+        if sequences and _extends(marked, sequences[-1]):
             earlier = sequences.pop()
             marked.scored[: len(earlier.ids)] = earlier.scored
         sequences.append(marked)
-        if is_past_the_limit:
+        if max_length and turn_start >= max_length:
             break
     return sequences
 
 
 def _join_excerpts(encode_last: Callable[[Messages], Marked], messages: Messages, turns: list[int]) -> Marked | None:
-    """Find what each turn adds from the few messages before it, so that the work grows only as the chat does.
+    """Tokenize a long chat in linear time, by finding what each turn adds from only the few messages before it.
 
-    The result is None unless each turn only adds to the one before, and together they are the whole chat's tokens.
+    Returns None unless each turn only appends tokens, and the joined tokens equal those of the entire chat.
     """
     parts = [encode_last(messages[: turns[0] + 1])]
-    questions = [number for number, message in enumerate(messages) if message["role"] == "user"]
+    user_turns = [number for number, message in enumerate(messages) if message["role"] == "user"]
     for previous, turn in itertools.pairwise(turns):
-        asked = bisect.bisect(questions, previous)
-        question = [messages[questions[asked - 1]]] if asked else []
+        # An excerpt begins with the user's latest message, since many templates require a chat to begin with one.
+        num_asked = bisect.bisect(user_turns, previous)
+        question = [messages[user_turns[num_asked - 1]]] if num_asked else []
         before = encode_last([*question, messages[previous]])
         after = encode_last([*question, *messages[previous : turn + 1]])
-        if not _continues(after, before):
+        if not _extends(after, before):
             return None
-        parts.append(Marked(after.ids[len(before.ids) :], after.scored[len(before.ids) :]))
-    joined = Marked(*map(np.concatenate, zip(*parts, strict=True)))
-    return joined if np.array_equal(joined.ids, encode_last(messages[: turns[-1] + 1]).ids) else None
+        start = len(before.ids)
+        parts.append(Marked(after.ids[start:], after.scored[start:]))
+    ids = np.concatenate([part.ids for part in parts])
+    scored = np.concatenate([part.scored for part in parts])
+    entire_chat = encode_last(messages[: turns[-1] + 1])
+    return Marked(ids, scored) if np.array_equal(ids, entire_chat.ids) else None
 
 
-def _continues(later: Marked, earlier: Marked) -> bool:
+def _extends(later: Marked, earlier: Marked) -> bool:
+    """Return whether the tokens of `earlier` are a prefix of those of `later`."""
     return shared_length(earlier.ids, later.ids) == len(earlier.ids)
 
 
 def _encode_last_turn(tokenizer: Tokenizer, messages: Messages, place: str, options: dict[str, Any]) -> Marked:
+    """Tokenize a chat, and mark only its last message."""
     marked = encode_answer(tokenizer, messages[:-1], messages[-1:], place, **options)
-    if re.search(r"\{%[-+]?\s*generation", tokenizer.template(place, options.get("tools"))):
-        return _by_template_marks(tokenizer, messages, marked, place, **options)
+    if _GENERATION_TAG.search(tokenizer.template(place, options.get("tools"))):
+        return _narrow_to_generation_tags(tokenizer, messages, marked, place, **options)
     return marked
 
 
-def _by_template_marks(
+def _narrow_to_generation_tags(
     tokenizer: Tokenizer, messages: Messages, last_turn: Marked, place: str, **options: Any
 ) -> Marked:
-    """Narrow the last turn to what the template puts in `{% generation %}`."""
-    marks = tokenizer.apply_template(messages, place, tokenize=True, return_assistant_tokens_mask=True, **options)
-    ids = np.array(marks["input_ids"], np.int32)
-    start = shared_length(ids, last_turn.ids[~last_turn.scored])
-    return Marked(ids, np.array(marks["assistant_masks"], bool) & (np.arange(len(ids)) >= start))
+    """Mark only the part of the last turn that the template puts in `{% generation %}`."""
+    encoded = tokenizer.apply_template(messages, place, tokenize=True, return_assistant_tokens_mask=True, **options)
+    ids = np.array(encoded["input_ids"], np.int32)
+    is_generated = np.array(encoded["assistant_masks"], bool)
+    prompt_ids = last_turn.ids[~last_turn.scored]
+    is_in_last_turn = np.arange(len(ids)) >= shared_length(ids, prompt_ids)
+    return Marked(ids, is_generated & is_in_last_turn)

@@ -1,4 +1,4 @@
-"""Start a run's processes, and set its mesh."""
+"""Connect a run's processes, and set its device mesh."""
 
 import contextlib
 import logging
@@ -12,6 +12,7 @@ import numpy as np
 from jax._src.xla_bridge import backends_are_initialized
 from jax.experimental import mesh_utils
 
+from jaxprefix.checkpoints.run import brief
 from jaxprefix.errors import InputError, JaxprefixError
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.run_config import MeshConfig
@@ -21,15 +22,17 @@ __all__ = ["make_deterministic", "mesh_shape", "on_mesh"]
 
 logger = logging.getLogger(__name__)
 
-# How a collective says that its peer is gone. A silent loss is caught by JAX's heartbeat, which ends the process.
-_LOST = re.compile("gloo|nccl", re.IGNORECASE)
+# A collective whose peer is gone names its library in the error. If the peer only goes silent, JAX's heartbeat ends
+# this process instead.
+_LOST_PEER = re.compile("gloo|nccl", re.IGNORECASE)
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 
 
 def make_deterministic() -> None:
-    """Have XLA choose a GPU's kernels without timing them, and use none that adds in a changing order."""
+    """Make XLA choose its GPU kernels without timing them, and avoid those that sum in a varying order."""
     flags = os.environ.get("XLA_FLAGS", "")
-    if {_DETERMINISTIC, _DETERMINISTIC.removesuffix("=true")} & set(flags.split()):
+    spellings = (_DETERMINISTIC, _DETERMINISTIC.removesuffix("=true"))
+    if any(flag in spellings for flag in flags.split()):
         return
     if not backends_are_initialized():
         os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
@@ -42,11 +45,11 @@ def make_deterministic() -> None:
 
 @contextlib.contextmanager
 def on_mesh(config: MeshConfig) -> Iterator[None]:
-    """Join the run's other processes, if it has any, and set the mesh. A single device needs none."""
+    """Join the run's other processes, if it has any, and set the mesh. On a single device, no mesh is set."""
     if config.distributed and not jax.distributed.is_initialized():
         _join(config)
-    mesh = _build(config)
-    axis_sizes()  # This refuses a caller's mesh that has other axes.
+    mesh = _build_mesh(config)
+    axis_sizes()  # This raises if the caller has set a mesh with other axes.
     outer = jax.sharding.get_abstract_mesh()
     if outer.size > 1 and outer.shape != mesh.shape:
         logger.warning(
@@ -58,10 +61,11 @@ def on_mesh(config: MeshConfig) -> Iterator[None]:
         with jax.set_mesh(mesh if mesh.size > 1 else None):
             yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if jax.process_count() == 1 or isinstance(error, JaxprefixError) or not _LOST.search(str(error)):
+        if jax.process_count() == 1 or isinstance(error, JaxprefixError) or not _LOST_PEER.search(str(error)):
             raise
-        cause = f"{' '.join(str(error).split()):.200}"
-        raise JaxprefixError(f"Lost contact with another process. Start all again to resume. ({cause})") from error
+        raise JaxprefixError(
+            f"This process lost contact with another process. Start all of them again to resume. ({brief(error)})"
+        ) from error
 
 
 def _join(config: MeshConfig) -> None:
@@ -79,20 +83,22 @@ def _join(config: MeshConfig) -> None:
 
 
 def mesh_shape(config: MeshConfig, count: int) -> tuple[int, int, int]:
-    """The sizes of `AXES` on `count` devices."""
-    others = config.data * config.tensor
-    shape = config.data, config.fsdp or max(count // others, 1), config.tensor
+    """Return the size of each of the mesh's `AXES`, given `count` devices."""
+    fsdp = config.fsdp or max(count // (config.data * config.tensor), 1)
+    shape = (config.data, fsdp, config.tensor)
     needed = math.prod(shape)
-    must_fill = jax.process_count() > 1 or not config.fsdp
-    if needed > count or (must_fill and needed < count):
+    # Devices may stay idle only in a single process, and only if the config asks for that by setting `fsdp`.
+    must_use_all = jax.process_count() > 1 or not config.fsdp
+    if needed > count or (must_use_all and needed < count):
         sizes = ", ".join(f"{axis}={size}" for axis, size in zip(AXES, shape, strict=True))
         raise InputError(f"mesh: {sizes} takes {needed} devices, and there are {count}.")
     return shape
 
 
-def _build(config: MeshConfig) -> jax.sharding.Mesh:
+def _build_mesh(config: MeshConfig) -> jax.sharding.Mesh:
     shape = mesh_shape(config, jax.device_count())
-    if math.prod(shape) < jax.device_count():
-        return jax.sharding.Mesh(np.reshape(jax.devices()[: math.prod(shape)], shape), AXES)
-    # Over whole slices and hosts, this puts the last axes on the fastest links.
+    needed = math.prod(shape)
+    if needed < jax.device_count():
+        return jax.sharding.Mesh(np.reshape(jax.devices()[:needed], shape), AXES)
+    # `create_device_mesh` puts the last axes on the fastest links, but it needs all the devices.
     return jax.sharding.Mesh(mesh_utils.create_device_mesh(shape), AXES)

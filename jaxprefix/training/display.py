@@ -11,18 +11,16 @@ from jaxprefix.text import printable
 
 __all__ = ["Display"]
 
-_HEADLINE = ("loss", "reward", "accuracy", "tokens_saved", "eval/accuracy", "eval/loss", "eval/wer")
-_PROMPT_TAIL = 200  # Characters.
+_SHOWN_METRICS = ("loss", "reward", "accuracy", "tokens_saved", "eval/accuracy", "eval/loss", "eval/wer")
+_PROMPT_CHARACTERS = 200  # Only the end of a longer prompt is shown.
 
 
 class Display:
-    """Where there is no terminal to draw a bar on, a line is printed every `every` steps."""
+    """Draws a progress bar on a terminal. Without a terminal, it prints a line once in `every` steps."""
 
     def __init__(self, step: int, max_steps: int, every: int, *, quiet: bool = False) -> None:
-        self._console, self._every = (
-            Console(stderr=True, quiet=quiet, highlight=False, markup=False, emoji=False),
-            every,
-        )
+        self._console = Console(stderr=True, quiet=quiet, highlight=False, markup=False, emoji=False)
+        self._every = every
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=20),
             progress.MofNCompleteColumn(),
@@ -39,19 +37,23 @@ class Display:
         self._bar.update(self._task, description=f"evaluating {done}/{total}")
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
-        summary = "  ".join(f"{name} {metrics[name]:.3f}" for name in _HEADLINE if name in metrics)
+        """Show a finished step. A step that was evaluated always gets a line of its own."""
+        summary = "  ".join(f"{name} {metrics[name]:.3f}" for name in _SHOWN_METRICS if name in metrics)
         self._bar.update(self._task, completed=step, description=summary)
-        evaluated = any(name.startswith("eval/") for name in metrics)
-        if summary and (evaluated or (self._bar.disable and step % self._every == 0)):
+        was_evaluated = any(name.startswith("eval/") for name in metrics)
+        is_line_due = self._bar.disable and step % self._every == 0
+        if summary and (was_evaluated or is_line_due):
             task = self._bar.tasks[0]
             left = f"  {task.time_remaining:.0f} s left" if task.time_remaining else ""
             self._console.print(f"step {step}/{task.total}  {summary}{left}", soft_wrap=True)
 
     def samples(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Show the completions of one prompt, with their rewards and advantages."""
         table = Table(Column("completion", overflow="fold"), "reward", "advantage")
         for row in rows:
             table.add_row(printable(row["completion"]), f"{row['reward']:.3g}", f"{row['advantage']:.3g}")
-        self._console.print(printable(rows[0]["prompt"][-_PROMPT_TAIL:]), table, sep="\n")
+        prompt = rows[0]["prompt"][-_PROMPT_CHARACTERS:]
+        self._console.print(printable(prompt), table, sep="\n")
 
     def close(self) -> None:
         self._bar.stop()

@@ -8,7 +8,7 @@ import tokenizers
 
 import jaxprefix as jp
 from jaxprefix.data import turns
-from jaxprefix.data.openings import OpeningEncoder
+from jaxprefix.data.common_prefix import CommonPrefixEncoder
 from jaxprefix.data.parquet import parquet_rows
 from tests.runs import TEMPLATE, chat, chat_tokenizer
 
@@ -39,13 +39,13 @@ def trained_tokenizer(kind):
 
 
 @pytest.mark.parametrize("kind", ["bytes", "whole text", "words"])
-def test_an_opening_is_tokenized_once_and_changes_no_token(kind):
+def test_a_common_prefix_is_tokenized_once_and_changes_no_token(kind):
     core = trained_tokenizer(kind)
     characters = []
-    encode = OpeningEncoder(lambda text: characters.append(len(text)) or core.encode(text).ids)
+    encode = CommonPrefixEncoder(lambda text: characters.append(len(text)) or core.encode(text).ids)
     random = np.random.default_rng(1)
-    openings = [text_of(random, 1500) for _ in range(8)] + ["a" * 1001, "1" * 1001]
-    texts = [opening + text_of(random, random.integers(0, 9)) for opening in openings for _ in range(30)]
+    prefixes = [text_of(random, 1500) for _ in range(8)] + ["a" * 1001, "1" * 1001]
+    texts = [prefix + text_of(random, random.integers(0, 9)) for prefix in prefixes for _ in range(30)]
     for text in texts:
         assert encode(text) == core.encode(text).ids
     assert sum(characters) < 0.35 * sum(map(len, texts))
