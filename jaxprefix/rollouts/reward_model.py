@@ -13,8 +13,8 @@ from jaxtyping import Float
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import checksum, has_adapter, model_files, pinned_revision, read_json
 from jaxprefix.checkpoints.huggingface import WEIGHTS, blame
+from jaxprefix.checkpoints.integrity import file_checksum
 from jaxprefix.checkpoints.peft import split_revision
-from jaxprefix.checkpoints.run import file_checksum
 from jaxprefix.data import Example, Tokenizer
 from jaxprefix.errors import InputError, RewardError, UnsupportedError
 from jaxprefix.language.completer import Completion, check_ids

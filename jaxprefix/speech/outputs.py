@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from jaxprefix.checkpoints.run import file_checksum
+from jaxprefix.checkpoints.integrity import file_checksum
 from jaxprefix.errors import InputError
 
 __all__ = ["OutputFolder"]

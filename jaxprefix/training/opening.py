@@ -52,7 +52,7 @@ class Opened:
 
 def open_run(config: RunConfig, run: RunFolder, own: RunFolder, allow_change: bool) -> Opened:
     """`own` is where this process writes all but checkpoints. Nothing is written until every check has passed."""
-    step = recovery.latest_whole_step(run)
+    step = recovery.latest_intact_step(run)
     with reading_once():
         if step is None:
             return _begin(config.resolved(None), own)

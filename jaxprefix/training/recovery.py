@@ -20,7 +20,7 @@ from jaxprefix.interrupts import Alarm, is_main_thread
 from jaxprefix.sharding import any_process
 from jaxprefix.training.logs import Logs
 
-__all__ = ["deferring_signals", "latest_whole_step", "locked", "restore", "set_aside", "write_config"]
+__all__ = ["deferring_signals", "latest_intact_step", "locked", "restore", "set_aside", "write_config"]
 
 logger = logging.getLogger(__name__)
 
@@ -99,10 +99,12 @@ def deferring_signals() -> Iterator[Callable[[], bool]]:
 def write_config(run: RunFolder, values: dict) -> None:
     """Write the run's `config.yaml`. Its `output_dir` is relative, so that the folder can be moved."""
     text = yaml.safe_dump(values | {"output_dir": "."}, sort_keys=False, allow_unicode=True)
-    (run.path / "config.yaml").write_text(text, encoding="utf-8")
+    unfinished = run.path / "config.yaml.part"  # A kill while it is written must not empty the config of a resumed run.
+    unfinished.write_text(text, encoding="utf-8")
+    unfinished.replace(run.path / "config.yaml")
 
 
-def latest_whole_step(run: RunFolder) -> int | None:
+def latest_intact_step(run: RunFolder) -> int | None:
     """Return the latest intact step, or None if the run has no checkpoint. Each later, corrupt step is logged."""
     steps = run.steps()
     if not steps:

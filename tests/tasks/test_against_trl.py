@@ -34,6 +34,7 @@ def load_into(trainer, model):
 
 
 def peer(kind, source, model, rows, folder, template=TEMPLATE, reward_funcs=None, **options):
+    teacher = options.get("teacher_model_name_or_path")
     options = {"per_device_train_batch_size": len(rows), **options}
     arguments = getattr(trl, f"{kind}Config")(str(folder), use_cpu=True, bf16=False, report_to=[], **options)
     trainer = getattr(trl, f"{kind}Trainer")(
@@ -42,6 +43,7 @@ def peer(kind, source, model, rows, folder, template=TEMPLATE, reward_funcs=None
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=chat_tokenizer(template).backend,
         **({"reward_funcs": reward_funcs} if reward_funcs else {}),
+        **({"teacher_model": teacher} if teacher else {}),
     )
     load_into(trainer, model)
     trainer.model.train()

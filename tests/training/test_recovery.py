@@ -158,7 +158,7 @@ def test_a_save_that_finds_no_room_loses_nothing(finished, run):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert RunFolder(run).steps() == [2, 4, 6]
-    assert recovery.latest_whole_step(RunFolder(run)) == 6
+    assert recovery.latest_intact_step(RunFolder(run)) == 6
 
 
 @pytest.mark.parametrize("number", [1, 2])
