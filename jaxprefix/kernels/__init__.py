@@ -1,1 +1,1 @@
-"""Products, attention and readout for each platform. Nothing here knows a model."""
+"""Matrix products, attention and readout for each platform. Nothing here depends on a model."""

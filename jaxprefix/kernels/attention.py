@@ -1,7 +1,9 @@
-"""What every form of attention is made of: one visibility rule, one score function and one running softmax.
+"""The parts that all forms of attention share: one visibility rule, one score function and one running softmax.
 
 Dense rows (`attend_causally`), packed trees (`tree_attention`) and the prefix cache (`cached_attention`) differ only in
 where their keys lie, and in how a query is told which of them it sees.
+
+In shapes, `H` is the number of query heads, `G` the number of key and value heads, and `d` the width of a head.
 """
 
 from typing import NamedTuple, Self
@@ -38,7 +40,11 @@ class Attended(NamedTuple):
 
 
 def sees(anchors: Int[Array, " q"], starts: Int[Array, " k"], ends: Int[Array, " k"]) -> Bool[Array, "q k"]:
-    """In depth-first order a key's descendants are one interval. A query sees the keys whose interval holds it."""
+    """Tell which keys each query sees.
+
+    In depth-first order, a key and its descendants fill the slots from `starts` up to `ends`. A query's anchor is its
+    deepest ancestor among the keys, and the query sees every key whose interval holds that anchor.
+    """
     return (starts[None] <= anchors[:, None]) & (anchors[:, None] < ends[None])
 
 
@@ -48,7 +54,7 @@ def scaled(q: Float[Array, "... d"]) -> Float[Array, "... d"]:
 
 
 def by_group(x: Float[Array, "*batch q H d"], groups: int) -> Float[Array, "*batch G heads_q d"]:
-    """Put the query heads that read one key head into one matrix."""
+    """Put all the query heads that read the same key head into one matrix."""
     return x.swapaxes(-3, -2).reshape(*x.shape[:-3], groups, -1, x.shape[-1])
 
 
@@ -63,9 +69,10 @@ def scores(
     visible: Bool[Array, "q k"],
     arithmetic: Arithmetic,
 ) -> Float[Array, "*batch G heads_q k"]:
-    """The attention logits of `scaled` queries, which are minus infinity for the keys that a query does not see."""
+    """Compute the attention logits of `scaled` queries. A key that a query does not see gets minus infinity."""
     logits = product(queries, keys, arithmetic, transpose_b=True)
-    for_each_head = jnp.tile(visible, (queries.shape[-2] // len(visible), 1))
+    heads_per_group = queries.shape[-2] // len(visible)
+    for_each_head = jnp.tile(visible, (heads_per_group, 1))
     return jnp.where(jnp.broadcast_to(for_each_head, logits.shape), logits, -jnp.inf)
 
 
@@ -73,7 +80,9 @@ class Softmax(NamedTuple):
     """A softmax-weighted sum of values that takes its keys a tile at a time (Milakov and Gimelshein, 2018).
 
     Attributes:
-        peak: The greatest score so far. `total` and `weighted` are sums of `exp(score - peak)`.
+        peak: The greatest score so far.
+        total: The sum of `exp(score - peak)` over the keys so far.
+        weighted: The sum of `exp(score - peak) * value` over the keys so far.
     """
 
     peak: Float[Array, "*batch G heads_q 1"]
@@ -82,28 +91,35 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls, queries: Float[Array, "*batch G heads_q d"]) -> Self:
+        """Start with no keys. The peak is finite, so that a tile in which a query sees nothing gives no NaN."""
         zeros = jnp.zeros_like(queries[..., :1])
         return cls(zeros + jnp.finfo(queries.dtype).min, zeros, jnp.zeros_like(queries))
 
     def absorb(
         self, logits: Float[Array, "*batch G heads_q k"], values: Shaped[Array, "*batch G k d"], arithmetic: Arithmetic
     ) -> Self:
+        """Add one tile of keys, and rescale the earlier sums to the new peak."""
         peak = lax.stop_gradient(jnp.maximum(self.peak, logits.max(axis=-1, keepdims=True)))
         weights = jnp.exp(logits - peak)
         decay = jnp.exp(self.peak - peak)
         total = decay * self.total + weights.sum(axis=-1, keepdims=True)
-        return type(self)(peak, total, decay * self.weighted + product(weights, values, arithmetic))
+        weighted = decay * self.weighted + product(weights, values, arithmetic)
+        return type(self)(peak, total, weighted)
 
     def result(self, queries: int) -> Attended:
+        """Normalise the sums, and arrange them by token. `queries` is the number of tokens."""
         total = jnp.where(self.total == 0, 1, self.total)  # Padding sees no key.
-        return Attended(by_token(self.weighted / total, queries), by_token(self.peak + jnp.log(total), queries))
+        output = by_token(self.weighted / total, queries)
+        normaliser = by_token(self.peak + jnp.log(total), queries)
+        return Attended(output, normaliser)
 
 
 def attend_causally(
     q: Float[Array, "B S H d"], k: Float[Array, "B S G d"], v: Float[Array, "B S G d"], arithmetic: Arithmetic
 ) -> Float[Array, "B S H d"]:
-    """Attend within each of some dense rows. The whole row is one tile, and autodiff takes the gradient."""
+    """Attend causally within each dense row. The entire row is one tile, and autodiff takes the gradient."""
     length = q.shape[1]
     queries = scaled(by_group(q, k.shape[2]))
     logits = scores(queries, k.swapaxes(1, 2), jnp.tri(length, dtype=bool), arithmetic)
-    return Softmax.empty(queries).absorb(logits, v.swapaxes(1, 2), arithmetic).result(length).output
+    softmax = Softmax.empty(queries).absorb(logits, v.swapaxes(1, 2), arithmetic)
+    return softmax.result(length).output

@@ -2,7 +2,7 @@
 
 A microbatch's arrays have a fixed capacity, and the number of tokens in them is array data. So one compiled program
 serves every tree that fits, and on a CPU the unfilled part costs no arithmetic. Reverse mode cannot pass through a loop
-of unknown length, hence the custom VJPs here and in `tree_attention` and `readout`.
+of unknown length, which is why this file, `tree_attention` and `readout` have custom VJPs.
 """
 
 import functools
@@ -32,45 +32,69 @@ Span = Int[Array, "2"] | tuple[Index, Index]
 
 
 def capacity_for(count: int, block: int) -> int:
-    """Round `count` up to whole blocks; within one block, to a power of two."""
-    return 1 << (count - 1).bit_length() if count <= block else -(-count // block) * block
+    """Round `count` up to a multiple of `block`, or to a power of two if it fits in one block."""
+    if count <= block:
+        return _next_power_of_two(count)
+    return _divide_rounding_up(count, block) * block
 
 
 def size_near(count: int, unit: int) -> int:
     """Round `count` up to one of a few sizes: multiples of `unit`, with at most four between two powers of two."""
-    step = max(unit, (1 << (count - 1).bit_length()) // 8)
-    return max(-(-count // step), 1) * step
+    step = max(unit, _next_power_of_two(count) // 8)
+    return max(_divide_rounding_up(count, step), 1) * step
+
+
+def _next_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _divide_rounding_up(count: int, divisor: int) -> int:
+    return (count + divisor - 1) // divisor
 
 
 def block_size(capacity: int, preferred: int) -> int:
-    """The block that `capacity` is cut into: `preferred`, a power of two, or the largest of its halves that fits."""
-    return capacity if capacity <= preferred else math.gcd(capacity, preferred)
+    """Choose the size of the equal blocks that `capacity` is cut into.
+
+    `preferred` is a power of two. A capacity up to that size is one block. For a larger one, `preferred` is halved
+    until it divides the capacity.
+    """
+    if capacity <= preferred:
+        return capacity
+    return math.gcd(capacity, preferred)
 
 
 def for_blocks(span: Span, size: int, body: Callable[[Array, PyTree], PyTree], state: PyTree) -> PyTree:
-    """Fold `body(block, state)` over the blocks of `size` that hold any of `span`."""
-    return lax.fori_loop(span[0] // size, (span[1] + size - 1) // size, body, state)
+    """Fold `body(block, state)` over the numbers of the blocks of `size` that overlap `span`."""
+    first = span[0] // size
+    stop = (span[1] + size - 1) // size
+    return lax.fori_loop(first, stop, body, state)
 
 
 def get_block(tree: PyTree, block: Index, size: int, axis: int = 0) -> PyTree:
+    """Read the block with the number `block` from every array."""
     return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, block * size, size, axis), tree)
 
 
 def set_block(tree: PyTree, block: Index, values: PyTree, axis: int = 0) -> PyTree:
+    """Replace one block of every array. The block has the size of `values`."""
     return jax.tree.map(lambda x, v: lax.dynamic_update_slice_in_dim(x, v, block * v.shape[axis], axis), tree, values)
 
 
 def add_block(tree: PyTree, block: Index, values: PyTree, axis: int = 0) -> PyTree:
+    """Add `values` to one block of every array."""
     sums = jax.tree.map(lambda x, v: get_block(x, block, v.shape[axis], axis) + v, tree, values)
     return set_block(tree, block, sums, axis)
 
 
 def map_rows(function: Callable[..., PyTree], size: int, params: PyTree, rows: tuple, span: Span) -> PyTree:
-    """Apply a row-wise `function(params, *rows)` to the rows of `span`. The other results mean nothing.
+    """Apply `function(params, *rows)`, which acts on every row alone, to the rows of `span`, in blocks of `size`.
 
-    The backward pass recomputes each block, so only one block's intermediates ever exist.
+    The results for the other rows are meaningless. The backward pass recomputes each block, so the intermediate values
+    of only one block exist at a time.
     """
-    return function(params, *rows) if len(rows[-1]) == size else _map_blocks(function, size, params, rows, span)
+    if len(rows[-1]) == size:
+        return function(params, *rows)
+    return _map_blocks(function, size, params, rows, span)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -80,7 +104,8 @@ def _map_blocks(
     def body(block: Array, outputs: PyTree) -> PyTree:
         return set_block(outputs, block, function(params, *get_block(rows, block, size)))
 
-    return for_blocks(span, size, body, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, params, *rows)))
+    output_shapes = jax.eval_shape(function, params, *rows)
+    return for_blocks(span, size, body, jax.tree.map(jnp.zeros_like, output_shapes))
 
 
 def _map_blocks_forward(function: Callable[..., PyTree], size: int, *inputs: PyTree) -> tuple[PyTree, PyTree]:
@@ -90,12 +115,17 @@ def _map_blocks_forward(function: Callable[..., PyTree], size: int, *inputs: PyT
 def _map_blocks_backward(function: Callable[..., PyTree], size: int, inputs: PyTree, cotangents: PyTree) -> PyTree:
     params, rows, span = inputs
 
-    def body(block: Array, sums: PyTree) -> PyTree:
+    def body(block: Array, sums: tuple[PyTree, tuple]) -> tuple[PyTree, tuple]:
+        d_params, d_rows = sums
         _, pullback = jax.vjp(function, params, *get_block(rows, block, size))
-        d_params, *d_rows = pullback(get_block(cotangents, block, size))
-        return jax.tree.map(jnp.add, sums[0], d_params), set_block(sums[1], block, tuple(d_rows))
+        block_d_params, *block_d_rows = pullback(get_block(cotangents, block, size))
+        d_params = jax.tree.map(jnp.add, d_params, block_d_params)
+        d_rows = set_block(d_rows, block, tuple(block_d_rows))
+        return d_params, d_rows
 
-    return *for_blocks(span, size, body, jax.tree.map(jnp.zeros_like, (params, rows))), None
+    zeros = jax.tree.map(jnp.zeros_like, (params, rows))
+    d_params, d_rows = for_blocks(span, size, body, zeros)
+    return d_params, d_rows, None
 
 
 _map_blocks.defvjp(_map_blocks_forward, _map_blocks_backward)

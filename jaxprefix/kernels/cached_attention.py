@@ -1,8 +1,8 @@
 """Attention from new tokens to keys and values that lie anywhere in a pool of slots. It has no gradient.
 
 The new tokens come in groups. A group has one table of all its tokens' ancestors, so a prefix that they share is read
-once for all of them. In an accelerator's decoding step, what only one token sees is left out of that table, and is read
-where it lies.
+once for all of them. In a decoding step on an accelerator, the ancestors that only one token sees are left out of that
+table, and are read straight from the pool.
 """
 
 import dataclasses
@@ -23,19 +23,20 @@ from jaxprefix.kernels.slots import take_visit
 
 __all__ = ["TILE", "Tables", "attend"]
 
-TILE = 256  # Keys.
+TILE = 256  # The number of keys that a CPU reads at a time.
 
 Stored = tuple[Shaped[Array, "visits G slots d"], Shaped[Array, "visits G slots d"]]
 
 
 class Tables(NamedTuple):
-    """What the `M` tokens of each group see. They are in depth-first order, and numbered within their group.
+    """Which keys the `M` new tokens of each group see. The tokens are in depth-first order, numbered within the group.
 
     Attributes:
-        slots: Where the group's ancestors are stored. Only the first `sizes` entries are used.
+        slots: Where the group's ancestors are stored.
         starts, ends: The interval of the group's tokens that descend from each of those ancestors.
+        sizes: How many entries of `slots` each group uses.
         own_ends: For each of the group's tokens, where the interval of its own descendants ends.
-        private: For each of the group's tokens, where its further ancestors are stored, and then -1.
+        private: For each of the group's tokens, the slots of its ancestors that are not in `slots`, padded with -1.
     """
 
     slots: Int[Array, "groups W"]
@@ -55,7 +56,7 @@ def attend(
     tables: Tables,
     arithmetic: Arithmetic,
 ) -> Attended:
-    """Attend to the new tokens' own keys, and to those that one `visit` to a layer has `stored`.
+    """Attend to the new tokens' own keys, and to the `stored` keys of one `visit` to a layer.
 
     The normaliser is NaN if a fused kernel was used.
     """
@@ -73,17 +74,20 @@ def attend(
 def _attend_group(
     stored: Stored, visit: Array, arithmetic: Arithmetic, q: Array, k: Array, v: Array, table: Tables
 ) -> Attended:
+    stored_keys, stored_values = stored
     tokens = jnp.arange(len(q))
-    own = k.swapaxes(0, 1), v.swapaxes(0, 1)
+    own = (k.swapaxes(0, 1), v.swapaxes(0, 1))
     sees_own = sees(tokens, tokens, table.own_ends)
     # A CPU visits only the tiles that are used. An accelerator takes the whole table, and so needs no loop.
     size = block_size(len(table.slots), TILE) if arithmetic.platform.is_cpu else len(table.slots)
 
     def tile(index: Array | int) -> tuple[KeysValues, Bool[Array, "M size"]]:
+        """Gather one tile of the ancestors' keys and values, and tell which tokens see each."""
         slots, starts, ends = get_block((table.slots, table.starts, table.ends), index, size)
         is_used = index * size + jnp.arange(size) < table.sizes
-        source = take_visit(stored[0], visit, slots), take_visit(stored[1], visit, slots)
-        return source, sees(tokens, starts, jnp.where(is_used, ends, 0))
+        keys = take_visit(stored_keys, visit, slots)
+        values = take_visit(stored_values, visit, slots)
+        return (keys, values), sees(tokens, starts, jnp.where(is_used, ends, 0))
 
     kernel = fused.kernel_for(arithmetic, q.shape[-1], [len(q), size])
     if kernel and table.private is None:
@@ -100,7 +104,9 @@ def _attend_group(
     if table.private is None:
         softmax = absorb(Softmax.empty(queries), own, sees_own)
     else:
-        by_token = jax.vmap(functools.partial(_attend_privately, stored, visit, arithmetic))(q, k, v, table.private)
+        attend_one_token = functools.partial(_attend_privately, stored, visit, arithmetic)
+        by_token = jax.vmap(attend_one_token)(q, k, v, table.private)
+        # The shared ancestors are then added to the same softmax, for all of the group's tokens at once.
         softmax = jax.tree.map(lambda x: by_group(x.reshape(*q.shape[:2], -1), k.shape[1]), by_token)
     if arithmetic.platform.is_cpu:
         softmax = for_blocks((0, table.sizes), size, lambda index, softmax: absorb(softmax, *tile(index)), softmax)
@@ -112,10 +118,17 @@ def _attend_group(
 def _attend_privately(
     stored: Stored, visit: Array, arithmetic: Arithmetic, q: Array, k: Array, v: Array, slots: Int[Array, " length"]
 ) -> Softmax:
-    """Attend from one token to itself, and to the ancestors that it shares with no other."""
+    """Attend from one token to itself, and to the ancestors that it shares with no other token."""
     arithmetic = dataclasses.replace(arithmetic, elementwise=True)
     queries = scaled(by_group(q[None], len(k)))
-    keys, values = (take_visit(x, visit, jnp.maximum(slots, 0)) for x in stored)
-    softmax = Softmax.empty(queries).absorb(scores(queries, keys, slots[None] >= 0, arithmetic), values, arithmetic)
-    own_key, own_value = (narrowed(x[:, None], arithmetic) for x in (k, v))
-    return softmax.absorb(scores(queries, own_key, jnp.ones((1, 1), bool), arithmetic), own_value, arithmetic)
+    stored_keys, stored_values = stored
+    keys = take_visit(stored_keys, visit, jnp.maximum(slots, 0))
+    values = take_visit(stored_values, visit, jnp.maximum(slots, 0))
+    softmax = Softmax.empty(queries)
+    logits = scores(queries, keys, slots[None] >= 0, arithmetic)
+    softmax = softmax.absorb(logits, values, arithmetic)
+
+    own_key = narrowed(k[:, None], arithmetic)
+    own_value = narrowed(v[:, None], arithmetic)
+    own_logit = scores(queries, own_key, jnp.ones((1, 1), bool), arithmetic)
+    return softmax.absorb(own_logit, own_value, arithmetic)

@@ -1,4 +1,4 @@
-"""The filters that keep only a distribution's likeliest tokens, for sampling and for scoring alike."""
+"""The filters that keep only a distribution's likeliest tokens, which sampling and scoring share."""
 
 import dataclasses
 from typing import Self
@@ -14,7 +14,7 @@ __all__ = ["Filters", "floor_of"]
 
 @dataclasses.dataclass(frozen=True)
 class Filters:
-    """`top_k`, `top_p` and `min_p`, applied in that order as in transformers. It is false if all are off."""
+    """`top_k`, `top_p` and `min_p`, applied in that order as in transformers. The value is false if all are off."""
 
     top_k: int = 0
     top_p: float = 1.0
@@ -35,11 +35,12 @@ class Filters:
         return self != Filters()
 
     def kept(self, logits: Float[Array, "... V"]) -> Bool[Array, "... V"]:
-        """Which tokens pass, given logits that have been divided by the temperature."""
+        """Tell which tokens pass, given logits that have been divided by the temperature."""
         weights = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
         kept = weights >= self.min_p
         if 0 < self.top_k < logits.shape[-1]:
-            among_top = logits >= lax.top_k(logits, self.top_k)[0][..., -1:]
+            top_logits, _ = lax.top_k(logits, self.top_k)
+            among_top = logits >= top_logits[..., -1:]
             weights = jnp.where(among_top, weights, 0)
             kept &= among_top
         if self.top_p < 1:
@@ -48,10 +49,10 @@ class Filters:
 
 
 def floor_of(logits: Float[Array, "... V"], kept: Bool[Array, "... V"]) -> Float[Array, "..."]:
-    """One number that stands for `kept`: a logit passes if it is at least this.
+    """Summarise `kept` as one number, the floor: a token passes if its logit is at least the floor.
 
-    It lies halfway between the tokens on either side, so that logits which are computed again, and differ in their last
-    bits, fall as they did before.
+    The floor lies halfway between the lowest logit that is kept and the highest that is dropped. Logits that are
+    computed again, and differ in their last bits, then still fall on the same side of it.
     """
     least_kept = jnp.where(kept, logits, jnp.inf).min(axis=-1)
     greatest_dropped = jnp.where(kept, -jnp.inf, logits).max(axis=-1)
@@ -59,15 +60,18 @@ def floor_of(logits: Float[Array, "... V"], kept: Bool[Array, "... V"]) -> Float
 
 
 def _least_in_nucleus(weights: Float[Array, "... V"], share: float) -> Float[Array, "... 1"]:
-    """Find the largest weight such that those at least as large hold `share` of the total.
+    """Find the largest weight such that the weights that are at least as large hold `share` of the total.
 
-    Positive floats order as their bits do, so it is found a bit at a time, which is far cheaper than a sort.
+    Positive floats have the same order as their bit patterns, so a binary search can find the answer one bit at a time.
+    That is far cheaper than a sort.
     """
     wanted = share * weights.sum(axis=-1, keepdims=True)
 
     def try_bit(least: Array, bit: Array) -> tuple[Array, None]:
-        held = jnp.where(weights >= (least | bit).view(jnp.float32), weights, 0).sum(axis=-1, keepdims=True)
-        return jnp.where(held >= wanted, least | bit, least), None
+        candidate = least | bit
+        held = jnp.where(weights >= candidate.view(jnp.float32), weights, 0).sum(axis=-1, keepdims=True)
+        return jnp.where(held >= wanted, candidate, least), None
 
     bits = 1 << jnp.arange(29, -1, -1, dtype=jnp.int32)  # No weight exceeds 1, whose top two bits are 0.
-    return lax.scan(try_bit, jnp.zeros(wanted.shape, jnp.int32), bits)[0].view(jnp.float32)
+    least, _ = lax.scan(try_bit, jnp.zeros(wanted.shape, jnp.int32), bits)
+    return least.view(jnp.float32)

@@ -16,7 +16,7 @@ _ASSUMED = contextvars.ContextVar["Platform | None"]("assumed platform", default
 
 @dataclasses.dataclass(frozen=True)
 class Platform:
-    """What the kernels need to know of a device. A model carries one, and nothing else asks JAX for its backend.
+    """What the kernels need to know about a device. A model carries one, and nothing else asks JAX for its backend.
 
     Attributes:
         name: "cpu", "gpu" or "tpu".
@@ -30,19 +30,21 @@ class Platform:
 
     @classmethod
     def current(cls) -> "Platform":
-        """The platform of JAX's default device, unless another is `assumed`."""
+        """Get the platform of JAX's default device, unless another is `assumed`."""
         return _ASSUMED.get() or cls.of(jax.local_devices()[0])
 
     @classmethod
     def of(cls, device: jax.Device) -> Self:
+        """Describe a device. One that reports no memory limit, such as a CPU, may use all of the host's memory."""
         statistics = device.memory_stats() or {}
         memory = statistics.get("bytes_limit") or psutil.virtual_memory().total
         major = getattr(device, "compute_capability", "").partition(".")[0]
-        return cls(device.platform, memory, int(major) if major.isdecimal() else 0)
+        capability = int(major) if major.isdecimal() else 0
+        return cls(device.platform, memory, capability)
 
     @contextlib.contextmanager
     def assumed(self) -> Iterator[None]:
-        """Build the models of this block for this platform, whatever device is present."""
+        """Within the `with` block, build models for this platform, whatever device is present."""
         token = _ASSUMED.set(self)
         try:
             yield
@@ -51,7 +53,7 @@ class Platform:
 
     @property
     def is_cpu(self) -> bool:
-        """On a CPU, a loop of unknown length costs nothing. An accelerator waits for the host at each of its passes."""
+        """Whether loops of unknown length are cheap. An accelerator waits for the host at each of their iterations."""
         return self.name == "cpu"
 
     @property

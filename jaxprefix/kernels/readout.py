@@ -1,4 +1,7 @@
-"""Log-probabilities and entropies from states, a tile of logits at a time."""
+"""Compute log-probabilities and entropies from states, one tile of logits at a time.
+
+The logits of all rows over the entire vocabulary never exist at once. The backward pass computes each tile again.
+"""
 
 import functools
 from typing import NamedTuple
@@ -15,13 +18,14 @@ from jaxprefix.kernels.products import Arithmetic, product, project, transposed
 
 __all__ = ["Readout", "Targets", "find_floors", "read_out"]
 
-_CPU_TILE = 256, 2048  # Rows and words.
-_ACCELERATOR_TILE = 2048, 16_384
+# The largest numbers of rows and of vocabulary entries in a tile.
+_CPU_TILE = (256, 2048)
+_ACCELERATOR_TILE = (2048, 16_384)
 _FILTERED_ROWS = 256  # A filter needs the logits of the whole vocabulary at once.
 
 
 class Readout(NamedTuple):
-    """See `Replay`."""
+    """The results for each scored token, which `Replay` describes."""
 
     logprobs: Float[Array, "..."]
     entropy: Float[Array, "..."]
@@ -33,7 +37,7 @@ class Targets(NamedTuple):
     """Tokens to score, each with the distribution that it is scored under.
 
     Attributes:
-        floors: A word whose logit is below its row's floor has been filtered out, unless it is the target itself.
+        floors: A token whose logit is below its row's floor has been filtered out, unless it is the target itself.
             None where there are no filters.
     """
 
@@ -43,24 +47,30 @@ class Targets(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    """The logits of some rows for a run of words.
+    """The logits of some rows for a range of vocabulary entries.
 
-    The last run ends with the vocabulary, so it may overlap the one before; `fresh` marks the words not yet counted.
+    Attributes:
+        start: The first entry of the range.
+        head: The head's rows for the range.
+        fresh: Marks the entries that no earlier tile had. The last range ends where the vocabulary does, so it may
+            overlap the one before.
+        kept: Marks the fresh entries that pass the filters.
     """
 
     start: Int[Array, ""]
-    head: Float[Array, "words D"]
-    logits: Float[Array, "rows words"]
-    fresh: Bool[Array, "1 words"]
-    is_target: Bool[Array, "rows words"]
-    kept: Bool[Array, "#rows words"]
+    head: Float[Array, "entries D"]
+    logits: Float[Array, "rows entries"]
+    fresh: Bool[Array, "1 entries"]
+    is_target: Bool[Array, "rows entries"]
+    kept: Bool[Array, "#rows entries"]
 
 
 class _Sums(NamedTuple):
-    """A row's sums over the words so far, of terms in `x = logit - peak`.
+    """A row's sums over the vocabulary entries so far, of terms in `x = logit - peak`.
 
     Attributes:
-        total, kept_total: The sum of `exp(x)` over all words, and over those that pass the filters.
+        peak: The greatest logit so far.
+        total, kept_total: The sum of `exp(x)` over all entries, and over those that pass the filters.
         moment: The sum of `x exp(x)`.
         picked: The target's logit.
     """
@@ -84,7 +94,7 @@ def find_floors(
     filters: Filters,
     arithmetic: Arithmetic,
 ) -> Float[Array, " T"]:
-    """The `Targets.floors` that `filters` give the first `count` rows. Which words pass has no gradient."""
+    """Find the `Targets.floors` that `filters` give the first `count` rows. The floors have no gradient."""
     states, head = lax.stop_gradient((states, head))
     size = block_size(len(states), _FILTERED_ROWS)
 
@@ -95,7 +105,6 @@ def find_floors(
     return for_blocks(_rows_to_read(states, count, arithmetic), size, find_block, jnp.full(len(states), -jnp.inf))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def read_out(
     states: Float[Array, "T D"],
     head: Float[Array, "V D"],
@@ -104,7 +113,14 @@ def read_out(
     arithmetic: Arithmetic,
 ) -> Readout:
     """Give each of the first `count` rows its target's log-probability, and its entropy before any filter."""
-    return _read_out_forward(states, head, targets, count, arithmetic)[0]
+    with jax.named_scope("readout"):
+        return _read_out(states, head, targets, count, arithmetic)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _read_out(states: Array, head: Array, targets: Targets, count: Array, arithmetic: Arithmetic) -> Readout:
+    readout, _ = _read_out_forward(states, head, targets, count, arithmetic)
+    return readout
 
 
 def _tile_shape(arithmetic: Arithmetic) -> tuple[int, int]:
@@ -112,26 +128,32 @@ def _tile_shape(arithmetic: Arithmetic) -> tuple[int, int]:
 
 
 def _rows_to_read(states: Array, count: Array, arithmetic: Arithmetic) -> Span:
-    """An accelerator reads the padding too, so that the length of its loop is known."""
-    return 0, count if arithmetic.platform.is_cpu else len(states)
+    """An accelerator reads the padding too, so that the length of its loop is known at compile time."""
+    stop = count if arithmetic.platform.is_cpu else len(states)
+    return 0, stop
 
 
 def _tile(states: Array, head: Array, targets: Targets, index: Array, arithmetic: Arithmetic) -> _Tile:
-    size = min(_tile_shape(arithmetic)[1], len(head))
+    _, most_entries = _tile_shape(arithmetic)
+    size = min(most_entries, len(head))
     start = jnp.minimum(index * size, len(head) - size)
     part = lax.dynamic_slice_in_dim(head, start, size)
     logits = logits_of(states, part, targets.temperatures, arithmetic)
-    words = (start + jnp.arange(size))[None]
-    fresh = words >= index * size
-    is_target = fresh & (words == targets.tokens[:, None])
-    kept = fresh if targets.floors is None else is_target | (fresh & (logits >= targets.floors[:, None]))
+    ids = (start + jnp.arange(size))[None]
+    fresh = ids >= index * size
+    is_target = fresh & (ids == targets.tokens[:, None])
+    if targets.floors is None:
+        kept = fresh
+    else:
+        passes = logits >= targets.floors[:, None]
+        kept = is_target | (fresh & passes)
     return _Tile(start, part, logits, fresh, is_target, kept)
 
 
 def _read_out_forward(
     states: Array, head: Array, targets: Targets, count: Array, arithmetic: Arithmetic
 ) -> tuple[Readout, tuple]:
-    most_rows, words = _tile_shape(arithmetic)
+    most_rows, most_entries = _tile_shape(arithmetic)
     size = block_size(len(states), most_rows)
 
     def read_block(block: Array, results: _Sums) -> _Sums:
@@ -142,6 +164,7 @@ def _read_out_forward(
             peak = jnp.maximum(sums.peak, tile.logits.max(axis=1))
             x = tile.logits - peak[:, None]
             weights = jnp.exp(x)
+            # A new peak adds `shift` to every earlier `x`, and so multiplies every earlier `exp(x)` by `decay`.
             shift = sums.peak - peak
             decay = jnp.exp(shift)
             return _Sums(
@@ -153,25 +176,33 @@ def _read_out_forward(
             )
 
         zeros = jnp.zeros(size, states.dtype)
-        empty = _Sums(zeros - 1e30, zeros, zeros, zeros, zeros)
-        return set_block(results, block, for_blocks((0, len(head)), words, absorb, empty))
+        empty = _Sums(peak=zeros - 1e30, total=zeros, kept_total=zeros, moment=zeros, picked=zeros)
+        sums = for_blocks((0, len(head)), most_entries, absorb, empty)
+        return set_block(results, block, sums)
 
+    # Rows that are not read keep totals of 1, so that their results are finite.
     zeros = jnp.zeros_like(states[:, 0])
-    unread = _Sums(zeros, zeros + 1, zeros + 1, zeros, zeros)
+    unread = _Sums(peak=zeros, total=zeros + 1, kept_total=zeros + 1, moment=zeros, picked=zeros)
     sums = for_blocks(_rows_to_read(states, count, arithmetic), size, read_block, unread)
     margin = sums.picked - sums.peak
-    readout = Readout(margin - jnp.log(sums.kept_total), sums.entropy, (margin == 0).astype(margin.dtype))
+    readout = Readout(
+        logprobs=margin - jnp.log(sums.kept_total),
+        entropy=sums.entropy,
+        accuracy=(margin == 0).astype(margin.dtype),
+    )
     return readout, (states, head, targets, count, sums)
 
 
 def _read_out_backward(arithmetic: Arithmetic, saved: tuple, cotangent: Readout) -> tuple:
     states, head, targets, count, all_sums = saved
-    most_rows, words = _tile_shape(arithmetic)
+    most_rows, most_entries = _tile_shape(arithmetic)
     size = block_size(len(states), most_rows)
 
     def pull_block(block: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+        d_states, d_head = totals
         rows, row_targets = get_block((states, targets), block, size)
-        sums, d_readout = jax.tree.map(lambda x: x[:, None], get_block((all_sums, cotangent), block, size))
+        per_row = get_block((all_sums, cotangent), block, size)
+        sums, d_readout = jax.tree.map(lambda x: x[:, None], per_row)
 
         def pull_tile(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             d_rows, d_head = state
@@ -179,6 +210,8 @@ def _read_out_backward(arithmetic: Arithmetic, saved: tuple, cotangent: Readout)
             log_p = tile.logits - sums.peak - jnp.log(sums.total)
             p = jnp.where(tile.fresh, jnp.exp(log_p), 0)
             kept_p = jnp.where(tile.kept, p * (sums.total / sums.kept_total), 0)
+            # With respect to the logits, the log-probability has the derivative `one_hot(target) - kept_p`, and the
+            # entropy has `-p * (log_p + entropy)`.
             d_logits = d_readout.logprobs * jnp.where(tile.is_target, 1 - kept_p, -kept_p)
             d_logits -= d_readout.entropy * p * (log_p + sums.entropy)
             d_logits /= row_targets.temperatures[:, None]
@@ -187,12 +220,12 @@ def _read_out_backward(arithmetic: Arithmetic, saved: tuple, cotangent: Readout)
             d_part += product(transposed(d_logits, arithmetic), rows, arithmetic)
             return d_rows, lax.dynamic_update_slice_in_dim(d_head, d_part, tile.start, 0)
 
-        d_rows, d_head = for_blocks((0, len(head)), words, pull_tile, (jnp.zeros_like(rows), totals[1]))
-        return set_block(totals[0], block, d_rows), d_head
+        d_rows, d_head = for_blocks((0, len(head)), most_entries, pull_tile, (jnp.zeros_like(rows), d_head))
+        return set_block(d_states, block, d_rows), d_head
 
-    zeros = jnp.zeros_like(states), jnp.zeros(head.shape, states.dtype)
+    zeros = (jnp.zeros_like(states), jnp.zeros(head.shape, states.dtype))
     d_states, d_head = for_blocks(_rows_to_read(states, count, arithmetic), size, pull_block, zeros)
     return d_states, d_head.astype(head.dtype), None, None
 
 
-read_out.defvjp(_read_out_forward, _read_out_backward)
+_read_out.defvjp(_read_out_forward, _read_out_backward)

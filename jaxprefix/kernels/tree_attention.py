@@ -3,8 +3,10 @@
 Tokens are packed in depth-first order, so key `j`'s descendants are the slots from `j` up to `ends[j]`. A query names
 its deepest ancestor among the keys, its anchor, and sees key `j` exactly when `j <= anchor < ends[j]`.
 
-An accelerator waits for the host at each pass of a loop of unknown length. So where it has no fused kernel, it visits
-every one of a few large tiles, with no loop at all.
+An accelerator waits for the host at each iteration of a loop of unknown length. So where it has no fused kernel, it
+visits every one of a few large tiles, with no loop at all.
+
+A *source* is one buffer of keys and values: a microbatch's own, or those of an earlier microbatch.
 """
 
 import functools
@@ -35,17 +37,20 @@ from jaxprefix.kernels.products import Arithmetic, product, transposed
 
 __all__ = ["TreeMask", "attend"]
 
-_TILE = 256, 128  # Queries and keys.
-_SHORT_TILE = 32, 32  # For short sequences, of which a large tile would hold mostly unrelated ones.
-_ACCELERATOR_TILE = 2048, 2048
+# The largest numbers of queries and of keys in a tile.
+_TILE = (256, 128)
+_SHORT_TILE = (32, 32)  # If sequences are short, most of a large tile would pair unrelated tokens.
+_ACCELERATOR_TILE = (2048, 2048)
 
 
 class TreeMask(NamedTuple):
-    """Which keys of one buffer each query sees; the same for every layer.
+    """Which keys of one source each query sees. It is the same for every layer.
 
     Attributes:
-        anchors: -1 for a query that sees none.
-        tiles: For each block of queries, the blocks of keys to visit first; `counts` says how many they are.
+        anchors: Each query's deepest ancestor among the keys, or -1 if it has none.
+        ends: For each key, the slot after its last descendant.
+        tiles: For each block of queries, the numbers of all blocks of keys. The blocks that it needs come first.
+        counts: For each block of queries, how many blocks of keys it needs.
     """
 
     anchors: Int[Array, " T"]
@@ -55,28 +60,36 @@ class TreeMask(NamedTuple):
 
     @classmethod
     def of(cls, anchors: Int[Array, " T"], ends: Int[Array, " K"], platform: Platform, *, short: bool = False) -> Self:
-        lengths = len(anchors), len(ends)
+        """Choose the size of a tile, and list the tiles that each block of queries needs."""
         if platform.is_cpu:
-            queries, size = map(block_size, lengths, _SHORT_TILE if short else _TILE)
+            most_queries, most_keys = _SHORT_TILE if short else _TILE
+            queries = block_size(len(anchors), most_queries)
+            keys = block_size(len(ends), most_keys)
         else:
-            queries, size = map(_largest_part, lengths, _ACCELERATOR_TILE)
-        # A key block holds an ancestor of `anchor` if one of its subtrees, all begun by then, is still open there.
-        starts = jnp.arange(0, len(ends), size)
-        last_ends = ends.reshape(-1, size).max(axis=1)
-        needed = sees(anchors, starts, last_ends).reshape(-1, queries, len(starts)).any(axis=1)
-        return cls(anchors, ends, jnp.argsort(~needed, axis=1), needed.sum(axis=1))
+            most_queries, most_keys = _ACCELERATOR_TILE
+            queries = _largest_part(len(anchors), most_queries)
+            keys = _largest_part(len(ends), most_keys)
+
+        # The intervals of a block's keys together cover the slots from the block's start up to their greatest end. So
+        # a block of keys can be tested as if it were one key with that interval.
+        block_starts = jnp.arange(0, len(ends), keys)
+        block_ends = ends.reshape(-1, keys).max(axis=1)
+        needed_by_query = sees(anchors, block_starts, block_ends)
+        needed = needed_by_query.reshape(-1, queries, len(block_starts)).any(axis=1)
+        return cls(anchors, ends, tiles=jnp.argsort(~needed, axis=1), counts=needed.sum(axis=1))
 
     @property
     def tile(self) -> tuple[int, int]:
-        """The queries and the keys in a tile."""
+        """The numbers of queries and of keys in a tile."""
         return len(self.anchors) // self.tiles.shape[0], len(self.ends) // self.tiles.shape[1]
 
     def mask(self) -> Bool[Array, "T K"]:
+        """Build the full mask, which a fused kernel needs."""
         return sees(self.anchors, jnp.arange(len(self.ends)), self.ends)
 
 
 def _largest_part(length: int, most: int) -> int:
-    """The longest of the equal parts that `length` can be cut into, up to `most`."""
+    """Find the largest divisor of `length` that is at most `most`."""
     return max(size for size in range(1, most + 1) if length % size == 0)
 
 
@@ -93,7 +106,8 @@ def attend(
     Args:
         known: The result, if it has been computed before. The forward pass then does nothing.
     """
-    kernel = fused.kernel_for(arithmetic, q.shape[-1], [len(q), *(k.shape[1] for k, _ in sources)])
+    key_counts = [keys.shape[1] for keys, _ in sources]
+    kernel = fused.kernel_for(arithmetic, q.shape[-1], [len(q), *key_counts])
     if kernel:
         return fused.attend(kernel, q, sources, [tree_mask.mask() for tree_mask in masks])
     return _attend_tiles(arithmetic, q, sources, masks, span, known)
@@ -102,7 +116,8 @@ def attend(
 def _over_blocks(arithmetic: Arithmetic, tree_mask: TreeMask, span: Span, body: Callable, state: PyTree) -> PyTree:
     """Fold `body(block, state)` over the blocks of queries."""
     if arithmetic.platform.is_cpu:
-        return for_blocks(span, tree_mask.tile[0], body, state)
+        queries, _ = tree_mask.tile
+        return for_blocks(span, queries, body, state)
     for block in range(tree_mask.tiles.shape[0]):
         state = body(block, state)
     return state
@@ -110,10 +125,12 @@ def _over_blocks(arithmetic: Arithmetic, tree_mask: TreeMask, span: Span, body: 
 
 def _over_tiles(arithmetic: Arithmetic, tree_mask: TreeMask, block: Array, body: Callable, state: PyTree) -> PyTree:
     """Fold `body(tile, state)` over the blocks of keys that one block of queries visits."""
+
+    def visit(index: Array, state: PyTree) -> PyTree:
+        return body(tree_mask.tiles[block, index], state)
+
     if arithmetic.platform.is_cpu:
-        return lax.fori_loop(
-            0, tree_mask.counts[block], lambda visit, state: body(tree_mask.tiles[block, visit], state), state
-        )
+        return lax.fori_loop(0, tree_mask.counts[block], visit, state)
     for tile in range(tree_mask.tiles.shape[1]):
         state = body(tile, state)
     return state
@@ -122,7 +139,7 @@ def _over_tiles(arithmetic: Arithmetic, tree_mask: TreeMask, block: Array, body:
 def _tile(
     queries: Array, source: KeysValues, tree_mask: TreeMask, block: Array, tile: Array, arithmetic: Arithmetic
 ) -> tuple[Array, ...]:
-    """The keys and values of the key block `tile`, and their scores for the query block `block`."""
+    """Read the keys and values of the key block `tile`, and compute their scores for the query block `block`."""
     height, width = tree_mask.tile
     k, v = get_block(source, tile, width, axis=1)
     starts = tile * width + jnp.arange(width)
@@ -130,11 +147,17 @@ def _tile(
     return k, v, scores(queries, k, visible, arithmetic)
 
 
+def _key_heads(sources: Sequence[KeysValues]) -> int:
+    keys, _ = sources[0]
+    return len(keys)
+
+
 def _computed(
     arithmetic: Arithmetic, q: Array, sources: Sequence[KeysValues], masks: Sequence[TreeMask], span: Span
 ) -> Attended:
-    size = masks[0].tile[0]
-    groups = len(sources[0][0])
+    """Run the forward pass. Each block of queries has one running softmax over the tiles of all sources."""
+    size, _ = masks[0].tile
+    groups = _key_heads(sources)
 
     def attend_block(block: Array, results: Attended) -> Attended:
         queries = scaled(by_group(get_block(q, block, size), groups))
@@ -161,7 +184,9 @@ def _attend_tiles(
     span: Span,
     known: Attended | None,
 ) -> Array:
-    return (known or _computed(arithmetic, q, sources, masks, span)).output
+    if known is not None:
+        return known.output
+    return _computed(arithmetic, q, sources, masks, span).output
 
 
 def _attend_forward(
@@ -172,21 +197,27 @@ def _attend_forward(
     span: Span,
     known: Attended | None,
 ) -> tuple[Array, tuple]:
-    attended = known or checkpoint_name(_computed(arithmetic, q, sources, masks, span), ATTENDED)
+    attended = known
+    if attended is None:
+        attended = checkpoint_name(_computed(arithmetic, q, sources, masks, span), ATTENDED)
     return attended.output, (q, sources, masks, span, attended)
 
 
 def _attend_backward(arithmetic: Arithmetic, saved: tuple, d_output: Float[Array, "T H d"]) -> tuple:
+    """Visit the same tiles again, as FlashAttention does. The saved normaliser gives each tile's softmax weights."""
     q, sources, masks, span, attended = saved
-    size = masks[0].tile[0]
-    groups = len(sources[0][0])
+    size, _ = masks[0].tile
+    groups = _key_heads(sources)
 
     def pull_block(block: Array, sums: tuple[Array, list[KeysValues]]) -> tuple[Array, list[KeysValues]]:
-        rows = get_block((q, d_output, *attended), block, size)
+        d_q, d_sources = sums
+        rows = get_block((q, d_output, attended.output, attended.normaliser), block, size)
         queries, d_out, out, normaliser = (by_group(x, groups) for x in rows)
         queries = scaled(queries)
+        # The softmax's derivative subtracts the weighted mean of `d_weights` over all keys, which equals this.
         baseline = (out * d_out).sum(axis=-1, keepdims=True)
-        # The sources' gradients are summed transposed, so that these two are turned once, and not each tile's scores.
+        # The sources' gradients are summed in transposed form. These two arrays are then transposed once for the block,
+        # where otherwise every tile's scores would be.
         queries_t = transposed(queries, arithmetic)
         d_out_t = transposed(d_out, arithmetic)
 
@@ -194,20 +225,24 @@ def _attend_backward(arithmetic: Arithmetic, saved: tuple, d_output: Float[Array
             d_queries, d_source = state
             k, v, logits = _tile(queries, source, tree_mask, block, tile, arithmetic)
             weights = jnp.exp(logits - normaliser)
-            d_logits = weights * (product(d_out, v, arithmetic, transpose_b=True) - baseline)
-            d_tile = product(queries_t, d_logits, arithmetic), product(d_out_t, weights, arithmetic)
-            return d_queries + product(d_logits, k, arithmetic), add_block(d_source, tile, d_tile, axis=2)
+            d_weights = product(d_out, v, arithmetic, transpose_b=True)
+            d_logits = weights * (d_weights - baseline)
+            d_k = product(queries_t, d_logits, arithmetic)
+            d_v = product(d_out_t, weights, arithmetic)
+            d_queries += product(d_logits, k, arithmetic)
+            return d_queries, add_block(d_source, tile, (d_k, d_v), axis=2)
 
         d_queries = jnp.zeros_like(queries)
-        d_sources = []
-        for source, tree_mask, d_source in zip(sources, masks, sums[1], strict=True):
+        new_d_sources = []
+        for source, tree_mask, d_source in zip(sources, masks, d_sources, strict=True):
             pull = functools.partial(pull_tile, source, tree_mask)
             d_queries, d_source = _over_tiles(arithmetic, tree_mask, block, pull, (d_queries, d_source))
-            d_sources.append(d_source)
-        return set_block(sums[0], block, by_token(scaled(d_queries), size)), d_sources
+            new_d_sources.append(d_source)
+        return set_block(d_q, block, by_token(scaled(d_queries), size)), new_d_sources
 
-    zeros = jnp.zeros_like(q), jax.tree.map(lambda x: jnp.zeros_like(x.mT), sources)
-    d_q, d_sources = _over_blocks(arithmetic, masks[0], span, pull_block, zeros)
+    d_q = jnp.zeros_like(q)
+    d_sources = jax.tree.map(lambda x: jnp.zeros_like(x.mT), sources)
+    d_q, d_sources = _over_blocks(arithmetic, masks[0], span, pull_block, (d_q, d_sources))
     return d_q, jax.tree.map(jnp.matrix_transpose, d_sources), None, None, None
 
 
