@@ -17,7 +17,7 @@ __all__ = ["Architecture", "Lora", "positive", "refuse_unless"]
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
-# Options that would change the forward pass, each with the values at which it changes nothing.
+# Options that would change the forward pass, each with the values at which it has no effect.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_dropout": (0,),
@@ -32,13 +32,14 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 def refuse_unless(config: Mapping[str, Any], **neutral: tuple[object, ...]) -> None:
-    """Refuse by name an option of `config` that is set to anything but one of its `neutral` values."""
+    """Raise an error that names any option of `config` whose value is neither None nor one of its `neutral` ones."""
     for option, values in neutral.items():
         if config.get(option) not in (None, *values):
             raise UnsupportedError(f"{option}={config[option]!r} is not implemented.")
 
 
 def positive(config: Mapping[str, Any], key: str) -> int:
+    """Read a key that must be a positive integer."""
     if not isinstance(config.get(key), int) or config[key] < 1:
         raise InputError(f"{key} must be a positive integer, got {config.get(key)!r}.")
     return config[key]
@@ -55,7 +56,10 @@ class Lora:
 
     @property
     def scale(self) -> float:
-        return self.lora_alpha / (self.r**0.5 if self.use_rslora else self.r)
+        """The factor on the adapter's output."""
+        if self.use_rslora:
+            return self.lora_alpha / self.r**0.5
+        return self.lora_alpha / self.r
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,14 +67,22 @@ class Architecture:
     """Everything static that the forward pass depends on.
 
     Attributes:
-        sliding_window: The window of any layer that has one. Within it, such a layer is an ordinary one.
-        hf_config: The config that this was read from, as JSON, kept for export.
-        second_norms: Where a layer has two more norms: on each branch, or on its sum with the stream.
-        fused_projections: One matrix gives queries, keys and values, and one both of the MLP's inputs.
+        hf_config: The config that this was read from, as JSON. It is kept for export.
+        sliding_window: The window of any layer that has one. Longer sequences are refused, so it never takes effect.
+        qkv_bias, output_bias, mlp_bias: Whether those linear maps have a bias.
+        qk_norm: Whether each head's queries and keys are normalised, as in Qwen3.
+        qk_bias: Whether queries and keys get a bias that is a parameter of its own, as in Huginn.
+        second_norms: Gives a layer two more norms: on the outputs of attention and the MLP ("branch"), or on their sums
+            with the residual stream ("sum").
+        fused_projections: Whether one matrix gives queries, keys and values, and another gives both of the MLP's
+            hidden activations.
         depth: The config's number of loops; None for a model that is not looped.
-        exit_threshold: The config's, for a model with an exit gate.
-        bf16: Round the operands of matrix products to bfloat16. All else stays in float32.
-        platform: The device that the kernels are chosen for; by default the one that is present.
+        norm_between_loops: Whether the next loop reads the output of the final norm, or its input.
+        exit_threshold: The config's `early_exit_threshold`; None for a model that has no exit gate.
+        has_latent: Whether the loop starts from a random state, as in Huginn.
+        lora: The settings of the model's adapter, if it has one.
+        bf16: Whether the operands of matrix products are rounded to bfloat16. Everything else stays in float32.
+        platform: The device that the kernels are chosen for. The default is the one that is present.
     """
 
     vocab_size: int
@@ -104,13 +116,13 @@ class Architecture:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **switches: Any) -> Self:
-        """Read the keys that all families share; `switches` sets the fields that depend on the family."""
+        """Read the keys that all families share. `switches` sets the fields that depend on the family."""
         refuse_unless(config, **_NEUTRAL)
-        if others := set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
-            raise UnsupportedError(f"layer_types {sorted(others)} are not implemented.")
+        other_layer_types = set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}
+        if other_layer_types:
+            raise UnsupportedError(f"layer_types {sorted(other_layer_types)} are not implemented.")
         sizes: dict[str, Any] = {size: positive(config, size) for size in _SIZES}
-        ropes = (config.get(key) or {} for key in ("rope_scaling", "rope_parameters"))
-        if switches.get("depth") and any(r.get("rope_type", r.get("type", "default")) != "default" for r in ropes):
+        if switches.get("depth") and _scales_rope(config):
             raise UnsupportedError("rope_scaling, also as rope_parameters, is not implemented for a looped model.")
         heads = config["num_attention_heads"]
         kv_heads = config.get("num_key_value_heads") or heads
@@ -139,11 +151,11 @@ class Architecture:
 
     @property
     def max_length(self) -> int:
-        """The most tokens that a sequence may have."""
+        """The largest number of tokens that a sequence may have."""
         return min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
 
     def check_length(self, length: int, what: str) -> None:
-        """Refuse `what`, a sequence of `length` tokens, if it is too long for the model."""
+        """Raise an error if `length` tokens are too many for the model. The message calls the sequence `what`."""
         if length <= self.max_length:
             return
         if self.max_length == self.max_position_embeddings:
@@ -155,9 +167,21 @@ class Architecture:
     def check_tokens(
         self, tokens: Int[np.ndarray, "B S"], used: Bool[np.ndarray, "B S"] | bool = True, first_row: int = 0
     ) -> None:
-        """Refuse an id outside the vocabulary at any `used` position. The message counts rows from `first_row`."""
-        for row, position in np.argwhere(used & ((tokens < 0) | (tokens >= self.vocab_size)))[:1]:
+        """Raise an error if a `used` position has an id outside the vocabulary. Rows are numbered from `first_row`."""
+        is_outside = (tokens < 0) | (tokens >= self.vocab_size)
+        mistakes = np.argwhere(used & is_outside)
+        if len(mistakes) > 0:
+            row, position = mistakes[0]
             raise InputError(
                 f"Row {first_row + row}, position {position}: the token id {tokens[row, position]} is outside "
                 f"the model's vocabulary, 0 to {self.vocab_size - 1}."
             )
+
+
+def _scales_rope(config: Mapping[str, Any]) -> bool:
+    for key in ("rope_scaling", "rope_parameters"):
+        settings = config.get(key) or {}
+        kind = settings.get("rope_type", settings.get("type", "default"))
+        if kind != "default":
+            return True
+    return False

@@ -1,4 +1,4 @@
-"""A decoder-only transformer, scanned over its loops and layers, and rematerialised for each visit to a layer."""
+"""A decoder-only transformer: an embedding, a stack of layers that may be looped, and a final norm."""
 
 import dataclasses
 import functools
@@ -9,22 +9,25 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxprefix.compiling import compiled, is_traced
 from jaxprefix.errors import InputError
-from jaxprefix.kernels import fused
-from jaxprefix.kernels.attention import ATTENDED
 from jaxprefix.kernels.head import logits_of
 from jaxprefix.kernels.products import Arithmetic, Prepared, dithered, prepared, widened
 from jaxprefix.models.architecture import Architecture
-from jaxprefix.models.depths import DepthOptions, Depths, Loop
+from jaxprefix.models.depths import DepthOptions, Depths
 from jaxprefix.models.latent import Latent, as_latent
-from jaxprefix.models.layers import AfterAttention, BeforeAttention, rms_norm, with_products
+from jaxprefix.models.layers import init_layers
 from jaxprefix.models.layout import DenseLayout, Layout
+from jaxprefix.models.leaves import rms_norm
+from jaxprefix.models.scan import ordered_scan
+from jaxprefix.models.stacks import layer_stack, per_token, unstacked
+from jaxprefix.parameters import module_spec
 
-__all__ = ["Decoder", "as_tokens"]
+__all__ = ["Decoder", "Initializer", "as_tokens", "module_initializer"]
+
+Initializer = Callable[[PRNGKeyArray], PyTree]
 
 
 def as_tokens(tokens: Int[ArrayLike, "..."] | Sequence[int], ndim: int) -> Int[np.ndarray | Array, "..."]:
@@ -35,137 +38,78 @@ def as_tokens(tokens: Int[ArrayLike, "..."] | Sequence[int], ndim: int) -> Int[n
     return array
 
 
-class Decoder(nn.Module):
-    """Embedding, layers and final norm. The head is applied by whoever reads out, on the positions they need."""
+def module_initializer(module: nn.Module, width: int) -> Initializer:
+    """Make a function that draws the parameters of a Flax `module` whose input has `width` features."""
+    return lambda key: module.init(key, jnp.zeros((1, width)))["params"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """The static description of a model, whose methods take the parameters as an argument.
+
+    `states` stops at the final norm. The caller applies the `head`, at only the positions that it needs. A family
+    whose structure differs from Llama's overrides methods of this class.
+    """
 
     arch: Architecture
 
-    @nn.compact
-    def __call__(
-        self, tokens: Int[Array, "*tokens"], layout: Layout, depths: Depths, latent: Latent
+    def with_arch(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, arch=dataclasses.replace(self.arch, **changes))
+
+    # The forward pass.
+
+    def states(
+        self, params: PyTree, tokens: Int[Array, "*tokens"], layout: Layout, depths: Depths, latent: Latent
     ) -> tuple[Float[Array, "Z *tokens D"], dict[str, PyTree]]:
         """Compute the states that the head reads, at each depth that is read, and what `layout` keeps of each stage."""
-        x = self.embed(tokens)
-        layers = self.stack("layers", self.arch.num_hidden_layers, layout)
-        norm = self.pointwise("norm", rms_norm(self.arch, None), layout, x)
+        arch = self.arch
+        x = self.embed(params, tokens)
+        layers = layer_stack(arch, params["layers"], layout)
+        norm = per_token(rms_norm(arch), params["norm"], layout)
 
         def loop(x: Array, memory: PyTree) -> tuple[Array, PyTree]:
             x, kept = layers(x, memory)
-            return (norm(x) if self.arch.norm_between_loops else x), kept
+            if arch.norm_between_loops:
+                x = norm(x)
+            return x, kept
+
+        def norm_one_depth(carry: None, weights: None, memory: None, x: Array) -> tuple[None, Array]:
+            return None, norm(x)
 
         states, kept = depths.repeat(loop, x, layout)
-        return self.select(states if self.arch.norm_between_loops else lax.map(norm, states), depths), kept
+        if not arch.norm_between_loops:
+            _, states = ordered_scan(norm_one_depth, None, activations=states)
+        return self.select(params, states, depths), kept
 
-    @nn.nowrap
-    def select(self, states: Float[Array, "R *tokens D"], depths: Depths) -> Float[Array, "Z *tokens D"]:
-        """Turn the states of all depths into one, for a family that has such a readout."""
+    def embed(self, params: PyTree, tokens: Int[Array, "*tokens"]) -> Float[Array, "*tokens D"]:
+        """Look up the tokens. An id outside the vocabulary gives NaN."""
+        with jax.named_scope("embedding"):
+            rows = jnp.asarray(params["embedding"]).at[tokens].get(mode="fill", wrap_negative_indices=False)
+            if self.arch.bf16 and rows.dtype == jnp.float32:
+                # The rows are rounded as every matrix is, so that a table held in bfloat16 gives the same values.
+                return dithered(rows)
+            return widened(rows)
+
+    def select(
+        self, params: PyTree, states: Float[Array, "R *tokens D"], depths: Depths
+    ) -> Float[Array, "Z *tokens D"]:
+        """Combine the states of all depths into one, for a family that has such a readout."""
         return states
 
-    @nn.nowrap
     def exit_distribution(
         self, params: PyTree, states: Float[Array, "R *tokens D"]
     ) -> Float[Array, "R *tokens"] | None:
-        """The probability of leaving after each loop, for a family that has an exit gate."""
+        """Compute the probability of leaving after each loop, for a family that has an exit gate."""
         return None
 
-    @nn.nowrap
     def of_last_depth(self, kept: dict[str, PyTree], depths: Depths) -> dict[str, PyTree]:
-        """Cut what the stages kept under `depths` to what they would have kept had only the last depth been read."""
+        """Drop the keys and values that only the readouts of earlier depths need, since decoding reads the last."""
         return kept
 
-    @nn.nowrap
-    def with_arch(self, **changes: Any) -> Self:
-        return self.clone(arch=dataclasses.replace(self.arch, **changes))
-
-    @nn.nowrap
-    def embed(self, tokens: Int[Array, "*tokens"]) -> Float[Array, "*tokens D"]:
-        table = nn.initializers.normal(self.arch.initializer_range), (self.arch.vocab_size, self.arch.hidden_size)
-        if not self.arch.tie_word_embeddings:
-            self.param("head", *table)
-        rows = self.param("embedding", *table).at[tokens].get(mode="fill", wrap_negative_indices=False)
-        # They are rounded as every matrix is, so that a table that is held in bfloat16 gives the same rows.
-        return dithered(rows) if self.arch.bf16 and rows.dtype == jnp.float32 else widened(rows)
-
-    @nn.nowrap
-    def pointwise(self, name: str, module: nn.Module, layout: Layout, *like: Array) -> Callable[..., Array]:
-        """Give `module`, which acts on every token alone, its parameters, as a function that a scan can call."""
-        params = self._subtree(name, lambda key: module.init(key, *like)["params"])
-        return functools.partial(
-            jax.checkpoint(functools.partial(layout.map, _pure(module)), prevent_cse=False), params
-        )
-
-    @nn.nowrap
-    def stack(self, name: str, count: int, layout: Layout) -> Loop:
-        """Give `count` layers their parameters, as a function of the stream and of the layers' memory."""
-        if not count:
-            return lambda x, _: (x, None)
-        arch = self.arch
-        rope_tables = arch.rope.tables(layout.positions)
-        layers = self._subtree(name, functools.partial(_init_layers, arch, count))
-        before = with_products(BeforeAttention(arch, parent=None), layout)
-        after = with_products(AfterAttention(arch, parent=None), layout)
-        policy = _saving(layout.saved_names(is_looped=bool(arch.depth)))
-        # Past its keys and values, the model's very last layer matters only where its output is read.
-        is_last = None if arch.depth else jnp.arange(count) == count - 1
-
-        @functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
-        def layer(x: Array, visit: tuple[PyTree, PyTree, Array | None]) -> tuple[Array, PyTree]:
-            params, memory, last = visit
-            known = layout.recall(memory)
-            (q, k, v), early_products = layout.map(before, params["before"], known, x, rope_tables)
-            rest = layout if last is None else layout.only_outputs(last)
-            attended, state = rest.attend(q, k, v, memory, arch.arithmetic)
-            x, late_products = rest.map(after, params["after"], known, x, attended)
-            return x, layout.keep(state, early_products | late_products)
-
-        def scanned(x: Array, memory: PyTree) -> tuple[Array, PyTree]:
-            return lax.scan(layer, x, (layers, memory, is_last))
-
-        def unrolled(x: Array, memory: PyTree) -> tuple[Array, PyTree]:
-            visits = []
-            for index, params in enumerate(layers):
-                x, kept = layer(x, (params, _element(memory, index), None))
-                visits.append(kept)
-            return x, jax.tree.map(lambda *kept: jnp.stack(kept), *visits)
-
-        return unrolled if isinstance(layers, tuple) else scanned
-
-    @nn.nowrap
-    def _subtree(self, name: str, init: Callable[[PRNGKeyArray], PyTree]) -> PyTree:
-        """Like `param`, which would trace `init` at every call to check shapes, and refuse an adapter's leaves."""
-        return self.param(name, init) if self.is_initializing() else self.get_variable("params", name)
-
-    @nn.nowrap
-    def init_params(self, key: PRNGKeyArray) -> PyTree:
-        """Draw random parameters."""
-        arguments = DenseLayout((1, 1)), Depths.choose(self.arch, depth=1), as_latent(self.arch, None, (1, 1))
-        return self.init(key, jnp.zeros((1, 1), jnp.int32), *arguments)["params"]
-
-    @nn.nowrap
-    def states(
-        self, params: PyTree, tokens: Int[Array, "*tokens"], layout: Layout, depths: Depths, latent: Latent
-    ) -> tuple[Float[Array, "Z *tokens D"], PyTree]:
-        """Call the module with `params`."""
-        states, kept = self.apply({"params": params}, tokens, layout, depths, latent)
-        return states, kept
-
-    @nn.nowrap
     def head(self, params: PyTree) -> Float[Array, "V D"]:
-        """The matrix that turns states into logits."""
-        return params["head" if "head" in params else "embedding"]
+        """Get the matrix that turns states into logits. A tied model uses its embedding."""
+        return params["head"] if "head" in params else params["embedding"]
 
-    @nn.nowrap
-    def for_decoding(self, params: PyTree) -> PyTree:
-        """`params` with the layers unstacked, and their matrices and the head `prepared`.
-
-        A scan over stacked layers would copy each layer's weights out of the stack for every token.
-        """
-        arithmetic = self.arch.arithmetic
-        stacks = {name: part for name, part in params.items() if isinstance(part, dict) and "before" in part}
-        head = _prepared_head(self.head(params), arithmetic) if arithmetic.bf16 else Prepared(self.head(params))
-        return params | _unstacked(stacks, arithmetic) | {"head": head}
-
-    @nn.nowrap
     def logits(
         self,
         params: PyTree,
@@ -173,76 +117,103 @@ class Decoder(nn.Module):
         latent: ArrayLike | None = None,
         **options: Unpack[DepthOptions],
     ) -> Float[Array, "*depth B S V"]:
-        """Run a dense batch."""
-        tokens, depths = as_tokens(tokens, ndim=2), Depths.choose(self.arch, **options)
+        """Run a dense batch, with nothing shared between its rows."""
+        tokens = as_tokens(tokens, ndim=2)
+        depths = Depths.choose(self.arch, **options)
         self.arch.check_length(tokens.shape[1], "Each row")
         if isinstance(tokens, np.ndarray):
             self.arch.check_tokens(tokens)
         return _dense_logits(self, depths, params, tokens, as_latent(self.arch, latent, tokens.shape))
 
-    @nn.nowrap
-    def tensor_name(self, path: Sequence[str]) -> str:
-        """Hugging Face's name for the module or table at `path`, with `{}` for the layer if it is one of a stack."""
-        if path[0] != "layers":
-            return {"embedding": "model.embed_tokens", "head": "lm_head"}.get(path[0], f"model.{path[0]}")
-        part = path[-1]
-        group = "" if "layernorm" in part else "mlp." if part.startswith(("gate", "up", "down")) else "self_attn."
-        return f"model.layers.{{}}.{group}{part}"
+    # The parameters.
 
-    @nn.nowrap
+    @property
+    def stack_sizes(self) -> dict[str, int]:
+        """The number of layers in each stack, by the stack's name among the parameters."""
+        return {"layers": self.arch.num_hidden_layers}
+
+    def initializers(self) -> dict[str, Initializer]:
+        """List how each top-level entry of the parameters is drawn.
+
+        An entry's key depends on its place in this order, so a change of the order changes what a seed gives.
+        """
+        arch = self.arch
+        return {
+            **self.table_initializers(),
+            "layers": functools.partial(init_layers, arch, arch.num_hidden_layers),
+            "norm": module_initializer(rms_norm(arch), arch.hidden_size),
+        }
+
+    def table_initializers(self) -> dict[str, Initializer]:
+        """List the `initializers` of the embedding and, unless it is tied, of the head."""
+        arch = self.arch
+
+        def draw(key: PRNGKeyArray) -> Array:
+            return nn.initializers.normal(arch.initializer_range)(key, (arch.vocab_size, arch.hidden_size))
+
+        if arch.tie_word_embeddings:
+            return {"embedding": draw}
+        return {"head": draw, "embedding": draw}
+
+    def init_params(self, key: PRNGKeyArray) -> PyTree:
+        """Draw random parameters."""
+        initializers = tuple(self.initializers().items())
+        return _Parameters(initializers, parent=None).init(key)["params"]
+
+    def for_decoding(self, params: PyTree) -> PyTree:
+        """Return `params` with the layers unstacked, and with their matrices and the head `prepared`.
+
+        A scan over stacked layers would copy each layer's weights out of the stack for every token.
+        """
+        arithmetic = self.arch.arithmetic
+        head = self.head(params)
+        prepared_head = _prepared_head(head, arithmetic) if arithmetic.bf16 else Prepared(head)
+        stacks = {name: params[name] for name in self.stack_sizes}
+        return {**params, **unstacked(stacks, arithmetic), "head": prepared_head}
+
+    # Hugging Face's files.
+
+    def tensor_name(self, path: Sequence[str]) -> str:
+        """Give Hugging Face's name for the module or table at `path`. Within a stack, `{}` stands for the layer."""
+        if path[0] == "embedding":
+            return "model.embed_tokens"
+        if path[0] == "head":
+            return "lm_head"
+        if path[0] not in self.stack_sizes:
+            return f"model.{path[0]}"
+        module = path[-1]
+        parent = module_spec(module).hf_parent
+        within_layer = f"{parent}.{module}" if parent else module
+        return "model.layers.{}." + within_layer
+
     def usual_name(self, stored: str) -> str | None:
-        """The name that a stored tensor goes by here, or None for one that is not read, such as RoPE's tables."""
+        """Give the name that a stored tensor goes by here, or None for one that is not read, such as RoPE's tables."""
         return None if stored.endswith(("rotary_emb.inv_freq", "freqs_cis")) else stored
 
-    @nn.nowrap
     def buffers(self, params: PyTree) -> dict[str, Array]:
-        """Tensors that follow from the config and the parameters, but that the makers' loader wants in the file."""
+        """Compute the tensors that are not parameters, but that the makers' loader expects to find in the file."""
         return {}
+
+
+class _Parameters(nn.Module):
+    """Calls each initializer with a key of its own, which Flax derives from the initializer's place in the order."""
+
+    initializers: tuple[tuple[str, Initializer], ...]
+
+    @nn.compact
+    def __call__(self) -> None:
+        for name, initializer in self.initializers:
+            self.param(name, initializer)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _dense_logits(decoder: Decoder, depths: Depths, params: PyTree, tokens: Int[Array, "B S"], latent: Latent) -> Array:
     states, _ = decoder.states(params, tokens, DenseLayout(tokens.shape), depths, latent)
-    return logits_of(states if depths.all_depths else states[0], decoder.head(params), 1.0, decoder.arch.arithmetic)
+    if not depths.all_depths:
+        states = states[0]
+    return logits_of(states, decoder.head(params), 1.0, decoder.arch.arithmetic)
 
 
 @compiled(static=["arithmetic"], gives="weights for decoding")
 def _prepared_head(head: Float[Array, "V D"], arithmetic: Arithmetic) -> Prepared:
     return prepared(head, arithmetic, transpose_b=True)
-
-
-@compiled(static=["arithmetic"], gives="weights for decoding")
-def _unstacked(stacks: dict[str, PyTree], arithmetic: Arithmetic) -> dict[str, tuple[PyTree, ...]]:
-    def prepare(path: jax.tree_util.KeyPath, x: Array) -> PyTree:
-        return prepared(x, arithmetic) if path[-1].key == "kernel" else x
-
-    def unstack(layers: PyTree) -> tuple[PyTree, ...]:
-        count = len(jax.tree.leaves(layers)[0])
-        return tuple(jax.tree.map_with_path(prepare, _element(layers, index)) for index in range(count))
-
-    return {name: unstack(layers) for name, layers in stacks.items()}
-
-
-def _saving(names: Sequence[str]) -> Callable[..., bool]:
-    """The policy for `jax.checkpoint` that saves the values of these `names`."""
-    policies = jax.checkpoint_policies
-    named = policies.save_only_these_names(*names)
-    return policies.save_from_both_policies(named, fused.is_kernel_output) if ATTENDED in names else named
-
-
-def _element(stacked: PyTree, index: int) -> PyTree:
-    return jax.tree.map(lambda x: x[index], stacked)
-
-
-def _pure(module: nn.Module) -> Callable[..., PyTree]:
-    return lambda params, *inputs: module.apply({"params": params}, *inputs)
-
-
-def _init_layers(arch: Architecture, count: int, key: PRNGKeyArray) -> PyTree:
-    x, rope_tables = jnp.zeros((1, arch.hidden_size)), arch.rope.tables(jnp.arange(1))
-
-    def init_layer(keys: PRNGKeyArray) -> PyTree:
-        (q, _, _), before = BeforeAttention(arch, parent=None).init_with_output(keys[0], x, rope_tables)
-        return {"before": before["params"], "after": AfterAttention(arch, parent=None).init(keys[1], x, q)["params"]}
-
-    return jax.vmap(init_layer)(jax.random.split(key, (count, 2)))

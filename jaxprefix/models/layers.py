@@ -1,129 +1,204 @@
-"""The two halves of a transformer layer. Each acts on every token alone; attention runs between them."""
+"""One transformer layer. `transformer_layer` is its mathematics; the rest of this file initialises and runs it."""
 
+import dataclasses
 from collections.abc import Callable
+from typing import Protocol
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from jaxprefix.kernels.products import project
 from jaxprefix.models.architecture import Architecture
-from jaxprefix.models.layout import PROJECTED, Layout, Products
+from jaxprefix.models.layout import Layout, Products
+from jaxprefix.models.leaves import Linear, rms_norm
 
-__all__ = ["BRANCH_OUTPUTS", "AfterAttention", "BeforeAttention", "Linear", "rms_norm", "with_products"]
+__all__ = ["BRANCH_OUTPUTS", "apply_layer", "init_layers", "transformer_layer"]
 
-BRANCH_OUTPUTS = ("o_proj", "down_proj")  # From these products the residual stream follows with no others.
-
-
-def rms_norm(arch: Architecture, name: str | None) -> nn.RMSNorm:
-    """A norm of the module being run or, with no `name`, one that stands alone."""
-    return nn.RMSNorm(epsilon=arch.rms_norm_eps, name=name) if name else nn.RMSNorm(arch.rms_norm_eps, parent=None)
+BRANCH_OUTPUTS = ("o_proj", "down_proj")
+"""The linear maps whose outputs are added to the residual stream. The stream can be rebuilt from these alone."""
 
 
-def with_products(half: nn.Module, layout: Layout) -> Callable[..., tuple[PyTree, Products]]:
-    """One half of a layer as a pure function of its parameters, the products that are known already, and its inputs.
+class Runner(Protocol):
+    """Carries out the steps of a layer, either to draw its parameters or to apply them to a `Layout`."""
 
-    Beside the half's own result, the function returns the products that `layout` records.
+    def per_token(self, name: str, function: Callable[..., PyTree], *inputs: Array) -> PyTree:
+        """Compute `function(module, *inputs)`, where `module` is the Flax module that holds the parameters `name`.
+
+        The function must act on every token alone, because a layout may call it on one block of tokens at a time.
+        """
+
+    def attend(self, q: Array, k: Array, v: Array) -> Array:
+        """Attend to each token's ancestors. This is the only step in which tokens meet."""
+
+
+def transformer_layer(
+    arch: Architecture, runner: Runner, x: Float[Array, "*tokens D"], rope_tables: Float[Array, "*tokens 2 pairs"]
+) -> Float[Array, "*tokens D"]:
+    """Add attention and then a gated MLP to the residual stream `x`, with a norm before each."""
+
+    def before_attention(module: nn.Module, x: Array, rope_tables: Array) -> tuple[Array, Array, Array]:
+        with jax.named_scope("attention"):
+            normed = rms_norm(arch, "input_layernorm")(x)
+            q, k, v = _queries_keys_values(arch, module, normed)
+            return arch.rope.rotate(q, rope_tables), arch.rope.rotate(k, rope_tables), v
+
+    def after_attention(module: nn.Module, x: Array, attended: Array) -> Array:
+        with jax.named_scope("attention"):
+            joined_heads = attended.reshape(*x.shape[:-1], -1)
+            branch = Linear(arch, arch.hidden_size, arch.output_bias, name="o_proj")(joined_heads)
+            x = _add_residual(arch, x, branch, "input_layernorm_2")
+        with jax.named_scope("mlp"):
+            normed = rms_norm(arch, "post_attention_layernorm")(x)
+            branch = _gated_mlp(arch, normed)
+            return _add_residual(arch, x, branch, "post_attention_layernorm_2")
+
+    q, k, v = runner.per_token("before", before_attention, x, rope_tables)
+    with jax.named_scope("attention"):
+        attended = runner.attend(q, k, v)
+    return runner.per_token("after", after_attention, x, attended)
+
+
+def _queries_keys_values(
+    arch: Architecture, module: nn.Module, x: Float[Array, "*tokens D"]
+) -> tuple[Float[Array, "*tokens H d"], Float[Array, "*tokens G d"], Float[Array, "*tokens G d"]]:
+    def heads(name: str, count: int) -> Float[Array, "*tokens count d"]:
+        projected = Linear(arch, count * arch.head_dim, arch.qkv_bias, name=name)(x)
+        return projected.reshape(*x.shape[:-1], count, arch.head_dim)
+
+    if arch.fused_projections:
+        q, k, v = jnp.split(heads("qkv_proj", 3 * arch.num_attention_heads), 3, axis=-2)
+    else:
+        q = heads("q_proj", arch.num_attention_heads)
+        k = heads("k_proj", arch.num_key_value_heads)
+        v = heads("v_proj", arch.num_key_value_heads)
+    if arch.qk_bias:
+        q_bias, k_bias = module.param("qk_bias", nn.initializers.zeros, (2, 1, *q.shape[-2:]))
+        q += jnp.broadcast_to(q_bias, q.shape)
+        k += jnp.broadcast_to(k_bias, k.shape)
+    if arch.qk_norm:
+        q = rms_norm(arch, "q_norm")(q)
+        k = rms_norm(arch, "k_norm")(k)
+    return q, k, v
+
+
+def _gated_mlp(arch: Architecture, x: Float[Array, "*tokens D"]) -> Float[Array, "*tokens D"]:
+    if arch.fused_projections:
+        gate_and_up = Linear(arch, 2 * arch.intermediate_size, arch.mlp_bias, name="gate_up_proj")(x)
+        gate, up = jnp.split(gate_and_up, 2, axis=-1)
+    else:
+        gate = Linear(arch, arch.intermediate_size, arch.mlp_bias, name="gate_proj")(x)
+        up = Linear(arch, arch.intermediate_size, arch.mlp_bias, name="up_proj")(x)
+    return Linear(arch, arch.hidden_size, arch.mlp_bias, name="down_proj")(nn.silu(gate) * up)
+
+
+def _add_residual(arch: Architecture, x: Array, branch: Array, second_norm: str) -> Array:
+    """Add `branch` to the stream. Ouro normalises the branch first, and Huginn normalises the sum."""
+    if arch.second_norms == "branch":
+        return x + rms_norm(arch, second_norm)(branch)
+    if arch.second_norms == "sum":
+        return rms_norm(arch, second_norm)(x + branch)
+    return x + branch
+
+
+def init_layers(arch: Architecture, count: int, key: PRNGKeyArray) -> PyTree:
+    """Draw the parameters of `count` layers, stacked on a leading axis."""
+    x = jnp.zeros((1, arch.hidden_size))
+    rope_tables = arch.rope.tables(jnp.arange(1))
+
+    def init_layer(keys: PRNGKeyArray) -> PyTree:
+        runner = _Initializing({"before": keys[0], "after": keys[1]})
+        transformer_layer(arch, runner, x, rope_tables)
+        return runner.params
+
+    return jax.vmap(init_layer)(jax.random.split(key, (count, 2)))
+
+
+def apply_layer(
+    arch: Architecture,
+    layout: Layout,
+    rope_tables: Float[Array, "*tokens 2 pairs"],
+    x: Float[Array, "*tokens D"],
+    params: PyTree,
+    memory: PyTree,
+    is_last: Bool[Array, ""] | None,
+) -> tuple[Float[Array, "*tokens D"], PyTree]:
+    """Apply one layer to the tokens of `layout`. Return the new stream, and what `layout` keeps of this visit.
+
+    Args:
+        memory: This visit's slice of `Layout.memory`.
+        is_last: Whether this is the model's last layer; None if that is not known.
+    """
+    runner = _Applying(arch, layout, params, memory, is_last, known=layout.recall(memory))
+    x = transformer_layer(arch, runner, x, rope_tables)
+    return x, layout.keep(runner.state, runner.recorded)
+
+
+class _PerToken(nn.Module):
+    """Holds the parameters of the modules that `function` creates."""
+
+    function: Callable[..., PyTree]
+
+    @nn.compact
+    def __call__(self, *inputs: Array) -> PyTree:
+        return self.function(self, *inputs)
+
+
+@dataclasses.dataclass
+class _Initializing:
+    """A `Runner` that draws each step's parameters from its own key, and collects them in `params`."""
+
+    keys: dict[str, PRNGKeyArray]
+    params: dict[str, PyTree] = dataclasses.field(default_factory=dict)
+
+    def per_token(self, name: str, function: Callable[..., PyTree], *inputs: Array) -> PyTree:
+        result, variables = _PerToken(function, parent=None).init_with_output(self.keys[name], *inputs)
+        self.params[name] = variables["params"]
+        return result
+
+    def attend(self, q: Array, k: Array, v: Array) -> Array:
+        return q  # Only the shape matters.
+
+
+@dataclasses.dataclass
+class _Applying:
+    """A `Runner` for one visit to a layer.
+
+    Attributes:
+        known: The products that an earlier pass recorded, and that are not computed again.
+        recorded: Collects the products that the layout wants to record.
+        state: Receives what later tokens need from this visit's attention.
     """
 
-    def run(params: PyTree, known: Products, *inputs: Array) -> tuple[PyTree, Products]:
-        variables = {"params": params, "products": {name: {"known": y} for name, y in known.items()}}
-        result, recorded = half.apply(variables, *inputs, mutable="products")
-        products = recorded["products"].items()
-        return result, {name: each["output"] for name, each in products if "output" in each and layout.records(name)}
-
-    return run
-
-
-class Linear(nn.Module):
-    """`x W + b`, plus `x A B`, scaled, where the parameters hold a LoRA adapter. See `with_products` too."""
-
     arch: Architecture
-    features: int
-    bias: bool
+    layout: Layout
+    params: PyTree
+    memory: PyTree
+    is_last: Bool[Array, ""] | None
+    known: Products
+    recorded: Products = dataclasses.field(default_factory=dict)
+    state: PyTree = None
 
-    @nn.compact
-    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens features"]:
-        arch = self.arch
-        if self.is_initializing():
-            self.param("kernel", nn.initializers.normal(arch.initializer_range), (x.shape[-1], self.features))
-        y = project(x, self.get_variable("params", "kernel"), arch.arithmetic)
-        if self.bias:
-            y += jnp.broadcast_to(self.param("bias", nn.initializers.zeros, (self.features,)), y.shape)
-        if arch.lora and self.has_variable("params", "lora_A"):
-            narrow = project(x, self.get_variable("params", "lora_A"), arch.arithmetic) * arch.lora.scale
-            y += project(narrow, self.get_variable("params", "lora_B"), arch.arithmetic)
-        if self.has_variable("products", "known"):
-            y = _known_as(y, self.get_variable("products", "known"))
-        if self.is_mutable_collection("products") and not self.is_initializing():
-            self.put_variable("products", "output", y)
-        return checkpoint_name(y, PROJECTED)
+    def per_token(self, name: str, function: Callable[..., PyTree], *inputs: Array) -> PyTree:
+        records = self.layout.records
 
+        def apply(params: PyTree, known: Products, *inputs: Array) -> tuple[PyTree, Products]:
+            products = {linear: {"known": y} for linear, y in known.items()}
+            variables = {"params": params, "products": products}
+            result, written = _PerToken(function, parent=None).apply(variables, *inputs, mutable="products")
+            recorded = {}
+            for linear, values in written["products"].items():
+                if "output" in values and records(linear):
+                    recorded[linear] = values["output"]
+            return result, recorded
 
-@jax.custom_jvp
-def _known_as(y: Array, value: Array) -> Array:
-    """`value`, with the derivative of `y`. The compiler then drops the product that would have given `y` itself."""
-    return value
+        result, recorded = self.layout.map(apply, self.params[name], self.known, *inputs)
+        self.recorded.update(recorded)
+        return result
 
-
-_known_as.defjvps(lambda tangent, *_: tangent, None)
-
-
-class BeforeAttention(nn.Module):
-    """From the residual stream to rotated queries and keys, and values."""
-
-    arch: Architecture
-
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "*tokens D"], rope_tables: Float[Array, "*tokens 2 pairs"]
-    ) -> tuple[Float[Array, "*tokens H d"], Float[Array, "*tokens G d"], Float[Array, "*tokens G d"]]:
-        arch = self.arch
-        x = rms_norm(arch, "input_layernorm")(x)
-
-        def heads(name: str, count: int) -> Float[Array, "*tokens count d"]:
-            projected = Linear(arch, count * arch.head_dim, arch.qkv_bias, name=name)(x)
-            return projected.reshape(*x.shape[:-1], count, arch.head_dim)
-
-        if arch.fused_projections:
-            q, k, v = jnp.split(heads("qkv_proj", 3 * arch.num_attention_heads), 3, axis=-2)
-        else:
-            q = heads("q_proj", arch.num_attention_heads)
-            k, v = heads("k_proj", arch.num_key_value_heads), heads("v_proj", arch.num_key_value_heads)
-        if arch.qk_bias:
-            q_bias, k_bias = self.param("qk_bias", nn.initializers.zeros, (2, 1, *q.shape[-2:]))
-            q, k = q + jnp.broadcast_to(q_bias, q.shape), k + jnp.broadcast_to(k_bias, k.shape)
-        if arch.qk_norm:
-            q, k = rms_norm(arch, "q_norm")(q), rms_norm(arch, "k_norm")(k)
-        return arch.rope.rotate(q, rope_tables), arch.rope.rotate(k, rope_tables), v
-
-
-class AfterAttention(nn.Module):
-    """Add the attention's output to the residual stream, then the gated MLP's."""
-
-    arch: Architecture
-
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "*tokens D"], attended: Float[Array, "*tokens H d"]
-    ) -> Float[Array, "*tokens D"]:
-        arch = self.arch
-
-        def add(x: Array, branch: Array, name: str) -> Array:
-            if arch.second_norms == "branch":
-                return x + rms_norm(arch, name)(branch)
-            return rms_norm(arch, name)(x + branch) if arch.second_norms == "sum" else x + branch
-
-        def mlp(name: str, features: int) -> Callable[[Array], Array]:
-            return Linear(arch, features, arch.mlp_bias, name=name)
-
-        attention = Linear(arch, arch.hidden_size, arch.output_bias, name="o_proj")(attended.reshape(*x.shape[:-1], -1))
-        x = add(x, attention, "input_layernorm_2")
-        normed = rms_norm(arch, "post_attention_layernorm")(x)
-        if arch.fused_projections:
-            gate, up = jnp.split(mlp("gate_up_proj", 2 * arch.intermediate_size)(normed), 2, axis=-1)
-        else:
-            gate, up = (mlp(name, arch.intermediate_size)(normed) for name in ("gate_proj", "up_proj"))
-        return add(x, mlp("down_proj", arch.hidden_size)(nn.silu(gate) * up), "post_attention_layernorm_2")
+    def attend(self, q: Array, k: Array, v: Array) -> Array:
+        # Once it has their keys and values, the model's last layer can skip the tokens whose output nobody reads.
+        if self.is_last is not None:
+            self.layout = self.layout.only_outputs(self.is_last)
+        attended, self.state = self.layout.attend(q, k, v, self.memory, self.arch.arithmetic)
+        return attended

@@ -1,4 +1,9 @@
-"""How tokens are arranged, which is all that differs between a dense batch, a prefix tree and a prefix cache."""
+"""How tokens are arranged, which is all that differs between a dense batch, a prefix tree and a prefix cache.
+
+A *stage* is a part of a model that runs as one scan, such as its loops or Huginn's prelude. A *visit* is one run of one
+layer, so a looped model visits each layer several times. A visit's *memory* is what its attention reads of tokens that
+were run earlier. A *product* is the output of a linear map.
+"""
 
 import abc
 import dataclasses
@@ -21,7 +26,7 @@ Products = dict[str, Float[Array, "*tokens _"]]
 
 
 class Layout(abc.ABC):
-    """What a decoder asks of an arrangement of tokens."""
+    """The operations that a decoder needs from an arrangement of tokens."""
 
     @property
     @abc.abstractmethod
@@ -37,10 +42,10 @@ class Layout(abc.ABC):
         memory: PyTree,
         arithmetic: Arithmetic,
     ) -> tuple[Float[Array, "*tokens H d"], PyTree]:
-        """Attend within one layer, given its slice of `memory`; also return the state that later tokens need."""
+        """Attend in one visit, given its slice of `memory`. Also return the state that later tokens will need."""
 
     def memory(self, stage: str) -> PyTree[Array]:
-        """What attention reads besides these tokens, stacked over the loops and layers of one stage of the model."""
+        """Give the memory of all visits in one stage, stacked over the stage's loops and layers."""
         return None
 
     def map(self, function: Callable[..., PyTree], params: PyTree, *inputs: PyTree) -> PyTree:
@@ -48,13 +53,13 @@ class Layout(abc.ABC):
         return function(params, *inputs)
 
     def only_outputs(self, wanted: Bool[Array, ""]) -> Self:
-        """If `wanted`, a layout that may skip the tokens whose final state nobody reads."""
+        """Give a layout that, if `wanted` is true, may skip the tokens whose final state nobody reads."""
         return self
 
     def saved_names(self, is_looped: bool) -> list[str]:
-        """The `checkpoint_name`s that a layer saves for its backward pass, beside its input.
+        """List the `checkpoint_name`s that a visit saves for the backward pass, in addition to its input.
 
-        A looped model has many visits for each layer, so it saves nothing more.
+        A looped model has many visits for each layer, so it saves only their inputs.
         """
         return [] if is_looped else [ATTENDED]
 
@@ -63,17 +68,17 @@ class Layout(abc.ABC):
         return False
 
     def keep(self, state: PyTree, products: Products) -> PyTree:
-        """What to keep of one visit to a layer, given the state from `attend` and the products that were recorded."""
+        """Choose what to keep of one visit, given the state from `attend` and the products that were recorded."""
         return state
 
     def recall(self, memory: PyTree) -> Products:
-        """The products that an earlier pass recorded for these tokens, which the layer then does not compute."""
+        """Give the products that an earlier pass recorded for these tokens, so that the layer need not compute them."""
         return {}
 
 
 @dataclasses.dataclass(frozen=True)
 class DenseLayout(Layout):
-    """Rows of one length, each attending causally to itself."""
+    """Rows of one length, each of which attends causally to itself."""
 
     shape: tuple[int, ...]
 

@@ -1,4 +1,4 @@
-"""Low-rank adapters (Hu et al., 2021): the adapter is a model's `params`, and the base is `frozen` beside it."""
+"""Low-rank adapters (Hu et al., 2021). The adapter is a model's `params`, and the base model is its `frozen`."""
 
 import re
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.kernels.products import widened
 from jaxprefix.models.architecture import Lora
 from jaxprefix.models.decoder import Decoder
+from jaxprefix.models.tensors import names_by_layer
+from jaxprefix.parameters import param_spec
 from jaxprefix.sharding import as_weights
 
 __all__ = ["add_lora", "base_model", "init_adapter", "merge_lora"]
@@ -28,11 +30,31 @@ def add_lora(
     target_modules: Sequence[str] | str | None = None,
     use_rslora: bool = False,
 ) -> Model:
-    """Freeze `model`, without a copy, under a new adapter that changes nothing yet. The options are PEFT's.
+    """Freeze a model under a new LoRA adapter. The options have PEFT's names and meanings.
+
+    Each targeted matrix `W` acts as `W + scale * A @ B`. `B` starts at zero, so the logits do not change until the
+    adapter is trained.
 
     Args:
-        target_modules: The ends of Hugging Face module names, a regular expression for whole names, or "all-linear".
-            By default the query and value projections.
+        key: The random key that the `A` matrices are drawn from.
+        model: A model that has no adapter yet. Its weights are not copied.
+        r: The rank of the adapter.
+        lora_alpha: Sets the scale, which is `lora_alpha / r`.
+        target_modules: The linear maps to adapt: a list of the endings of Hugging Face module names, one regular
+            expression that matches entire names, or "all-linear". The default is the query and value projections.
+        use_rslora: Whether to use the rank-stabilised scale, `lora_alpha / sqrt(r)`.
+
+    Returns:
+        A model whose `params` are the adapter, and whose `frozen` weights are the parameters of `model`.
+
+    Raises:
+        InputError: If `r` is below 1, or if a target matches no linear map.
+        UnsupportedError: If `model` already has an adapter, or if a target matches in only some of the layers.
+
+    Example:
+        >>> adapted = jp.add_lora(jax.random.key(0), actor, r=2, target_modules=["q_proj"])
+        >>> jax.tree.map(jnp.shape, adapted.params)
+        {'layers': {'before': {'q_proj': {'lora_A': (2, 16, 2), 'lora_B': (2, 2, 32)}}}}
     """
     if model.frozen is not None:
         raise UnsupportedError("The model already has an adapter. Train that one, or export it merged and start anew.")
@@ -51,46 +73,75 @@ def _placed_adapter(module: Decoder, key: PRNGKeyArray) -> PyTree:
 
 
 def init_adapter(module: Decoder, key: PRNGKeyArray) -> PyTree:
-    """Draw `A` as PEFT does, uniform within `1 / sqrt(inputs)`, and set `B` to 0, for each targeted matrix."""
+    """For each targeted matrix, draw `A` as PEFT does, uniformly within `1 / sqrt(inputs)`, and set `B` to zero."""
     lora = module.arch.lora
     assert lora
-    shapes = traverse_util.flatten_dict(jax.eval_shape(module.init_params, key))
-    kernels = {
-        path[:-1]: x.shape for path, x in shapes.items() if path[-1] == "kernel" and "early_exit_gate" not in path
-    }
-    names = {
-        path: [module.tensor_name(path).format(layer) for layer in range(shape[0] if len(shape) == 3 else 1)]
-        for path, shape in kernels.items()
-    }
-    if isinstance(lora.target_modules, str):
-        patterns = {lora.target_modules: ".*" if lora.target_modules == "all-linear" else lora.target_modules}
-    else:
-        patterns = {target: rf"(.*\.)?{re.escape(target)}" for target in lora.target_modules}
-    for target, pattern in patterns.items() or [("", "")]:
-        if not any(re.fullmatch(pattern, name) for layers in names.values() for name in layers):
-            known = ", ".join(sorted({layers[0].rpartition(".")[2] for layers in names.values()}))
-            raise InputError(f"target_modules: {target!r} names none of the matrices that can be adapted: {known}.")
+
+    # Both are keyed by the path of the module that owns the matrix.
+    shapes = {}
+    names = {}
+    for path, x in traverse_util.flatten_dict(jax.eval_shape(module.init_params, key)).items():
+        if param_spec(path).adaptable:
+            owner = path[:-1]
+            shapes[owner] = x.shape
+            names[owner] = names_by_layer(module.tensor_name(owner), x.shape)
+    targeted = _targeted_names(lora.target_modules, set().union(*names.values()))
 
     adapter = {}
-    for index, (path, (*layers, inputs, outputs)) in enumerate(sorted(kernels.items())):
-        targeted = {any(re.fullmatch(pattern, name) for pattern in patterns.values()) for name in names[path]}
-        if len(targeted) > 1:
-            raise UnsupportedError(f"target_modules picks {module.tensor_name(path).format('N')} in only some layers.")
-        if True in targeted:
-            a = jax.random.uniform(jax.random.fold_in(key, index), (*layers, inputs, lora.r), minval=-1) * inputs**-0.5
-            adapter[path] = {"lora_A": a, "lora_B": jnp.zeros((*layers, lora.r, outputs))}
+    # A matrix's key depends on its place among all adaptable matrices, and so not on which others are targeted.
+    for index, owner in enumerate(sorted(shapes)):
+        if targeted.isdisjoint(names[owner]):
+            continue
+        if not targeted.issuperset(names[owner]):
+            raise UnsupportedError(f"target_modules picks {module.tensor_name(owner).format('N')} in only some layers.")
+        *layers, inputs, outputs = shapes[owner]
+        uniform = jax.random.uniform(jax.random.fold_in(key, index), (*layers, inputs, lora.r), minval=-1)
+        adapter[owner] = {"lora_A": uniform * inputs**-0.5, "lora_B": jnp.zeros((*layers, lora.r, outputs))}
     return traverse_util.unflatten_dict(adapter)
 
 
+def _targeted_names(target_modules: tuple[str, ...] | str, names: set[str]) -> set[str]:
+    """Find the Hugging Face module `names` that `target_modules` picks. Every target must pick at least one."""
+    if target_modules == "all-linear":
+        return names
+    if isinstance(target_modules, str):
+        patterns = {target_modules: target_modules}
+    else:
+        patterns = {target: rf"(.*\.)?{re.escape(target)}" for target in target_modules}
+
+    known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
+    if not patterns:
+        raise InputError(f"target_modules is empty, so it names none of the matrices that can be adapted: {known}.")
+    targeted = set()
+    for target, pattern in patterns.items():
+        matches = {name for name in names if re.fullmatch(pattern, name)}
+        if not matches:
+            raise InputError(f"target_modules: {target!r} names none of the matrices that can be adapted: {known}.")
+        targeted |= matches
+    return targeted
+
+
 def base_model(model: Model) -> Model:
-    """The model with its adapter off, in the same arrays; or the model itself, if it has none."""
+    """Switch a model's LoRA adapter off, for example to use the base as the reference policy.
+
+    Args:
+        model: A model with an adapter. A model that has none is returned as it is.
+
+    Returns:
+        A model whose `params` are the frozen weights of `model`. They are not copied.
+
+    Example:
+        >>> adapted = jp.add_lora(jax.random.key(0), actor, r=2, target_modules=["q_proj"])
+        >>> jp.base_model(adapted).params["embedding"] is actor.params["embedding"]
+        True
+    """
     if model.frozen is None:
         return model
     return Model.create(model.module.with_arch(lora=None), model.frozen).with_role(model.role)
 
 
 def merge_lora(model: Model) -> Model:
-    """A plain model whose matrices have the adapter added in; or the model itself, if it has none."""
+    """Add a model's adapter into its matrices, which gives a plain model. One with no adapter is returned as it is."""
     if model.frozen is None:
         return model
     weights = traverse_util.flatten_dict(jax.tree.map(widened, model.frozen))

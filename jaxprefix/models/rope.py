@@ -18,10 +18,12 @@ Settings = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """The angle per position of each pair of channels, and a factor on the rotated vectors.
+    """The settings of a rotary embedding.
 
     Attributes:
-        adjacent: Pair `j` is the channels `(2j, 2j + 1)`, and not `(j, j + d/2)`.
+        frequencies: For each pair of channels, the angle that it turns by from one position to the next.
+        gain: A factor on the rotated vectors.
+        adjacent: Whether pair `j` is the channels `(2j, 2j + 1)`. Otherwise it is `(j, j + d/2)`.
     """
 
     frequencies: tuple[float, ...]
@@ -46,9 +48,11 @@ class Rope:
             raise UnsupportedError(f"partial_rotary_factor={settings['partial_rotary_factor']} is not implemented.")
         if any(isinstance(value, Mapping) for value in settings.values()):
             raise UnsupportedError("rope_parameters for each layer type are not implemented.")
-        # In float32, as transformers computes them: at long positions the rounding shows in the logits.
+
+        # The frequencies are rounded to float32 as in transformers, because far positions show it in the logits.
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-        unscaled = 1 / (float(settings["rope_theta"]) ** exponents.astype(float)).astype(np.float32)
+        positions_per_radian = float(settings["rope_theta"]) ** exponents.astype(float)
+        unscaled = 1 / positions_per_radian.astype(np.float32)
         try:
             frequencies, gain = _SCALINGS[kind](unscaled, settings)
         except KeyError as missing:
@@ -56,50 +60,69 @@ class Rope:
         return cls(tuple(frequencies.tolist()), gain)
 
     def tables(self, positions: Int[Array, "*tokens"]) -> Float[Array, "*tokens 2 pairs"]:
-        """The cosine and sine of each position's angles."""
-        # A matrix product would allow an accelerator to round the positions.
-        frequencies = jnp.broadcast_to(
-            np.array(self.frequencies, np.float32), (*positions.shape, len(self.frequencies))
-        )
+        """Compute the cosine and sine of each position's angles."""
+        shape = (*positions.shape, len(self.frequencies))
+        frequencies = jnp.broadcast_to(np.array(self.frequencies, np.float32), shape)
+        # This is not written as a matrix product, in which an accelerator might round the positions.
         angles = positions.astype(jnp.float32)[..., None] * frequencies
         return self.gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=-2)
 
     def rotate(
         self, x: Float[Array, "*tokens H d"], rope_tables: Float[Array, "*tokens 2 pairs"]
     ) -> Float[Array, "..."]:
-        """Rotate each pair of channels of every head. The pairs come out in split halves, which no score can tell."""
-        a, b = (x[..., ::2], x[..., 1::2]) if self.adjacent else jnp.split(x, 2, axis=-1)
+        """Rotate each pair of channels of every head.
+
+        Adjacent pairs come out as split halves. Queries and keys are reordered alike, so their scores do not change.
+        """
+        if self.adjacent:
+            a = x[..., ::2]
+            b = x[..., 1::2]
+        else:
+            a, b = jnp.split(x, 2, axis=-1)
         cos, sin = jnp.split(rope_tables, 2, axis=-2)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
 def _llama3(frequencies: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
-    """Slow the pairs that turn few times within the original context, and blend in between."""
+    """Slow down the pairs that turn only a few times in the original context, keep the fast ones, and blend between."""
     cycles = settings["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+    low = settings["low_freq_factor"]
+    high = settings["high_freq_factor"]
     kept = np.clip((cycles - low) / (high - low), 0, 1)
     return frequencies * (kept + (1 - kept) / settings["factor"]), 1.0
 
 
 def _yarn(frequencies: np.ndarray, settings: Settings) -> tuple[np.ndarray, float]:
-    """YaRN (Peng et al., 2023): blend over pair indices, and sharpen attention."""
-    pairs, factor = len(frequencies), float(settings["factor"])
+    """Apply YaRN (Peng et al., 2023), which blends by the index of the pair, and also sharpens attention."""
+    pairs = len(frequencies)
+    factor = float(settings["factor"])
 
     def pair_with(cycles: float) -> float:
+        """Find the fractional index of the pair that turns this many times in the original context."""
         positions_per_radian = settings["original_max_position_embeddings"] / (2 * math.pi * cycles)
         return pairs * math.log(positions_per_radian, settings["rope_theta"])
 
+    low = pair_with(settings.get("beta_fast") or 32)
+    high = pair_with(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * pairs - 1)
+    ramp_length = 1e-3 if high == low else high - low
+    slowed = np.clip((np.arange(pairs) - low) / ramp_length, 0, 1)
+    return frequencies * (1 - slowed + slowed / factor), _yarn_gain(settings, factor)
+
+
+def _yarn_gain(settings: Settings, factor: float) -> float:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    low, high = pair_with(settings.get("beta_fast") or 32), pair_with(settings.get("beta_slow") or 1)
-    if settings.get("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * pairs - 1)
-    slowed = np.clip((np.arange(pairs) - low) / (high - low or 1e-3), 0, 1)
-    weights = settings.get("mscale"), settings.get("mscale_all_dim")
-    default_gain = gain(weights[0]) / gain(weights[1]) if weights[0] and weights[1] else gain(1)
-    return frequencies * (1 - slowed + slowed / factor), settings.get("attention_factor") or default_gain
+    if settings.get("attention_factor"):
+        return settings["attention_factor"]
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return gain(settings["mscale"]) / gain(settings["mscale_all_dim"])
+    return gain(1)
 
 
 _SCALINGS: dict[str, Callable[[np.ndarray, Settings], tuple[np.ndarray, float]]] = {

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxprefix as jp
+from tests.models.families import PLAIN
 from tests.tiny import CONFIG, VOCABULARY, tiny_model
 
 torch = pytest.importorskip("torch")
@@ -13,13 +14,12 @@ transformers = pytest.importorskip("transformers")
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, (2, 40))
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+# Switches that a family's own case turns on. The mistral window is exactly as long as the rows.
+SWITCHES = {"mistral": {"sliding_window": 40}, "qwen2": {"tie_word_embeddings": True}}
 VARIANTS = {
-    "llama": {},
+    **{family: {"model_type": family, **SWITCHES.get(family, {})} for family in PLAIN},
     "llama, tied": {"tie_word_embeddings": True},
     "llama, biases": {"attention_bias": True, "mlp_bias": True},
-    "mistral": {"model_type": "mistral", "sliding_window": 40},
-    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
-    "qwen3": {"model_type": "qwen3"},
     "rope_theta": {"rope_theta": 1e6, "rope_scaling": None},
     "rope_parameters": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
     "llama3": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
@@ -43,7 +43,7 @@ def test_transformers_loads_an_export_and_gives_its_logits(variant, tmp_path):
     np.testing.assert_allclose(model.logits(TOKENS), peer_logits(peer), atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", PLAIN)
 def test_a_sharded_bfloat16_folder_from_transformers_gives_its_logits(family, tmp_path):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**CONFIG | {"model_type": family}, initializer_range=0.25)

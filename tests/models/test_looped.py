@@ -14,10 +14,10 @@ import safetensors.numpy
 import jaxprefix as jp
 from jaxprefix.models import DenseLayout, Depths
 from jaxprefix.objectives import TrajectoryLoss
+from tests.models.families import LOOPED
 from tests.tiny import relative_error
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-FAMILIES = ["ouro", "nanbeige", "huginn"]
 close = functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-4)
 
 
@@ -54,7 +54,7 @@ def shared(family, **options):
 @pytest.mark.parametrize(
     ("family", "name", "options"),
     [
-        *((family, "", {}) for family in FAMILIES),
+        *((family, "", {}) for family in LOOPED),
         ("ouro", "mixed_", {"readout": "mixed"}),
         ("huginn", "truncated_", {"backprop_depth": 2}),
     ],
@@ -77,7 +77,7 @@ def test_logits_loss_and_gradient(family, name, options):
     assert_gradient(family, replay.backward(model, -(scored / scored.sum())).params, f"{name}grad/")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LOOPED)
 def test_rltt_at_every_depth(family):
     model, expected = load(family)
     tokens, latent, start = expected["input_ids"], expected.get("initial_latent"), int(expected["prefix_length"])
@@ -124,7 +124,7 @@ def test_ouros_gate_and_exits():
         close(shared("ouro", **options)[0].logprobs[:, 1:], picked(logits, tokens))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LOOPED)
 def test_an_export_has_the_makers_tensors_and_config(family, tmp_path):
     jp.save_pretrained(load(family)[0], tmp_path)
     ours, theirs = (safetensors.numpy.load_file(f / "model.safetensors") for f in (tmp_path, FIXTURES / family))

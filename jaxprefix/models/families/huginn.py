@@ -1,39 +1,58 @@
-"""Huginn: a prelude, a core that refines a random latent state in a loop, and a coda."""
+"""Huginn: a prelude of layers, a core that refines a random latent state in a loop, and a coda of layers."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxprefix.errors import InputError
 from jaxprefix.models.architecture import Architecture, positive, refuse_unless
-from jaxprefix.models.decoder import Decoder
+from jaxprefix.models.decoder import Decoder, Initializer, module_initializer
 from jaxprefix.models.depths import Depths
 from jaxprefix.models.latent import Latent, initial_state
-from jaxprefix.models.layers import Linear, rms_norm
+from jaxprefix.models.layers import init_layers
 from jaxprefix.models.layout import Layout
+from jaxprefix.models.leaves import Linear, rms_norm
+from jaxprefix.models.scan import ordered_scan
+from jaxprefix.models.stacks import layer_stack, per_token
 
-# Llama's name for each key, Huginn's, and its default.
-_KEYS = (
-    ("vocab_size", "vocab_size", 65_536),
-    ("hidden_size", "n_embd", 5280),
-    ("intermediate_size", "intermediate_size", 17_920),
-    ("num_attention_heads", "n_heads", 55),
-    ("num_hidden_layers", "n_layers_in_recurrent_block", 4),
-    ("max_position_embeddings", "block_size", 4096),
-    ("rms_norm_eps", "norm_eps", 1e-6),
-    ("rope_theta", "rope_base", 50_000),
-    ("tie_word_embeddings", "tie_embeddings", True),
-)
-_MODULES = {
+# Huginn's name for each of Llama's config keys.
+_CONFIG_KEYS = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "n_embd",
+    "intermediate_size": "intermediate_size",
+    "num_attention_heads": "n_heads",
+    "num_hidden_layers": "n_layers_in_recurrent_block",
+    "max_position_embeddings": "block_size",
+    "rms_norm_eps": "norm_eps",
+    "rope_theta": "rope_base",
+    "tie_word_embeddings": "tie_embeddings",
+}
+_DEFAULTS = {
+    "vocab_size": 65_536,
+    "n_embd": 5280,
+    "intermediate_size": 17_920,
+    "n_heads": 55,
+    "n_layers_in_prelude": 2,
+    "n_layers_in_recurrent_block": 4,
+    "n_layers_in_coda": 2,
+    "mean_recurrence": 32,
+    "block_size": 4096,
+    "norm_eps": 1e-6,
+    "rope_base": 50_000,
+    "tie_embeddings": True,
+    "qk_bias": True,
+}
+# Huginn's name for each module. "before" owns only `qk_bias`.
+_MODULE_NAMES = {
     "embedding": "wte",
+    "adapter": "adapter",
     "norm": "ln_f",
     "input_layernorm": "norm_1",
     "input_layernorm_2": "norm_2",
@@ -47,93 +66,132 @@ _MODULES = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
 class Huginn(Decoder):
+    """Its "adapter" is not LoRA's. It is the linear map that mixes the prelude's output into each loop's state."""
+
     prelude_layers: int
     coda_layers: int
     adapter_bias: bool
 
-    @nn.compact
-    def __call__(
-        self, tokens: Int[Array, "*tokens"], layout: Layout, depths: Depths, latent: Latent
+    def states(
+        self, params: PyTree, tokens: Int[Array, "*tokens"], layout: Layout, depths: Depths, latent: Latent
     ) -> tuple[Float[Array, "Z *tokens D"], dict[str, PyTree]]:
-        arch, width = self.arch, self.arch.hidden_size
         assert latent is not None
-        x = self.embed(tokens) * math.sqrt(width)
-        embedded, prelude = self.stack("prelude", self.prelude_layers, layout)(x, layout.memory("prelude"))
+        arch = self.arch
+        width = arch.hidden_size
+
+        x = self.embed(params, tokens) * math.sqrt(width)
+        prelude = layer_stack(arch, params.get("prelude"), layout)
+        embedded, prelude_kept = prelude(x, layout.memory("prelude"))
         start = initial_state(latent, layout.positions, width)
 
-        def feed(state: Array) -> Float[Array, "*tokens 2*D"]:
-            return jnp.concatenate([state[..., :width], embedded], axis=-1)
+        adapter = per_token(self._adapter(), params["adapter"], layout)
+        core = layer_stack(arch, params["core_block"], layout)
+        coda = layer_stack(arch, params.get("coda"), layout)
+        norm = per_token(rms_norm(arch), params["norm"], layout)
 
-        adapter = self.pointwise("adapter", Linear(arch, width, self.adapter_bias, parent=None), layout, feed(start))
-        core = self.stack("core_block", arch.num_hidden_layers, layout)
-        coda = self.stack("coda", self.coda_layers, layout)
-        norm = self.pointwise("norm", rms_norm(arch, None), layout, x)
+        # Every loop reads `embedded`, and a scan must not close over an activation. So the carry holds the state and
+        # `embedded` side by side, which is also the input that the adapter takes.
+        def feed(carry: Array) -> Float[Array, "*tokens 2*D"]:
+            return jnp.concatenate([carry[..., :width], embedded], axis=-1)
 
-        def loop(both: Float[Array, "*tokens 2*D"], memory: PyTree) -> tuple[Array, PyTree]:
-            state, kept = core(adapter(both), memory)
-            return both.at[..., :width].set(state), kept
+        def loop(carry: Float[Array, "*tokens 2*D"], memory: PyTree) -> tuple[Array, PyTree]:
+            state, kept = core(adapter(carry), memory)
+            return carry.at[..., :width].set(state), kept
 
         def read(memory: PyTree, state: Array) -> tuple[Array, PyTree]:
             state, kept = coda(norm(state), memory)
             return norm(state), kept
 
-        both, kept = depths.repeat(loop, start, layout, feed)
-        if len(both) == 1:
-            last, kept["coda"] = read(layout.memory("coda"), both[0, ..., :width])
-            return last[None], kept | {"prelude": prelude}
-        states, kept["coda"] = lax.map(lambda each: read(*each), (layout.memory("coda"), both[..., :width]))
-        return states, kept | {"prelude": prelude}
+        def read_one_depth(carry: None, weights: None, memory: PyTree, state: Array) -> tuple[None, PyTree]:
+            return None, read(memory, state)
 
-    @nn.nowrap
+        carries, kept = depths.repeat(loop, start, layout, feed)
+        coda_memory = layout.memory("coda")
+        if len(carries) == 1:
+            last, coda_kept = read(coda_memory, carries[0, ..., :width])
+            states = last[None]
+        else:
+            by_depth = carries[..., :width]
+            _, (states, coda_kept) = ordered_scan(read_one_depth, None, memory=coda_memory, activations=by_depth)
+        return states, {**kept, "coda": coda_kept, "prelude": prelude_kept}
+
     def of_last_depth(self, kept: dict[str, PyTree], depths: Depths) -> dict[str, PyTree]:
-        several = depths.all_depths and depths.depth > 1
-        return kept | {"coda": jax.tree.map(lambda x: x[-1], kept["coda"])} if several else kept
+        """The coda runs once for each depth that is read out, and has keys and values for each."""
+        if depths.all_depths and depths.depth > 1:
+            return {**kept, "coda": jax.tree.map(lambda x: x[-1], kept["coda"])}
+        return kept
 
-    @nn.nowrap
+    @property
+    def stack_sizes(self) -> dict[str, int]:
+        sizes = {"prelude": self.prelude_layers, "core_block": self.arch.num_hidden_layers, "coda": self.coda_layers}
+        return {name: size for name, size in sizes.items() if size > 0}
+
+    def initializers(self) -> dict[str, Initializer]:
+        arch = self.arch
+        initializers = self.table_initializers()
+        if self.prelude_layers:
+            initializers["prelude"] = functools.partial(init_layers, arch, self.prelude_layers)
+        initializers["adapter"] = module_initializer(self._adapter(), 2 * arch.hidden_size)
+        initializers["core_block"] = functools.partial(init_layers, arch, arch.num_hidden_layers)
+        if self.coda_layers:
+            initializers["coda"] = functools.partial(init_layers, arch, self.coda_layers)
+        initializers["norm"] = module_initializer(rms_norm(arch), arch.hidden_size)
+        return initializers
+
     def tensor_name(self, path: Sequence[str]) -> str:
-        if path[0] in ("prelude", "core_block", "coda"):
-            return f"transformer.{path[0]}.{{}}.{_MODULES[path[-1]]}"
-        return "lm_head" if path[0] == "head" else f"transformer.{_MODULES.get(path[0], path[0])}"
+        if path[0] == "head":
+            return "lm_head"
+        if path[0] in self.stack_sizes:
+            return f"transformer.{path[0]}.{{}}.{_MODULE_NAMES[path[-1]]}"
+        return f"transformer.{_MODULE_NAMES[path[0]]}"
 
-    @nn.nowrap
     def buffers(self, params: PyTree) -> dict[str, Array]:
         rope_tables = self.arch.rope.tables(jnp.arange(self.arch.max_position_embeddings))
         return {"freqs_cis": rope_tables.mT[None, :, None], "lm_head.weight": self.head(params)}
 
+    def _adapter(self) -> Linear:
+        return Linear(self.arch, self.arch.hidden_size, self.adapter_bias, parent=None)
+
 
 def build(config: dict[str, Any]) -> Decoder:
-    defaults = {"n_layers_in_prelude": 2, "n_layers_in_coda": 2, "mean_recurrence": 32, "qk_bias": True}
-    config = defaults | {own: default for _, own, default in _KEYS} | config
+    config = _DEFAULTS | config
     refuse_unless(config, injection_type=("linear",), test_time_noise=(0,), num_key_value_heads=(config["n_heads"],))
-    sides = config["n_layers_in_prelude"], config["n_layers_in_coda"]
-    if not all(isinstance(layers, int) and layers >= 0 for layers in sides):
-        raise InputError(f"n_layers_in_prelude and n_layers_in_coda must be whole numbers, got {sides}.")
-    shared = {name: config[own] for name, own, _ in _KEYS} | {
-        "vocab_size": config.get("padded_vocab_size") or config["vocab_size"],
-        "rope_scaling": config.get("rope_scaling"),
-        "initializer_range": math.sqrt(0.4 / positive(config, "n_embd")),
-    }
+    for key in ("n_layers_in_prelude", "n_layers_in_coda"):
+        if not isinstance(config[key], int) or config[key] < 0:
+            raise InputError(f"{key} must be an integer that is at least 0, got {config[key]!r}.")
+    prelude_layers = config["n_layers_in_prelude"]
+    coda_layers = config["n_layers_in_coda"]
+
+    llama_config = {llama_key: config[own_key] for llama_key, own_key in _CONFIG_KEYS.items()}
+    llama_config["vocab_size"] = config.get("padded_vocab_size") or config["vocab_size"]
+    llama_config["rope_scaling"] = config.get("rope_scaling")
+    llama_config["initializer_range"] = math.sqrt(0.4 / positive(config, "n_embd"))
     arch = Architecture.from_config(
-        shared,
+        llama_config,
         depth=positive(config, "mean_recurrence"),
         second_norms="sum",
         fused_projections=True,
         qk_bias=bool(config["qk_bias"]),
         has_latent=True,
     )
-    config |= {
+
+    exported_config = config | {
         "model_type": "huginn_raven",
         "architectures": ["RavenForCausalLM"],
-        "n_layers": sum(sides) + arch.num_hidden_layers,
+        "n_layers": prelude_layers + arch.num_hidden_layers + coda_layers,
     }
     rope = dataclasses.replace(arch.rope, adjacent=True)
-    arch = dataclasses.replace(arch, rope=rope, hf_config=json.dumps(config, sort_keys=True))
-    return Huginn(arch, *sides, adapter_bias=bool(config.get("bias")))
+    arch = dataclasses.replace(arch, rope=rope, hf_config=json.dumps(exported_config, sort_keys=True))
+    return Huginn(arch, prelude_layers, coda_layers, adapter_bias=bool(config.get("bias")))
 
 
 def sized(depth: int, **sizes: Any) -> dict[str, Any]:
-    """A model of new `sizes` has one layer in its prelude and one in its coda."""
-    names = {name: own for name, own, _ in _KEYS}
-    sides = {"n_layers_in_prelude": 1, "n_layers_in_coda": 1} if sizes else {}
-    return {names.get(name, name): size for name, size in sizes.items()} | sides | {"mean_recurrence": depth}
+    """A model that is given new `sizes` has one layer in its prelude and one in its coda."""
+    config = {_CONFIG_KEYS.get(key, key): size for key, size in sizes.items()}
+    if sizes:
+        config["n_layers_in_prelude"] = 1
+        config["n_layers_in_coda"] = 1
+    config["mean_recurrence"] = depth
+    return config

@@ -1,45 +1,54 @@
-"""Ouro: a loop over layers with four norms each, and a gate that says when to leave it."""
+"""Ouro: a loop over layers that have four norms each, and a gate that says when to leave the loop."""
 
+import dataclasses
 from typing import Any
 
-import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxprefix.errors import UnsupportedError
 from jaxprefix.models.architecture import Architecture, positive, refuse_unless
-from jaxprefix.models.decoder import Decoder
+from jaxprefix.models.decoder import Decoder, Initializer, module_initializer
 from jaxprefix.models.depths import Depths
-from jaxprefix.models.layers import Linear
+from jaxprefix.models.leaves import Linear
 
 
+@dataclasses.dataclass(frozen=True)
 class Ouro(Decoder):
-    @nn.nowrap
-    def select(self, states: Float[Array, "R *tokens D"], depths: Depths) -> Float[Array, "Z *tokens D"]:
-        """The head is linear, so a mixture of logits is the logits of a mixture of states."""
-        gate = self._subtree("early_exit_gate", lambda key: self._gate().init(key, states)["params"])
+    def select(
+        self, params: PyTree, states: Float[Array, "R *tokens D"], depths: Depths
+    ) -> Float[Array, "Z *tokens D"]:
+        """Mix the depths' states. The head is linear, so this gives the same mixture of their logits."""
         if depths.readout == "last":
             return states
-        weights = self.exit_distribution({"early_exit_gate": gate}, states)
+        weights = self.exit_distribution(params, states)
         if depths.threshold is not None:
-            reached = (weights.cumsum(axis=0) >= depths.threshold).at[-1].set(True)
-            weights = nn.one_hot(reached.argmax(axis=0), len(states), axis=0)
+            has_reached = weights.cumsum(axis=0) >= depths.threshold
+            has_reached = has_reached.at[-1].set(True)  # Rounding may leave the total just below 1.
+            weights = jax.nn.one_hot(has_reached.argmax(axis=0), len(states), axis=0)
         return (weights[..., None] * states).sum(axis=0, keepdims=True)
 
-    @nn.nowrap
     def exit_logits(self, params: PyTree, states: Float[Array, "R *tokens D"]) -> Float[Array, "R *tokens"]:
-        return jnp.asarray(self._gate().apply({"params": params["early_exit_gate"]}, states))[..., 0]
+        """Apply the exit gate to the state after each loop."""
+        logits = self._gate().apply({"params": params["early_exit_gate"]}, states)
+        return jnp.asarray(logits)[..., 0]
 
-    @nn.nowrap
     def exit_distribution(self, params: PyTree, states: Float[Array, "R *tokens D"]) -> Float[Array, "R *tokens"]:
-        """Leave after a loop with the sigmoid of its gate, having stayed until then. The last takes what is left."""
+        """A token that reaches a loop leaves after it with the sigmoid of its gate. All leave after the last loop."""
         logits = self.exit_logits(params, states)
-        certain = jnp.zeros_like(logits[:1])
-        stayed = jnp.concatenate([certain, lax.cumsum(nn.log_sigmoid(-logits))[:-1]])
-        return jnp.exp(stayed + jnp.concatenate([nn.log_sigmoid(logits[:-1]), certain]))
+        log_certain = jnp.zeros_like(logits[:1])
+        log_stay = jax.nn.log_sigmoid(-logits)
+        log_reach = jnp.concatenate([log_certain, lax.cumsum(log_stay)[:-1]])
+        log_leave = jnp.concatenate([jax.nn.log_sigmoid(logits[:-1]), log_certain])
+        return jnp.exp(log_reach + log_leave)
 
-    @nn.nowrap
+    def initializers(self) -> dict[str, Initializer]:
+        initializers = super().initializers()
+        initializers["early_exit_gate"] = module_initializer(self._gate(), self.arch.hidden_size)
+        return initializers
+
     def _gate(self) -> Linear:
         return Linear(self.arch, 1, bias=True, parent=None)
 
@@ -50,14 +59,13 @@ def build(config: dict[str, Any]) -> Decoder:
     if "sliding_attention" in (config.get("layer_types") or ()):
         raise UnsupportedError("sliding_attention in layer_types is not implemented for Ouro.")
     threshold = config.get("early_exit_threshold")
-    return Ouro(
-        Architecture.from_config(
-            config,
-            depth=positive(config, "total_ut_steps"),
-            second_norms="branch",
-            exit_threshold=1.0 if threshold is None else threshold,
-        )
+    arch = Architecture.from_config(
+        config,
+        depth=positive(config, "total_ut_steps"),
+        second_norms="branch",
+        exit_threshold=1.0 if threshold is None else threshold,
     )
+    return Ouro(arch)
 
 
 def sized(depth: int, **sizes: Any) -> dict[str, Any]:

@@ -14,9 +14,11 @@ def build(config: dict[str, Any]) -> Decoder:
 
 
 def sliding_window(config: dict[str, Any]) -> int | None:
-    """The window, if it is switched on and any layer uses it."""
+    """Give the size of the window if it is switched on and any layer uses it, and otherwise None."""
     if config.get("layer_types"):
-        used = "sliding_attention" in config["layer_types"]
+        is_used = "sliding_attention" in config["layer_types"]
     else:
-        used = config.get("max_window_layers", 28) < config.get("num_hidden_layers", 0)
-    return config.get("sliding_window", 4096) if used and config.get("use_sliding_window") else None
+        is_used = config.get("max_window_layers", 28) < config.get("num_hidden_layers", 0)
+    if is_used and config.get("use_sliding_window"):
+        return config.get("sliding_window", 4096)
+    return None
