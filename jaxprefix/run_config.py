@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from jaxprefix.parameters import param_spec
 from jaxprefix.plugins import Found, passed_in_python
 from jaxprefix.schedules import ScheduleConfig, StepsOrShare
 from jaxprefix.settings import Section, Several, flatten
@@ -130,7 +131,7 @@ class RunConfig(ScheduleConfig):
 
     def decays(self, name: str) -> bool:
         """Whether weight decay acts on the parameter of this name."""
-        return not name.endswith(("bias", "scale"))
+        return param_spec(name).decays
 
     @pydantic.field_validator("max_steps", mode="before")
     @classmethod

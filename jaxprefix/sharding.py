@@ -6,7 +6,6 @@ along `fsdp` and `tensor`, and the compiler gathers the parts that a lane needs.
 """
 
 import math
-import re
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -20,6 +19,7 @@ from jaxtyping import Array, PyTree
 
 from jaxprefix.compiling import Placeholder, compiled
 from jaxprefix.errors import UnsupportedError
+from jaxprefix.parameters import param_spec
 
 __all__ = [
     "AXES",
@@ -45,9 +45,6 @@ LANES = ("data", "fsdp")
 
 Place = Callable[[str, Any], Any]
 """A function such as `place_weight`, which takes a weight's name and values, and returns the array to keep."""
-
-# As in Megatron-LM, these matrices are sharded along `tensor` by their inputs, and all others by their outputs.
-_CUT_BY_INPUT = re.compile(r"(o_proj|down_proj|out_proj|output_dense)\W\w+$")
 
 
 def axis_sizes() -> dict[str, int]:
@@ -126,27 +123,18 @@ def _weight_spec(name: str, shape: tuple[int, ...]) -> P:
     sizes = axis_sizes()
     spec: list[str | None] = [None] * len(shape)
     # The last dimensions are the weight's own, and any before them number the layers of a stack.
-    own_dims = range(len(shape))[-_own_rank(name) :]
+    declared = param_spec(name)
+    own_dims = range(len(shape))[-declared.own_axes :]
 
-    if len(own_dims) == 2 and sizes["tensor"] > 1:
-        features = -2 if _CUT_BY_INPUT.search(name) else -1
-        if shape[features] % sizes["tensor"] == 0:
-            spec[features] = "tensor"
+    features = declared.tensor_axis
+    if features is not None and len(own_dims) == 2 and sizes["tensor"] > 1 and shape[features] % sizes["tensor"] == 0:
+        spec[features] = "tensor"
 
     candidates = [dim for dim in own_dims if spec[dim] is None and shape[dim] % sizes["fsdp"] == 0]
     if candidates:
         longest = max(candidates, key=lambda dim: shape[dim])
         spec[longest] = "fsdp"
     return P(*spec)
-
-
-def _own_rank(name: str) -> int:
-    """Return the rank that a weight has in a single layer: 1 for a vector, 3 for a convolution and 2 for a matrix."""
-    if name.endswith(("bias", "scale")):
-        return 1
-    if name.endswith(("weight", "weight_g", "weight_v")):
-        return 3
-    return 2
 
 
 def weight_sharding(name: str, shape: tuple[int, ...]) -> jax.sharding.Sharding:

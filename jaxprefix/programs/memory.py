@@ -8,9 +8,11 @@ import math
 
 import jax
 import numpy as np
+from flax import traverse_util
 
 from jaxprefix.binding import Model, merge_weights
 from jaxprefix.models import Depths
+from jaxprefix.parameters import param_spec
 from jaxprefix.sharding import axis_sizes, broadcast_from_first
 
 __all__ = ["cache_bytes", "kept_slots"]
@@ -34,8 +36,9 @@ def kept_slots(model: Model, depths: Depths, checkpointing: bool | None, beside:
     room = (total - _training_bytes(model) - beside) * 2 // 3
     if model.module.arch.platform.is_cpu:
         room = min(room, total // 4, _MOST_ON_A_CPU)
-    weights = jax.tree.leaves_with_path(merge_weights(model.params, model.frozen))
-    outputs = sum(math.prod(x.shape[:-2]) * x.shape[-1] for path, x in weights if path[-1].key == "kernel")
+    weights = traverse_util.flatten_dict(merge_weights(model.params, model.frozen))
+    linear_maps = [x for path, x in weights.items() if param_spec(path).kind == "linear"]
+    outputs = sum(math.prod(x.shape[:-2]) * x.shape[-1] for x in linear_maps)
     # Beside its products in float32, a layer keeps about half as much again: its input, keys and attention's output.
     slot_bytes = 6 * outputs * max(depths.backprop_depth, 1) // axis_sizes().get("tensor", 1)
     return max(room, 0) // slot_bytes // (4 if checkpointing else 1)
