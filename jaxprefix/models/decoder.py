@@ -16,8 +16,8 @@ from jaxprefix.errors import InputError
 from jaxprefix.kernels.head import logits_of
 from jaxprefix.kernels.products import Arithmetic, Prepared, dithered, prepared, widened
 from jaxprefix.models.architecture import Architecture
+from jaxprefix.models.conditioning import Conditioning
 from jaxprefix.models.depths import DepthOptions, Depths
-from jaxprefix.models.latent import Latent, as_latent
 from jaxprefix.models.layers import init_layers
 from jaxprefix.models.layout import DenseLayout, Layout
 from jaxprefix.models.leaves import rms_norm
@@ -59,7 +59,7 @@ class Decoder:
     # The forward pass.
 
     def states(
-        self, params: PyTree, tokens: Int[Array, "*tokens"], layout: Layout, depths: Depths, latent: Latent
+        self, params: PyTree, tokens: Int[Array, "*tokens"], layout: Layout, depths: Depths, conditioning: Conditioning
     ) -> tuple[Float[Array, "Z *tokens D"], dict[str, PyTree]]:
         """Compute the states that the head reads, at each depth that is read, and what `layout` keeps of each stage."""
         arch = self.arch
@@ -123,7 +123,7 @@ class Decoder:
         self.arch.check_length(tokens.shape[1], "Each row")
         if isinstance(tokens, np.ndarray):
             self.arch.check_tokens(tokens)
-        return _dense_logits(self, depths, params, tokens, as_latent(self.arch, latent, tokens.shape))
+        return _dense_logits(self, depths, params, tokens, Conditioning.of(self.arch, latent, tokens.shape))
 
     # The parameters.
 
@@ -207,8 +207,10 @@ class _Parameters(nn.Module):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _dense_logits(decoder: Decoder, depths: Depths, params: PyTree, tokens: Int[Array, "B S"], latent: Latent) -> Array:
-    states, _ = decoder.states(params, tokens, DenseLayout(tokens.shape), depths, latent)
+def _dense_logits(
+    decoder: Decoder, depths: Depths, params: PyTree, tokens: Int[Array, "B S"], conditioning: Conditioning
+) -> Array:
+    states, _ = decoder.states(params, tokens, DenseLayout(tokens.shape), depths, conditioning)
     if not depths.all_depths:
         states = states[0]
     return logits_of(states, decoder.head(params), 1.0, decoder.arch.arithmetic)

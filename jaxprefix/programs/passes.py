@@ -149,7 +149,7 @@ def run(
 def run_tokens(layout: TreeLayout, weights: PyTree, conditioning: Conditioning) -> Boundary:
     """Run a microbatch's tokens through the model."""
     tokens = constrain(layout.batch.tokens, LANES)
-    states, keys_values = layout.module.states(weights, tokens, layout, layout.pass_options.depths, conditioning.latent)
+    states, keys_values = layout.module.states(weights, tokens, layout, layout.pass_options.depths, conditioning)
     return placed(Boundary(keys_values, states))
 
 

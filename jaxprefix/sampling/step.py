@@ -131,7 +131,7 @@ def _run(network: Network, weights: PyTree, pool: Pool | None, batch: Batch, con
     """What the model leaves of `batch`, as a pool with a slot for each of its tokens."""
     layout = _CachedLayout(batch, pool, network.recording)
     tokens = constrain(batch.tokens, LANES)
-    states, kept = network.module.states(weights, tokens, layout, network.depths, conditioning.at(batch.kinds).latent)
+    states, kept = network.module.states(weights, tokens, layout, network.depths, conditioning.at(batch.kinds))
     keys_values = {stage: each and each.state for stage, each in kept.items()}
     activations: dict = {stage: each.activations if each else {} for stage, each in kept.items()}
     return Pool(Boundary(keys_values, states), activations)

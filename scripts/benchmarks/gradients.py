@@ -45,8 +45,9 @@ def dense(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> Callabl
 
     def objective(params: PyTree, tokens: Array, cotangent: Array) -> Array:
         inputs = tokens[:, :-1]
-        latent = Conditioning.of(module.arch, None, inputs.shape).latent
-        (states,), _ = module.states(params, inputs, DenseLayout(inputs.shape), Depths.choose(module.arch), latent)
+        conditioning = Conditioning.of(module.arch, None, inputs.shape)
+        depths = Depths.choose(module.arch)
+        (states,), _ = module.states(params, inputs, DenseLayout(inputs.shape), depths, conditioning)
         targets = Targets(tokens[rows, places], jnp.ones(len(rows)))
         parents = states[rows, places - 1]
         readout = read_out(parents, module.head(params), targets, jnp.array(count), module.arch.arithmetic)

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import jaxprefix as jp
-from jaxprefix.models import DenseLayout, Depths
+from jaxprefix.models import Conditioning, DenseLayout, Depths
 from jaxprefix.objectives import TrajectoryLoss
 from tests.models.families import LOOPED
 from tests.tiny import relative_error
@@ -111,7 +111,7 @@ def test_ouros_gate_and_exits():
     model, expected = load("ouro")
     tokens, module, threshold = expected["input_ids"], model.module, float(expected["threshold"])
     states, _ = module.states(
-        model.params, tokens, DenseLayout(tokens.shape), Depths.choose(module.arch, all_depths=True), None
+        model.params, tokens, DenseLayout(tokens.shape), Depths.choose(module.arch, all_depths=True), Conditioning()
     )
     close(module.exit_logits(model.params, states), expected["gate_logits"])
     close(module.exit_distribution(model.params, states), expected["exit_pdf"])

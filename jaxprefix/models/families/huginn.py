@@ -13,9 +13,9 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxprefix.errors import InputError
 from jaxprefix.models.architecture import Architecture, positive, refuse_unless
+from jaxprefix.models.conditioning import Conditioning
 from jaxprefix.models.decoder import Decoder, Initializer, module_initializer
 from jaxprefix.models.depths import Depths
-from jaxprefix.models.latent import Latent, initial_state
 from jaxprefix.models.layers import init_layers
 from jaxprefix.models.layout import Layout
 from jaxprefix.models.leaves import Linear, rms_norm
@@ -75,16 +75,15 @@ class Huginn(Decoder):
     adapter_bias: bool
 
     def states(
-        self, params: PyTree, tokens: Int[Array, "*tokens"], layout: Layout, depths: Depths, latent: Latent
+        self, params: PyTree, tokens: Int[Array, "*tokens"], layout: Layout, depths: Depths, conditioning: Conditioning
     ) -> tuple[Float[Array, "Z *tokens D"], dict[str, PyTree]]:
-        assert latent is not None
         arch = self.arch
         width = arch.hidden_size
 
         x = self.embed(params, tokens) * math.sqrt(width)
         prelude = layer_stack(arch, params.get("prelude"), layout)
         embedded, prelude_kept = prelude(x, layout.memory("prelude"))
-        start = initial_state(latent, layout.positions, width)
+        start = conditioning.initial_state(layout.positions, width)
 
         adapter = per_token(self._adapter(), params["adapter"], layout)
         core = layer_stack(arch, params["core_block"], layout)
