@@ -5,6 +5,7 @@ import math
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Float, Int

@@ -1,6 +1,6 @@
 """One loop for every task: its config, schedule, logs and resume."""
 
-from jaxprefix.training.from_trl import from_trl
 from jaxprefix.training.loop import train
+from jaxprefix.training.trl_config import from_trl
 
 __all__ = ["from_trl", "train"]

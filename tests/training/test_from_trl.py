@@ -11,7 +11,7 @@ from jaxprefix.schedules import in_steps
 from jaxprefix.tasks import TASKS
 from jaxprefix.training import trl_keys
 from jaxprefix.training.config import load_config
-from jaxprefix.training.from_trl import from_trl
+from jaxprefix.training.trl_config import from_trl
 from tests.runs import read_lines, write_rows
 
 CLASSES = {
@@ -201,5 +201,5 @@ def test_a_file_of_the_command_line_trains(chat_model, tmp_path):
 
 @pytest.mark.long
 def test_neither_trl_nor_torch_is_imported():
-    code = "import sys; from jaxprefix.training.from_trl import from_trl; from_trl({}, task='grpo'); "
+    code = "import sys; from jaxprefix.training.trl_config import from_trl; from_trl({}, task='grpo'); "
     subprocess.run([sys.executable, "-c", code + "assert not {'trl', 'torch'} & set(sys.modules)"], check=True)
