@@ -19,7 +19,7 @@ data:
 max_completion_length: 24
 per_device_train_batch_size: 32
 
-max_steps: 40
+max_steps: 24
 learning_rate: 1e-4
 lr_scheduler_type: linear
 warmup_steps: 2

@@ -30,7 +30,8 @@ def entry(name: str, value: object, heading: str = "###") -> Iterator[str]:
     code += [f"    {field.target.id}: {ast.get_source_segment(source, field.annotation)}" for field in fields]
     yield f"{heading} `{name}`"
     yield "```python\n" + "\n".join(code).removesuffix(":") + "\n```"
-    if docstring := ast.get_docstring(node):
+    docstring = ast.get_docstring(node)
+    if docstring:
         yield markdown(docstring)
     for member in members:
         if is_public_method(member):

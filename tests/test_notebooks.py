@@ -102,7 +102,8 @@ def test_a_notebook_has_no_outputs_the_one_install_cell_and_only_public_names(na
 def install(source, found):
     """The calls to pip that the first cell makes, where Python finds the module spec `found`."""
     cell = code_cells("grpo")[0].source.replace('SOURCE = ""', f"SOURCE = {source!r}")
-    code, shell = TransformerManager().transform_cell(cell), mock.Mock()
+    code = TransformerManager().transform_cell(cell)
+    shell = mock.Mock()
     with mock.patch.object(importlib.util, "find_spec", return_value=found):
         exec(code, names := {"get_ipython": lambda: shell})
     return [" ".join(call.args).format(**names) for call in shell.run_line_magic.call_args_list]

@@ -44,7 +44,7 @@ class Marked(NamedTuple):
     @classmethod
     def of(cls, prompt: list[int], answer: list[int]) -> "Marked":
         """Join the ids of a prompt and an answer, and mark the answer's tokens as scored."""
-        ids = np.array(prompt + answer, np.int32)
+        ids = np.array([*prompt, *answer], np.int32)
         return cls(ids, np.arange(len(ids)) >= len(prompt))
 
 

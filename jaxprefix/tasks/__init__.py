@@ -2,6 +2,7 @@
 
 from jaxprefix.data import Example
 from jaxprefix.data.turns import Marked
+from jaxprefix.language.loss_inputs import Batch
 from jaxprefix.tasks.choice import Choice
 from jaxprefix.tasks.distill import Distill
 from jaxprefix.tasks.dpo import DPO
@@ -11,7 +12,7 @@ from jaxprefix.tasks.rloo import RLOO
 from jaxprefix.tasks.rltt import RLTT
 from jaxprefix.tasks.sft import SFT
 from jaxprefix.tasks.speech import Speech
-from jaxprefix.tasks.task import Batch, Task
+from jaxprefix.tasks.task import Task
 
 __all__ = ["TASKS", "Batch", "Example", "Marked", "Report", "State", "Task", "Trainable"]
 

@@ -12,7 +12,6 @@ from jaxprefix import automata
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, load_examples
 from jaxprefix.errors import InputError
-from jaxprefix.language.batches import Batches
 from jaxprefix.language.candidates import (
     CandidateCompiler,
     CandidateConfig,
@@ -26,6 +25,7 @@ from jaxprefix.language.candidates import (
 )
 from jaxprefix.language.config import LanguageConfig
 from jaxprefix.language.cotangents import differentiate
+from jaxprefix.language.order import Batches
 from jaxprefix.language.scorer import Scorer, share_saved
 from jaxprefix.models import Conditioning
 from jaxprefix.objectives.choice import choice_loss

@@ -18,9 +18,9 @@ from jaxprefix.compiling import is_rehearsal
 from jaxprefix.data import Tokenizer, load_examples
 from jaxprefix.errors import InputError
 from jaxprefix.kernels.filters import Filters
-from jaxprefix.language.batches import Batches
 from jaxprefix.language.completer import Completer, Completion, check_ids, length_metrics
 from jaxprefix.language.cotangents import differentiate
+from jaxprefix.language.order import Batches
 from jaxprefix.language.scorer import tokens_saved
 from jaxprefix.language.start import load_frozen
 from jaxprefix.language.teacher import Comparison, compare

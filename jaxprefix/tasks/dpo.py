@@ -8,10 +8,11 @@ from pydantic import Field, PositiveFloat
 
 from jaxprefix.data import Example
 from jaxprefix.data.turns import Marked
+from jaxprefix.language.loss_inputs import Batch
 from jaxprefix.objectives import PreferenceLoss
 from jaxprefix.programs import Replay
 from jaxprefix.settings import fields_from
-from jaxprefix.tasks.task import Batch, Task, TaskConfig
+from jaxprefix.tasks.task import Task, TaskConfig
 
 __all__ = ["DPO"]
 

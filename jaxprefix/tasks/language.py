@@ -11,8 +11,8 @@ from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, checksum
 from jaxprefix.data import Example
 from jaxprefix.errors import ChangedInputError
-from jaxprefix.language.batches import Batches
 from jaxprefix.language.config import LanguageConfig
+from jaxprefix.language.order import Batches
 from jaxprefix.language.reference import Reference
 from jaxprefix.language.scorer import Ids, Scorer
 from jaxprefix.language.start import StartingPoint

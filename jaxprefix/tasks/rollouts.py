@@ -11,9 +11,9 @@ from jaxtyping import Float
 
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, load_examples
-from jaxprefix.language.batches import Batches
 from jaxprefix.language.candidates import CandidateCompiler, CandidateConfig, Question, largest_sizes
 from jaxprefix.language.completer import Completer, Completion, length_metrics
+from jaxprefix.language.order import Batches
 from jaxprefix.language.scorer import Scorer
 from jaxprefix.models import Conditioning
 from jaxprefix.objectives import group_advantages

@@ -11,8 +11,9 @@ from jaxprefix.data import Example, load_examples
 from jaxprefix.data.prompts import as_messages
 from jaxprefix.data.shapes import DEMONSTRATION_COLUMNS, as_demonstration
 from jaxprefix.data.turns import Marked, encode_conversation
+from jaxprefix.language.loss_inputs import Batch
 from jaxprefix.programs import Replay
-from jaxprefix.tasks.task import Batch, Encoded, Task, TaskConfig
+from jaxprefix.tasks.task import Encoded, Task, TaskConfig
 
 __all__ = ["SFT"]
 

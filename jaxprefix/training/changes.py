@@ -30,6 +30,11 @@ _CONTENTS = {
     "model.source": "the weights",
     "teacher_model_name_or_path": "the teacher's weights",
 }
+# Fingerprints of what is made from an input, each with the key that it is reported under.
+_DERIVED = {
+    "recordings": ("data.train", "the recordings that {!r} lists have changed"),
+    "rows": ("task", "the rows that {!r} makes of the examples have changed; if it draws them at random, seed it"),
+}
 
 
 class Change(NamedTuple):
@@ -78,9 +83,10 @@ def changes_since(
                 changes.append(Change(key, recorded[key], inputs[key], description, is_content=True))
         elif not is_same and key not in free:
             changes.append(_of_value(key, was.get(key), now.get(key)))
-    if "recordings" in compared and recorded["recordings"] != inputs["recordings"]:
-        description = f"the recordings that {now['data.train']!r} lists have changed"
-        changes.append(Change("data.train", recorded["recordings"], inputs["recordings"], description, is_content=True))
+    for name, (key, description) in _DERIVED.items():
+        is_explained = name == "rows" and changes
+        if name in compared and recorded[name] != inputs[name] and not is_explained:
+            changes.append(Change(key, recorded[name], inputs[name], description.format(now[key]), is_content=True))
     return changes
 
 

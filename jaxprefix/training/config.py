@@ -1,5 +1,6 @@
 """Resolve a run's config from a file or bundled name, and its overrides."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -67,10 +68,13 @@ def _find_task(name: object, place: str) -> Found:
     task = found.value
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise InputError(f"{place}: a task of your own must be a subclass of jp.Task, and {task!r:.80} is not.")
-    if task.__abstractmethods__:
-        raise InputError(f"{place}: {task.__name__} must define {' and '.join(sorted(task.__abstractmethods__))}.")
+    missing = [method for method in ("rows", "loss") if getattr(task, method) is getattr(Task, method)]
+    if missing and task.gradients is Task.gradients:
+        raise InputError(f"{place}: {task.__name__} must define {' and '.join(missing)}, or else gradients.")
     if not issubclass(task.Config, Task.Config):
         raise InputError(f"{place}: {task.__name__}.Config must be a subclass of jp.Task.Config.")
+    if isinstance(name, str) and not found.fingerprint:  # It was imported.
+        return Found(task, code_fingerprint(f"{inspect.getfile(task)}:{task.__name__}"))
     return found
 
 

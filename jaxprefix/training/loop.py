@@ -98,6 +98,7 @@ class _Loop(contextlib.ExitStack):
         self._step = opened.step or 0
         self._saved_step = opened.step
         self._callbacks = callbacks
+        self._has_callbacks = any_process(bool(callbacks))  # Only the first process may have any.
         self._has_failed_everywhere = False
 
     def run(self, interrupted: Callable[[], bool]) -> None:
@@ -170,7 +171,7 @@ class _Loop(contextlib.ExitStack):
 
     def _call_back(self) -> bool:
         """Whether a callback asks to stop. If one raises in any process, all of them raise, and so can save."""
-        if not self._callbacks:
+        if not self._has_callbacks:
             return False
         metrics = self._reporter.wait()
         try:

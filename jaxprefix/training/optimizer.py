@@ -16,6 +16,7 @@ from jaxprefix.numerics import reduce_sum_square
 from jaxprefix.run_config import RunConfig
 from jaxprefix.schedules import ScheduleConfig
 from jaxprefix.sharding import as_weights
+from jaxprefix.training.layerwise import by_layer_if_it_matters
 
 __all__ = ["Optimizer", "build_optimizer", "initial_state", "step_metrics"]
 
@@ -97,6 +98,8 @@ def _storable(optimizer: Any) -> optax.GradientTransformation:
             f"optimizer: expected an optax optimizer, or a function from a schedule to one, got {optimizer!r:.80}."
         )
 
+    optimizer = by_layer_if_it_matters(optimizer)
+
     def plain(x: Array) -> Array:
         return jax.random.key_data(x) if _is_key(x) else x
 
@@ -110,7 +113,10 @@ def _storable(optimizer: Any) -> optax.GradientTransformation:
 
     def update(grads: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, _OwnState]:
         inner = jax.tree.map(like, jax.eval_shape(optimizer.init, params), state.inner)
-        updates, inner = optimizer.update(grads, inner, params)
+        try:
+            updates, inner = optimizer.update(grads, inner, params)
+        except TypeError as error:
+            raise InputError(f"optimizer: its update gets only the gradients, state and weights: {error}") from error
         return updates, _OwnState(state.updates + 1, jax.tree.map(plain, inner))
 
     return optax.GradientTransformation(init, update)

@@ -42,7 +42,8 @@ def compare(ours, peers, repeats=15):
     """One row for each pair of ours and theirs, after checking that they compute the same thing."""
     seconds = median_seconds(ours | peers, repeats)
     for (work, run), (peer, peer_run) in itertools.product(ours.items(), peers.items()):
-        (value, gradient), (peer_value, peer_gradient) = run(), peer_run()
+        value, gradient = run()
+        peer_value, peer_gradient = peer_run()
         np.testing.assert_allclose(value, peer_value, rtol=1e-4)
         jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=5e-3), gradient, peer_gradient)
         times = f"{seconds[work] * 1e3:.1f}", f"{seconds[peer] * 1e3:.1f}", f"{seconds[peer] / seconds[work]:.2f}"
@@ -57,7 +58,8 @@ def torch_ctc(logits, labels):
 
 def ctc(_):
     for batch, frames, classes, length in [(32, 500, 32, 150), (16, 400, 1024, 80)]:
-        logits, labels = normal(batch, frames, classes), RANDOM.integers(1, classes, (batch, length))
+        logits = normal(batch, frames, classes)
+        labels = RANDOM.integers(1, classes, (batch, length))
         args = logits, np.zeros((batch, frames)), labels, np.zeros(labels.shape)
         graphs = automata.stack([automata.ctc_graph(row) for row in labels])
         shape = f"B{batch} T{frames} V{classes} U{length}"
@@ -117,7 +119,8 @@ def dense(_):
     from dynamax.hidden_markov_model import hmm_filter, hmm_smoother
 
     states = 200
-    scores, start = normal(32, 150, states), jnp.full(states, 1 / states)
+    scores = normal(32, 150, states)
+    start = jnp.full(states, 1 / states)
     transitions = jax.nn.log_softmax(normal(states, states))
     # An HMM emits before its first transition, so one more state leads into it.
     arcs = [(i, j, j, weight) for (i, j), weight in np.ndenumerate(np.vstack([transitions, np.log(start)]))]

@@ -14,9 +14,10 @@ from pathlib import Path
 from gpu_parts import FULL, TINY
 from run import describe_device
 from shapes import save_random_checkpoint
-from timing import RACE, alone, table_head
+from timing import RACE, WITHOUT_PEERS, alone, table_head
 
 SECONDS = 570
+_REHEARSAL_SECONDS = 3600  # A rehearsal must not fail because its machine is slow.
 # The share of the time that is left which each part may take, so that one that ends early leaves more for the rest.
 SHARES = {"parity": 0.25, "gradient": 0.4, "decoding": 0.3, "ctc": 0.3, "grpo": 1.0}
 PARITY = ["Parity", "Against", "Relative error", "Bound"]
@@ -53,11 +54,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(SHARES), help=f"By default all: {', '.join(SHARES)}.")
     parser.add_argument("--tiny", action="store_true", help="Rehearse at a tiny size, which needs no GPU.")
+    parser.add_argument("--without-torch", action="store_true", help="Leave out torch and TRL, even if installed.")
     parser.add_argument("--output", type=Path, default=Path("runs/bench-gpu.md"), help="Where the table is written.")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(SHARES):
+    unknown = set(options.names) - set(SHARES)
+    if unknown:
         parser.error(f"there is no part {unknown.pop()!r}")
-    deadline = time.monotonic() + SECONDS
+    deadline = time.monotonic() + (_REHEARSAL_SECONDS if options.tiny else SECONDS)
+    if options.without_torch:
+        os.environ[WITHOUT_PEERS] = "1"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # This leaves room for torch.
     device, _, platform = alone(describe_device)
     if platform == "cpu" and not options.tiny:

@@ -20,7 +20,8 @@ def group(vocabulary: int, prompt: int, completions: int, length: int) -> tuple[
     random = np.random.default_rng(0)
     tokens = random.integers(0, vocabulary, (completions, prompt + length))
     # The first ids are special, and transformers gives the embedding of the one for padding no gradient.
-    tokens[:, :prompt], tokens[:, prompt] = tokens[0, :prompt], 10 + np.arange(completions)
+    tokens[:, :prompt] = tokens[0, :prompt]
+    tokens[:, prompt] = 10 + np.arange(completions)
     advantages = random.normal(size=(completions, 1))
     return tokens, (advantages * (np.arange(prompt + length) >= prompt)).astype(np.float32)
 
@@ -40,7 +41,8 @@ def by_jax_grad(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> P
 def dense(model: jp.Model, tokens: np.ndarray, cotangent: np.ndarray) -> Callable[[], PyTree]:
     """Every row is run on its own, but for its last token, and only scored positions are read out."""
     rows, places = np.nonzero(cotangent)
-    count, module = len(rows), model.module
+    count = len(rows)
+    module = model.module
     rows, places = (np.pad(x, (0, capacity_for(count, 256) - count)) for x in (rows, places))
 
     def objective(params: PyTree, tokens: Array, cotangent: Array) -> Array:
@@ -61,4 +63,5 @@ def distance(got: PyTree, wanted: PyTree) -> float:
 
 
 def assert_close(got: PyTree, wanted: PyTree, tolerance: float) -> None:
-    assert (error := distance(got, wanted)) < tolerance, f"the gradients differ by {error:.1e}"
+    error = distance(got, wanted)
+    assert error < tolerance, f"the gradients differ by {error:.1e}"

@@ -28,7 +28,8 @@ def looped(family: str, depth: int) -> jp.Model:
 
 def speed_ups() -> Iterator[list[str]]:
     for shape in ((256, 32, 8), (24, 32, 4), (4, 32, 16), (4, 1, 16)):
-        batch, cells = group(SIZES["vocab_size"], *shape), []
+        batch = group(SIZES["vocab_size"], *shape)
+        cells = []
         for model in (looped(family, depth=4) for family in FAMILIES):
             results: dict[str, object] = {}
             contenders = {"shared": functools.partial(shared, model, *batch), "dense": dense(model, *batch)}
@@ -41,9 +42,11 @@ def speed_ups() -> Iterator[list[str]]:
 def by_depth() -> Iterator[list[str]]:
     tokens, cotangent = group(SIZES["vocab_size"], 256, 32, 8)
     for family in FAMILIES:
-        scratch, seconds = [], []
+        scratch = []
+        seconds = []
         for depth in (4, 32):
-            model, started = looped(family, depth), time.perf_counter()
+            model = looped(family, depth)
+            started = time.perf_counter()
             compiled = jax.jit(lambda model: shared(model, tokens, cotangent)).lower(model).compile()
             seconds.append(time.perf_counter() - started)
             scratch.append(compiled.memory_analysis().temp_size_in_bytes / 1e6)

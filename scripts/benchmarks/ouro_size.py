@@ -16,7 +16,8 @@ if __name__ == "__main__":
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         jp.save_pretrained(random_model(OURO_1_4B), folder, dtype="bfloat16")
-        model, size = jp.load_pretrained(folder), Path(folder, "model.safetensors").stat().st_size
+        model = jp.load_pretrained(folder)
+        size = Path(folder, "model.safetensors").stat().st_size
     tokens = np.array([[*range(12), 20, 21], [*range(12), 30, 31]])
     shared = jp.score(model, tokens, tokens >= 20).logprobs[:, 12:]
     log_p = jax.nn.log_softmax(model.logits(tokens)[:, 11:-1])

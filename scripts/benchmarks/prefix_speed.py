@@ -16,7 +16,9 @@ import jaxprefix as jp
 from jaxprefix.binding import Stamp
 from jaxprefix.models import Architecture
 
-PROMPT, ROWS, LENGTH = 512, 8, 32
+PROMPT = 512
+ROWS = 8
+LENGTH = 32
 Rows = Iterator[list[str]]
 
 
@@ -31,7 +33,8 @@ def torch_peer(source: str, dtype: str = "float32") -> Any:
 
 def necessary_flops(arch: Architecture) -> float:
     """Forward and backward, of every distinct token once, with no recomputation and no masked pair of tokens."""
-    width, heads = arch.hidden_size, arch.num_attention_heads * arch.head_dim
+    width = arch.hidden_size
+    heads = arch.num_attention_heads * arch.head_dim
     keys_values = 2 * width * arch.num_key_value_heads * arch.head_dim
     rest = 2 * width * heads + 3 * width * arch.intermediate_size
     contexts = np.concatenate([np.arange(PROMPT), np.tile(PROMPT + np.arange(LENGTH - 1), ROWS)]) + 1
@@ -52,7 +55,9 @@ def fastest(seconds: dict[str, list[float]], names: list[str]) -> str:
 
 
 def gradient(source: str, repeats: int) -> Rows:
-    peer, results, exact = torch_peer(source), {}, None
+    peer = torch_peer(source)
+    results = {}
+    exact = None
     for bf16, precision in ((False, "float32"), (True, "bfloat16")):
         model = jp.load_pretrained(source, bf16=bf16)
         batch = group(model.module.arch.vocab_size, PROMPT, ROWS, LENGTH)
@@ -64,7 +69,8 @@ def gradient(source: str, repeats: int) -> Rows:
         }
         rates = list[float]()
         contenders["products"] = lambda rates=rates: rates.append(best_rate())
-        seconds, work = rounds(contenders, repeats, results), f"Gradient in {precision}"
+        seconds = rounds(contenders, repeats, results)
+        work = f"Gradient in {precision}"
         seconds |= rounds({"dense": dense(model, *batch)}, 1, results)
         if not bf16:
             exact = results["dense"]
@@ -101,7 +107,8 @@ def autodiff(source: str, repeats: int) -> Rows:
 
 def costs(source: str, repeats: int) -> Rows:
     model = jp.load_pretrained(source)
-    batch, stamp = group(model.module.arch.vocab_size, PROMPT, ROWS, LENGTH), Stamp.of(model)
+    batch = group(model.module.arch.vocab_size, PROMPT, ROWS, LENGTH)
+    stamp = Stamp.of(model)
     for name, checkpointing in (("recomputed", True), ("kept", False)):
         step = jax.jit(lambda model, flag=checkpointing: shared(model, *batch, activation_checkpointing=flag))
         yield [
@@ -114,7 +121,9 @@ def costs(source: str, repeats: int) -> Rows:
 
 def labels(source: str, repeats: int) -> Rows:
     """The shape of scoring BANKING77's intents after a block of examples."""
-    model, peer, results = jp.load_pretrained(source), torch_peer(source), {}
+    model = jp.load_pretrained(source)
+    peer = torch_peer(source)
+    results = {}
     tokens, cotangent = group(model.module.arch.vocab_size, 500, 77, 5)
     contenders = {"ours": lambda: jp.score(model, tokens, cotangent != 0).logprobs}
     if peer:

@@ -52,7 +52,8 @@ def main() -> None:
     parser.add_argument("--picture", default="runs/speed-up.png", help="Where sharing_curve draws.")
     parser.add_argument("--clips", help="For speech_speed, which needs real recordings and wav2vec2's weights.")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(BENCHMARKS):
+    unknown = set(arguments.names) - set(BENCHMARKS)
+    if unknown:
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     os.environ.update(ENVIRONMENT | os.environ)
     # Asked in another process, so that this one holds no accelerator.

@@ -33,7 +33,8 @@ def to_first_step(run: Path, cache: str) -> float:
     env = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name} | {
         "XDG_CACHE_HOME": cache
     }
-    started, metrics = time.perf_counter(), run / "metrics.jsonl"
+    started = time.perf_counter()
+    metrics = run / "metrics.jsonl"
     with subprocess.Popen(
         [*COMMAND, "train", "quickstart", f"output_dir={run}"], env=env, stderr=subprocess.DEVNULL
     ) as process:

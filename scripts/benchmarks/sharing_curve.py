@@ -11,12 +11,15 @@ from matplotlib.figure import Figure
 from shapes import SMOLLM2_135M, random_model
 from timing import RACE, print_table, race, rounds
 
-ROWS, LENGTH, SCORED = 8, 256, 8
+ROWS = 8
+LENGTH = 256
+SCORED = 8
 FIFTH = SMOLLM2_135M | {"num_hidden_layers": 6, "vocab_size": 9830}  # The same proportions, sooner.
 
 
 def measure(points: list[tuple[float, float]]) -> Iterator[list[str]]:
-    model, results = random_model(FIFTH), {}
+    model = random_model(FIFTH)
+    results = {}
     for prompt in (0, 74, 147, 184, 220, 248):
         tokens, cotangent = group(model.module.arch.vocab_size, prompt, ROWS, LENGTH - prompt)
         cotangent[:, :-SCORED] = 0
@@ -30,7 +33,8 @@ def measure(points: list[tuple[float, float]]) -> Iterator[list[str]]:
 
 def plot(points: list[tuple[float, float]], path: Path) -> None:
     figure = Figure(figsize=(6, 3.4), layout="constrained")
-    axes, (saved, speed_ups) = figure.subplots(), np.transpose(points)
+    axes = figure.subplots()
+    saved, speed_ups = np.transpose(points)
     shares = np.linspace(0, saved.max())
     axes.plot(100 * shares, 1 / (1 - shares), "--", color="0.55", label="Ratio of tokens")
     axes.plot(100 * saved, speed_ups, "o-", label="Measured")
@@ -44,6 +48,7 @@ def plot(points: list[tuple[float, float]], path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", type=Path)
-    picture, points = parser.parse_args().picture, []
+    picture = parser.parse_args().picture
+    points = []
     print_table(RACE, measure(points))
     plot(points, picture)

@@ -28,17 +28,20 @@ def transcription(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
     from jaxprefix.speech.recognizer import Recognizer
 
     recordings = [r for name in ("librivox", "ljspeech") for r in read_manifest(arguments.clips / f"{name}.jsonl")]
-    model, recognizer = jp.load_pretrained(arguments.model), Recognizer.load(model_files(arguments.model))
+    model = jp.load_pretrained(arguments.model)
+    recognizer = Recognizer.load(model_files(arguments.model))
     peer = transformers.AutoModelForCTC.from_pretrained(arguments.model)
     processor = transformers.AutoProcessor.from_pretrained(arguments.model)
 
     def ours() -> list:
-        return [(s := recognizer.scores(model, recognizer.inputs(r)), recognizer.transcribe(s)) for r in recordings]
+        all_scores = (recognizer.scores(model, recognizer.inputs(recording)) for recording in recordings)
+        return [(scores, recognizer.transcribe(scores)) for scores in all_scores]
 
     @torch.inference_mode()
     def theirs() -> list:
         inputs = (processor(r.samples(RATE), sampling_rate=RATE, return_tensors="pt").input_values for r in recordings)
-        return [((z := peer(x).logits[0]).log_softmax(-1).numpy(), processor.decode(z.argmax(-1))) for x in inputs]
+        all_logits = (peer(x).logits[0] for x in inputs)
+        return [(logits.log_softmax(-1).numpy(), processor.decode(logits.argmax(-1))) for logits in all_logits]
 
     results: dict = {}
     seconds = median_seconds({"ours": ours, "theirs": theirs}, arguments.repeats, results)
@@ -83,7 +86,8 @@ def alignment(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
         Path(folder, "long.jsonl").write_text(json.dumps({"audio_filepath": "long.wav", "text": text}))
         started = time.perf_counter()
         (joined,) = aligned(arguments.model, Path(folder, "long.jsonl"))
-    seconds, memory = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
+    seconds = time.perf_counter() - started
+    memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
     yield f"Aligning {offsets[-1] / 60:.1f} minutes", f"{seconds:.0f} s, {memory:.2f} GB"
     alone = [
         (offset + w["start"], w["duration"])

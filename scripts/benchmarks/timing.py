@@ -3,6 +3,7 @@
 import concurrent.futures
 import importlib.util
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import jax
 
 RACE = ["Work", "Against", "Ours, s", "Theirs, s", "Speed-up", "Its range"]
+WITHOUT_PEERS = "JAXPREFIX_BENCH_WITHOUT_PEERS"  # If this variable is set, no peer counts as installed.
 
 
 def rounds(
@@ -40,11 +42,9 @@ def median_seconds(*arguments: Any, **options: Any) -> dict[str, float]:
 
 def race(work: str, peer: str, ours: Sequence[float], theirs: Sequence[float]) -> list[str]:
     """A row of `RACE`: the medians, their ratio, and the least and the greatest ratio within a round."""
-    a, b, ratios = (
-        statistics.median(ours),
-        statistics.median(theirs),
-        [y / x for x, y in zip(ours, theirs, strict=True)],
-    )
+    a = statistics.median(ours)
+    b = statistics.median(theirs)
+    ratios = [y / x for x, y in zip(ours, theirs, strict=True)]
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else ""
     return [work, peer, f"{a:.3g}", f"{b:.3g}", f"{b / a:.2f}", spread]
 
@@ -56,7 +56,7 @@ def alone(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def installed(*packages: str) -> bool:
-    return all(map(importlib.util.find_spec, packages))
+    return WITHOUT_PEERS not in os.environ and all(map(importlib.util.find_spec, packages))
 
 
 def scratch_bytes(jitted: Callable[..., object], *args: object, **kwargs: object) -> int:
@@ -71,7 +71,8 @@ def resident_bytes(field: str = "VmRSS") -> int:
 
 def device_bytes(*, peak: bool = False) -> int:
     """The memory in use on the device; for a CPU, in the process."""
-    if stats := jax.local_devices()[0].memory_stats():
+    stats = jax.local_devices()[0].memory_stats()
+    if stats:
         return stats["peak_bytes_in_use" if peak else "bytes_in_use"]
     return resident_bytes("VmHWM" if peak else "VmRSS")
 

@@ -50,7 +50,8 @@ class Peer:
     def packed(self, tokens: np.ndarray, cotangent: np.ndarray, prompt: int, bf16: bool) -> None:
         """The prompt and all completions are one row, under a mask of its queries by its keys."""
         with _running(bf16):
-            ids, (count, length) = torch.tensor(tokens), tokens[:, prompt:-1].shape
+            ids = torch.tensor(tokens)
+            count, length = tokens[:, prompt:-1].shape
             row = torch.cat([ids[0, :prompt], ids[:, prompt:-1].flatten()])[None]
             owner = torch.cat([torch.full((prompt,), -1), torch.arange(count).repeat_interleave(length)])
             mask = ((owner[None] < 0) | (owner[None] == owner[:, None])).tril()[None, None]

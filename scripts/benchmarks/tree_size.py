@@ -12,7 +12,8 @@ from timing import alone, device_bytes, print_table
 def measure(prompt: int, completions: int, length: int, budget: int, warm_up: int) -> tuple[float, float]:
     """Seconds, and the GB at the peak beyond the weights. With `warm_up` completions, compiling is left out."""
     model = jax.block_until_ready(random_model(SMOLLM2_135M | {"max_position_embeddings": 16_384}))
-    before, vocabulary = device_bytes(), model.module.arch.vocab_size
+    before = device_bytes()
+    vocabulary = model.module.arch.vocab_size
     if warm_up:
         jax.block_until_ready(shared(model, *group(vocabulary, prompt, warm_up, length), token_budget=budget))
     started = time.perf_counter()

@@ -31,7 +31,8 @@ def enumerated(graph, scores):
     total = np.logaddexp.reduce([path[-1] for path in found], initial=-np.inf)
     posteriors, counts, starts, ends = (np.zeros(x.shape) for x in (scores, graph.weights, graph.initial, graph.final))
     for first, path, last, score in found:
-        probability, path = np.exp(score - total), np.array(path, int)
+        probability = np.exp(score - total)
+        path = np.array(path, int)
         posteriors[np.arange(len(path)), graph.labels[path]] += probability
         np.add.at(counts, path, probability)
         starts[first] += probability
@@ -41,7 +42,8 @@ def enumerated(graph, scores):
 
 def recursed(graph, scores, leak=0.0):
     """The same five results by the textbook recursion in logarithms, for inputs too long to enumerate."""
-    sources, targets = graph.sources, graph.targets
+    sources = graph.sources
+    targets = graph.targets
     weights, initial, final, scores = (
         np.asarray(x, float) for x in (graph.weights, graph.initial, graph.final, scores)
     )
@@ -53,12 +55,16 @@ def recursed(graph, scores, leak=0.0):
         with np.errstate(divide="ignore"):
             return peak + np.log(np.bincount(states, np.exp(terms - peak[states]), graph.num_states))
 
-    arrived, alphas = [initial], []
+    arrived = [initial]
+    alphas = []
     for frame in [*scores, scores[0]]:
         alphas.append(np.logaddexp(arrived[-1], np.logaddexp.reduce(arrived[-1]) + jump) if leak else arrived[-1])
         arrived.append(summed(alphas[-1][sources] + weights + frame[graph.labels], targets))
     total = np.logaddexp.reduce(alphas[-1] + final)
-    beta, posteriors, counts, starts = final, np.zeros(scores.shape), 0, 0
+    beta = final
+    posteriors = np.zeros(scores.shape)
+    counts = 0
+    starts = 0
     for t in reversed(range(len(scores) + 1)):
         if leak:
             starts += np.exp(np.logaddexp.reduce(arrived[t]) + jump + beta - total)
@@ -66,7 +72,8 @@ def recursed(graph, scores, leak=0.0):
         if t:
             ahead = weights + scores[t - 1][graph.labels] + beta[targets]
             flow = np.exp(alphas[t - 1][sources] + ahead - total)
-            posteriors[t - 1], counts = np.bincount(graph.labels, flow, scores.shape[1]), counts + flow
+            posteriors[t - 1] = np.bincount(graph.labels, flow, scores.shape[1])
+            counts = counts + flow
             beta = summed(ahead, sources)
     return total, posteriors, counts, starts + np.exp(initial + beta - total), np.exp(alphas[-1] + final - total)
 
@@ -98,11 +105,9 @@ def random_graph(kind, seed):
 
     The structure changes with every fourth seed, so that the seeds between share a compiled program.
     """
-    (states, count, by_state), structure, random = (
-        KINDS[kind],
-        np.random.default_rng(seed // 4),
-        np.random.default_rng(seed),
-    )
+    states, count, by_state = KINDS[kind]
+    structure = np.random.default_rng(seed // 4)
+    random = np.random.default_rng(seed)
     if kind == "banded":
         pairs = structure.permutation([(s, t) for s in range(states) for t in range(s, min(s + 3, states))])[:count]
     else:

@@ -26,7 +26,8 @@ def test_it_finds_the_best_enumerated_path(kind, ties):
         graphs = [random_graph(kind, 4 * (seed + b)) for b in range(4)]
         scores = np.random.default_rng(seed).normal(size=(4, 5, COLUMNS))
         if ties:
-            graphs, scores = [graph.replace(weights=0 * graph.weights) for graph in graphs], scores.round()
+            graphs = [graph.replace(weights=0 * graph.weights) for graph in graphs]
+            scores = scores.round()
         best = jax.device_get(automata.viterbi(automata.stack(graphs), scores, LENGTHS, low_memory=ties))
         for b, length in enumerate(LENGTHS):
             assert_is_a_best_path(graphs[b], scores[b, :length], best, b)
@@ -43,7 +44,8 @@ def test_tied_predecessors_give_one_of_the_best_paths():
 
 def test_segments_outputs_and_the_gradient_follow_the_path():
     frames = [0, 2, 2, 0, 2, 1, 1]
-    graph, scores = automata.ctc_graph([2, 2, 1]), np.float32(np.eye(3)[[[*frames, 0]] * 2])
+    graph = automata.ctc_graph([2, 2, 1])
+    scores = np.float32(np.eye(3)[[[*frames, 0]] * 2])
     best = automata.viterbi(graph, scores, [7, 3])
     assert best.outputs[0].tolist() == [0, 1, 0, 0, 2, 3, 0, 0]
     assert [segment[:4] for segment in best.segments(0)] == [

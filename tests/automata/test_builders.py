@@ -34,7 +34,8 @@ def test_ctc_gives_a_frame_sequence_the_weight_of_what_it_collapses_to(seed):
 @pytest.mark.parametrize("states", [1, 2])
 @pytest.mark.parametrize("seed", range(0, 12, 4))
 def test_an_hmm_gives_each_state_a_geometric_duration(states, seed):
-    tokens, expected = random_graph("arc list", seed), collections.defaultdict(float)
+    tokens = random_graph("arc list", seed)
+    expected = collections.defaultdict(float)
     for labels, weight in language(tokens, 4 // states).items():
         columns = np.array([label * states + k for label in labels for k in range(states)], int)
         for durations in itertools.product(range(1, 5), repeat=len(columns)):
@@ -79,7 +80,8 @@ def test_a_transcripts_graph_counts_as_its_weighted_paths():
 
 @pytest.mark.parametrize("seed", range(0, 20, 4))
 def test_restrict_keeps_the_allowed_spellings_with_their_own_weights(seed):
-    graph, allowed = random_graph("dense", seed), random_graph("arc list", seed + 100)
+    graph = random_graph("dense", seed)
+    allowed = random_graph("arc list", seed + 100)
     kept = language(allowed, 4)
     expected = {labels: np.exp(weight) for labels, weight in language(graph, 4).items() if labels in kept}
     assert expected == probabilities(automata.restrict(graph, allowed), 4)
@@ -89,7 +91,8 @@ def test_restrict_keeps_the_allowed_spellings_with_their_own_weights(seed):
 def test_removing_epsilons_keeps_the_sum_over_paths(seed):
     random = np.random.default_rng(seed)
     arcs = [(*np.sort(random.choice(5, 2, replace=False)), random.integers(-1, 1), random.normal()) for _ in range(10)]
-    final, expected = {3: 0.5, 4: -1.0}, collections.defaultdict(float)
+    final = {3: 0.5, 4: -1.0}
+    expected = collections.defaultdict(float)
     for path, end in itertools.chain.from_iterable(paths(arcs, 0, length) for length in range(5)):
         if end in final:
             labels = tuple(arcs[i][2] for i in path if arcs[i][2] >= 0)

@@ -31,7 +31,8 @@ def test_published_losses_and_gradients(shared_data):
     frames, classes = np.max([np.shape(case["inputs"]) for case in cases], 0)
     for case in cases:
         # Padded to one shape, which compiles once.
-        (length, width), count = np.shape(case["inputs"]), len(case["labels"])
+        length, width = np.shape(case["inputs"])
+        count = len(case["labels"])
         logits = np.full((1, frames, classes), -np.inf, np.float32)
         with np.errstate(divide="ignore"):
             logits[0, :length, :width] = np.log(case["inputs"]) if case["input_kind"] == "probs" else case["inputs"]
@@ -48,12 +49,11 @@ def test_published_losses_and_gradients(shared_data):
 @pytest.mark.parametrize(("classes", "blank_id"), [(4, 0), (40, 39)])
 def test_it_is_a_drop_in_for_optax(classes, blank_id):
     random = np.random.default_rng(0)
-    logits, weights = np.float32(random.normal(size=(16, 30, classes))), np.float32(random.normal(size=16))
+    logits = np.float32(random.normal(size=(16, 30, classes)))
+    weights = np.float32(random.normal(size=16))
     logit_paddings = np.float32(random.random((16, 30)) < 0.2)
-    labels, label_paddings = (
-        random.integers(1, 4, (16, 6)),
-        np.float32(np.arange(6) >= random.integers(7, size=(16, 1))),
-    )
+    labels = random.integers(1, 4, (16, 6))
+    label_paddings = np.float32(np.arange(6) >= random.integers(7, size=(16, 1)))
 
     def run(loss):
         return loss_and_gradient(
@@ -115,7 +115,8 @@ def test_gradients_are_within_1e_4_of_float64(name):
 
 @pytest.mark.parametrize("zero_infinity", [False, True])
 def test_an_impossible_alignment_has_no_gradient_and_leaves_the_others_alone(zero_infinity):
-    paddings, labels = np.array([[0, 0, 1], [0, 0, 0]]), np.array([[1, 2, 1], [1, 2, -100]])
+    paddings = np.array([[0, 0, 1], [0, 0, 0]])
+    labels = np.array([[1, 2, 1], [1, 2, -100]])
     losses, pullback = jax.vjp(
         lambda x: automata.ctc_loss(x, paddings, labels, labels < 0, 0, zero_infinity), jnp.zeros((2, 3, 3))
     )
@@ -172,7 +173,8 @@ def test_the_gradient_to_log_probabilities_assumes_no_softmax():
 
 def test_cotangents_scale_the_gradient_and_nan_padding_is_ignored():
     logits = np.float32(np.random.default_rng(0).normal(size=(2, 5, 3)))
-    paddings, labels = np.array([[0, 0, 0, 1, 1]] * 2), np.array([[1, 2]] * 2)
+    paddings = np.array([[0, 0, 0, 1, 1]] * 2)
+    labels = np.array([[1, 2]] * 2)
     logits[:, 3:] = np.nan
     losses, pullback = jax.vjp(lambda x: automata.ctc_loss(x, paddings, labels, 0 * labels), logits)
     (gradient,) = pullback(jnp.array([2.0, -1.0]))
@@ -185,7 +187,8 @@ def test_cotangents_scale_the_gradient_and_nan_padding_is_ignored():
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_an_overflowed_logit_is_not_hidden_by_zero_infinity(bad):
-    logits, labels = np.zeros((3, 4, 3), np.float32), np.array([[1]] * 3)
+    logits = np.zeros((3, 4, 3), np.float32)
+    labels = np.array([[1]] * 3)
     logits[1, 0, 1] = logits[2, 0, 2] = bad
     losses = automata.ctc_loss(logits, np.zeros((3, 4)), labels, 0 * labels, zero_infinity=True)
     np.testing.assert_array_equal(np.isnan(losses), [False, True, True])

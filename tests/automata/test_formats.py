@@ -86,7 +86,8 @@ def test_a_damaged_file_is_read_or_refused_by_name(saved, read, text):
         "\0",
         "\\",
     ]
-    generator, refusals = random.Random(0), []
+    generator = random.Random(0)
+    refusals = []
     for _ in range(300):
         damaged = text
         for _ in range(generator.randint(1, 3)):
@@ -225,7 +226,8 @@ def test_options_that_cannot_be_honoured_are_refused_by_name(tmp_path):
 
 def test_the_openfst_tutorial_keeps_its_output_symbols(shared_data):
     folder = shared_data / "automata" / "openfst_tutorial"
-    inputs, outputs = automata.read_symbols(folder / "isyms.txt"), automata.read_symbols(folder / "osyms.txt")
+    inputs = automata.read_symbols(folder / "isyms.txt")
+    outputs = automata.read_symbols(folder / "osyms.txt")
     graph = automata.read_openfst(folder / "text.fst.txt", input_symbols=inputs, output_symbols=outputs)
     best = automata.viterbi(graph, np.zeros((1, 2, 3)), [2])
     assert (best.score[0], best.outputs[0].tolist()) == (-6.5, [outputs["x"], outputs["z"]])

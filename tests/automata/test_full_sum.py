@@ -77,14 +77,17 @@ def test_a_stack_equals_its_enumerated_paths(kinds):
 @pytest.mark.parametrize(("kind", "low_memory"), [("banded", True), ("dense", False), ("sparse by state", True)])
 def test_the_leak_and_low_memory_equal_the_textbook_recursion(kind, low_memory):
     for seed, deviation in enumerate([1, 300]):
-        graph, scores = random_graph(kind, 4 + seed), np.random.default_rng(seed).normal(0, deviation, (2, 23, COLUMNS))
-        reference, lengths = functools.partial(recursed, leak=0.1), np.array([23, 10])
+        graph = random_graph(kind, 4 + seed)
+        scores = np.random.default_rng(seed).normal(0, deviation, (2, 23, COLUMNS))
+        reference = functools.partial(recursed, leak=0.1)
+        lengths = np.array([23, 10])
         assert_matches(reference, [graph] * 2, graph, np.float32(scores), lengths, leak=0.1, low_memory=low_memory)
 
 
 @pytest.mark.parametrize("kind", ["banded", "arc list"])
 def test_scores_may_have_more_columns_than_the_graph_reads(kind):
-    graph, unread = random_graph(kind, 1), np.full((4, 5, 20), 50, np.float32)
+    graph = random_graph(kind, 1)
+    unread = np.full((4, 5, 20), 50, np.float32)
     assert_matches(enumerated, [graph] * 4, graph, np.concatenate([random_scores(0, 3), unread], -1))
 
 
@@ -100,7 +103,8 @@ def test_low_memory_grows_with_the_square_root_of_the_frames():
 
 @pytest.mark.parametrize("kind", ["dense", "sparse by state"])
 def test_the_scaled_pass_trusts_mild_scores_and_nothing_that_is_wrong(kind):
-    graph, deviations = random_graph(kind, 0), np.geomspace(1, 300, 24)
+    graph = random_graph(kind, 0)
+    deviations = np.geomspace(1, 300, 24)
     scores = np.float32(np.random.default_rng(0).normal(size=(24, 60, COLUMNS)) * deviations[:, None, None])
     result, trusted = jax.jit(scaled.attempt, static_argnums=3)(graph, scores, np.full(24, 60), Options(0, False))
     errors = np.array(
@@ -125,7 +129,8 @@ def test_long_inputs_stay_accurate(kind):
 
 @pytest.mark.parametrize("kind", ["banded", "dense"])
 def test_vmap_equals_a_loop(kind):
-    graph, scores = random_graph(kind, 0), np.stack([random_scores(0, 1), random_scores(1, 300)])
+    graph = random_graph(kind, 0)
+    scores = np.stack([random_scores(0, 1), random_scores(1, 300)])
     mapped = jax.vmap(differentiate, (None, 0, None, None))(graph, scores, LENGTHS, COTANGENT)
     for i in range(2):
         for got, expected in zip(mapped, differentiate(graph, scores[i], LENGTHS, COTANGENT), strict=True):
@@ -169,7 +174,8 @@ def test_half_precision_accumulates_in_float32(dtype):
 @pytest.mark.parametrize("kind", ["banded", "dense"])
 def test_every_kernel_traces_with_64_bit_types_enabled(kind):
     def run(scores):
-        graph, labels = random_graph(kind, 0), np.ones((4, 1), int)
+        graph = random_graph(kind, 0)
+        labels = np.ones((4, 1), int)
         each = automata.lfmmi_loss(scores, LENGTHS, graph, graph, leak=0.1) + automata.log_total(
             automata.trie([[1]])[0]
         )

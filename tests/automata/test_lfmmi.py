@@ -37,7 +37,8 @@ def test_openfst_agrees_on_the_wsj_graphs(wsj, name, length):
         )
         return -float(fst.shortestdistance(lattice, delta=1e-12, reverse=True)[lattice.start()])
 
-    graph, scores = automata.read_openfst(wsj[name]), np.float32(np.random.default_rng(0).normal(size=(2, length, 84)))
+    graph = automata.read_openfst(wsj[name])
+    scores = np.float32(np.random.default_rng(0).normal(size=(2, length, 84)))
     scores[1] *= 30
     for run, arc_type in [(automata.forward_backward, "log64"), (automata.viterbi, "standard")]:
         np.testing.assert_allclose(
@@ -48,20 +49,23 @@ def test_openfst_agrees_on_the_wsj_graphs(wsj, name, length):
 @pytest.mark.usefixtures("optimized")
 def test_an_utterance_too_short_for_its_numerator_drops_out(wsj):
     numerator, denominator = (automata.read_openfst(wsj[name]) for name in ("num", "den"))
-    scores, lengths = np.float32(np.random.default_rng(0).normal(size=(2, 166, 84))), np.array([165, 166])
+    scores = np.float32(np.random.default_rng(0).normal(size=(2, 166, 84)))
+    lengths = np.array([165, 166])
     losses, pullback = jax.vjp(lambda x: automata.lfmmi_loss(x, lengths, numerator, denominator), scores)
     (gradient,) = pullback(np.ones(2, np.float32))
     assert losses[0] == np.inf
     assert not gradient[0].any()
     assert (automata.viterbi(numerator, scores, lengths).labels[0] == -1).all()
-    everything, accepted = recursed(denominator, scores[1]), recursed(numerator, scores[1])
+    everything = recursed(denominator, scores[1])
+    accepted = recursed(numerator, scores[1])
     np.testing.assert_allclose(losses[1], everything[0] - accepted[0], rtol=1e-5)
     np.testing.assert_allclose(gradient[1], everything[1] - accepted[1], atol=1e-5)
 
 
 def test_flashlights_asg_loss_and_its_gradients(shared_data):
     case = json.loads((shared_data / "ctc_known" / "asg.json").read_text())
-    scores, start = np.float32(case["scores"]), 6
+    scores = np.float32(case["scores"])
+    start = 6
     everything = automata.Automaton.from_arcs(
         [(i, j, j) for i in range(7) for j in range(6)], {start: 0}, dict.fromkeys(range(6), 0)
     )
@@ -89,7 +93,8 @@ def test_flashlights_asg_loss_and_its_gradients(shared_data):
 @pytest.mark.parametrize("topology", [automata.ctc_graph, automata.hmm_graph])
 def test_restricted_numerators_never_give_a_negative_loss(topology):
     # "a b" can spell x y z in two ways, which must count once.
-    lexicon, phones = {"a": [["x"], ["x", "y"]], "b": [["y", "z"], ["z"]]}, {"x": 1, "y": 2, "z": 3, "sil": 4}
+    lexicon = {"a": [["x"], ["x", "y"]], "b": [["y", "z"], ["z"]]}
+    phones = {"x": 1, "y": 2, "z": 3, "sil": 4}
     spoken = [automata.pronounce(words, lexicon, phones, silence="sil") for words in (["a", "b"], ["b"])]
     model = automata.estimate_ngram(spoken, order=3)
     numerators = automata.stack([topology(automata.restrict(model, graph)) for graph in spoken])
@@ -103,7 +108,8 @@ def test_restricted_numerators_never_give_a_negative_loss(topology):
 
 
 def test_the_leak_applies_to_the_denominator_and_zero_infinity_to_the_impossible():
-    numerator, denominator = automata.hmm_graph([0, 1]), automata.hmm_graph(automata.estimate_ngram([[0, 1], [1]]))
+    numerator = automata.hmm_graph([0, 1])
+    denominator = automata.hmm_graph(automata.estimate_ngram([[0, 1], [1]]))
     scores = np.random.default_rng(0).normal(size=(2, 6, 2))
     losses = automata.lfmmi_loss(scores, [6, 1], numerator, denominator, zero_infinity=True, leak=0.1)
     expected = recursed(denominator, scores[0], leak=0.1)[0] - recursed(numerator, scores[0])[0]
@@ -111,7 +117,8 @@ def test_the_leak_applies_to_the_denominator_and_zero_infinity_to_the_impossible
 
 
 def test_the_manuals_example_runs():
-    manual, names = (Path(__file__).parents[2] / "docs" / "automata.md").read_text("utf-8"), {}
+    manual = (Path(__file__).parents[2] / "docs" / "automata.md").read_text("utf-8")
+    names = {}
     exec(manual.split("```python\n")[1].split("```")[0], names)
     assert [segment.label for segment in names["best"].segments(0) if segment.label] == [1, 2, 2]
     assert np.isfinite(names["gradient"]).all()

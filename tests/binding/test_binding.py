@@ -9,7 +9,9 @@ import jaxprefix as jp
 from jaxprefix.binding import leaf_names
 from tests.tiny import tiny_model
 
-PROMPT, TOKENS, MASK = np.array([1, 3, 5]), np.array([[2, 4], [6, 7]]), np.ones((2, 2), bool)
+PROMPT = np.array([1, 3, 5])
+TOKENS = np.array([[2, 4], [6, 7]])
+MASK = np.ones((2, 2), bool)
 ONES = np.ones((2, 2), np.float32)
 OPTIMIZER = optax.adamw(1e-2)
 
@@ -40,7 +42,8 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="module")
 def changes(checkpoint):
     """For each change: the model that work is saved with, the one it then meets, and what the error must name."""
-    actor, other = jp.load_pretrained(checkpoint), tiny_model(seed=1).params
+    actor = jp.load_pretrained(checkpoint)
+    other = tiny_model(seed=1).params
     halved = jax.tree.map(lambda x: x.astype(jnp.bfloat16), actor.params)
     return {
         "second load": (actor, jp.load_pretrained(checkpoint), "another load"),
@@ -113,7 +116,8 @@ def whole_step(program, replayed, differentiated, updated, opt_state):
 @pytest.mark.parametrize("change", [change for change in CHANGES if change != "role"])
 def test_under_jit_stale_work_gives_nan_and_updates_nothing(changes, change, stale):
     was, now, _ = changes[change]
-    program, state = jp.prefix_program(was, PROMPT), OPTIMIZER.init(was.params)
+    program = jp.prefix_program(was, PROMPT)
+    state = OPTIMIZER.init(was.params)
     assert whole_step(program, was, was, was, state)[2][2]
     models = [now if place == stale else was for place in range(3)]
     logprobs, grads, (model, new_state, applied) = whole_step(program, *models, state)
@@ -133,7 +137,8 @@ def test_a_failure_under_jit_is_raised_at_the_next_check_outside(changes):
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_a_non_finite_gradient_never_reaches_the_weights(value):
     model = stepped(tiny_model())
-    grads, state = gradient(model), OPTIMIZER.init(model.params)
+    grads = gradient(model)
+    state = OPTIMIZER.init(model.params)
     leaves, structure = jax.tree.flatten(grads.params)
     for leaf, x in enumerate(leaves):
         spoilt = structure.unflatten([*leaves[:leaf], x.at[(-1,) * x.ndim].set(value), *leaves[leaf + 1 :]])
@@ -153,7 +158,9 @@ def test_new_versions_recompile_nothing(compilations):
 
 def test_arrays_are_donated_only_on_request_and_never_by_a_refused_update():
     model = tiny_model()
-    program, grads, state = jp.prefix_program(model, PROMPT), gradient(model), OPTIMIZER.init(model.params)
+    program = jp.prefix_program(model, PROMPT)
+    grads = gradient(model)
+    state = OPTIMIZER.init(model.params)
     newer, _, _ = jp.apply_gradients(model, grads, OPTIMIZER, state)
     with pytest.raises(jp.BindingError):
         jp.apply_gradients(newer, grads, OPTIMIZER, state, donate=True)

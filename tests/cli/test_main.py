@@ -21,7 +21,8 @@ def run(tmp_path_factory):
 def test_score_sums_each_completion_in_input_order(run, command, tmp_path):
     rows = [{"prompt": "say 1", "completions": ["2:", "", "21"]}, {"prompt": "s", "completions": ["ay"]}]
     status, results, _ = command("score", run, write_rows(tmp_path / "rows.jsonl", rows))
-    model, tokenizer = jp.load_pretrained(run), Tokenizer.load(run / "model")
+    model = jp.load_pretrained(run)
+    tokenizer = Tokenizer.load(run / "model")
 
     def dense(prompt, completion):
         tokens = np.array([tokenizer.encode_prompt(prompt + completion, "")])
@@ -41,7 +42,8 @@ def test_greedy_generation_from_an_export_repeats_the_evaluation(run, command, t
 
 
 def test_choices_are_weighed_as_the_run_weighed_them_and_lora_exports_both_ways(chat_model, command, tmp_path):
-    rows, run = [{"prompt": "1+1:", "answer": "two"}, {"prompt": "1+0:", "answer": "one"}], tmp_path / "run"
+    rows = [{"prompt": "1+1:", "answer": "two"}, {"prompt": "1+0:", "answer": "one"}]
+    run = tmp_path / "run"
     (choices := tmp_path / "choices.txt").write_bytes("\ufeffone\r\ntwo\r\n\r\ntwo too \r\n".encode())
     keys = {"choices_file": str(choices), "stop_strings": "\n", "use_peft": True, "learning_rate": 0.05, "max_steps": 2}
     trained = jp.train(config_for("choice", chat_model, rows, output_dir=str(run), **keys))

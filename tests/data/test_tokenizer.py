@@ -19,7 +19,8 @@ def tokenizer(space=" "):
     core.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     core.decoder = tokenizers.decoders.Fuse()
     if space != " ":
-        core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+        core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+        core.decoder = tokenizers.decoders.Metaspace()
     backend = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     )

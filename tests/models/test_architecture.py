@@ -8,7 +8,8 @@ TOKENS = np.arange(12)[None]
 
 
 def test_both_spellings_of_rope_theta_mean_the_same():
-    old, new = tiny_model(rope_theta=1e6), tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    old = tiny_model(rope_theta=1e6)
+    new = tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 1e6})
     np.testing.assert_array_equal(old.logits(TOKENS), new.logits(TOKENS))
     assert not np.allclose(old.logits(TOKENS), tiny_model().logits(TOKENS), atol=1e-3)
 
@@ -33,7 +34,8 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(option, named):
 
 
 def test_a_sliding_window_is_refused_only_once_a_sequence_passes_it():
-    model, scored = tiny_model(model_type="mistral", sliding_window=11), TOKENS > 0
+    model = tiny_model(model_type="mistral", sliding_window=11)
+    scored = TOKENS > 0
     np.testing.assert_array_equal(model.logits(TOKENS[:, :11]), tiny_model().logits(TOKENS[:, :11]))
     for run in (lambda: model.logits(TOKENS), lambda: jp.score(model, TOKENS, scored)):
         with pytest.raises(jp.UnsupportedError, match=r"12 tokens.*sliding_window=11"):

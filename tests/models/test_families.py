@@ -54,13 +54,15 @@ def test_a_sharded_bfloat16_folder_from_transformers_gives_its_logits(family, tm
 
 
 def test_the_shared_gradient_is_transformers_dense_one(tmp_path):
-    model, tokens = tiny_model(tie_word_embeddings=True), TOKENS.copy()
+    model = tiny_model(tie_word_embeddings=True)
+    tokens = TOKENS.copy()
     tokens[1, :30] = tokens[0, :30]
     scored = np.broadcast_to(np.arange(40) >= 30, tokens.shape)
     grads = jp.to_hf_tensors(model, jp.score(model, tokens, scored).backward(model, scored * 1.0).params)
 
     jp.save_pretrained(model, tmp_path)
-    peer, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.tensor(tokens)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    ids = torch.tensor(tokens)
     peer(ids).logits[:, 29:-1].log_softmax(-1).gather(-1, ids[:, 30:, None]).sum().backward()
     assert grads.keys() == dict(peer.named_parameters()).keys()
     for name, parameter in peer.named_parameters():

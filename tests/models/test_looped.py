@@ -61,7 +61,8 @@ def shared(family, **options):
 )
 def test_logits_loss_and_gradient(family, name, options):
     model, expected = load(family)
-    tokens, values = expected["input_ids"], name.replace("truncated_", "")
+    tokens = expected["input_ids"]
+    values = name.replace("truncated_", "")
 
     def loss(params):
         logits = model.replace(params=params).logits(tokens, latent=expected.get("initial_latent"), **options)
@@ -80,9 +81,12 @@ def test_logits_loss_and_gradient(family, name, options):
 @pytest.mark.parametrize("family", LOOPED)
 def test_rltt_at_every_depth(family):
     model, expected = load(family)
-    tokens, latent, start = expected["input_ids"], expected.get("initial_latent"), int(expected["prefix_length"])
+    tokens = expected["input_ids"]
+    latent = expected.get("initial_latent")
+    start = int(expected["prefix_length"])
     rltt = {name.removeprefix("rltt/"): x for name, x in expected.items()}
-    temperature, mask = float(rltt["temperature"]), rltt["response_mask"].astype(bool)
+    temperature = float(rltt["temperature"])
+    mask = rltt["response_mask"].astype(bool)
     objective = TrajectoryLoss("progressive", float(rltt["alpha"]), beta=float(rltt["kl_coef"]))
     close(objective.depth_weights(len(rltt["depth_weights"])), rltt["depth_weights"])
 
@@ -109,7 +113,9 @@ def test_rltt_at_every_depth(family):
 
 def test_ouros_gate_and_exits():
     model, expected = load("ouro")
-    tokens, module, threshold = expected["input_ids"], model.module, float(expected["threshold"])
+    tokens = expected["input_ids"]
+    module = model.module
+    threshold = float(expected["threshold"])
     states, _ = module.states(
         model.params, tokens, DenseLayout(tokens.shape), Depths.choose(module.arch, all_depths=True), Conditioning()
     )

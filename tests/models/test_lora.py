@@ -10,12 +10,14 @@ import jaxprefix as jp
 from jaxprefix.models import merge_lora
 from tests.tiny import dense_gradient, normal, random_tree, relative_error, tiny_looped, tiny_model
 
-KEY, TOKENS = jax.random.key(0), np.arange(12).reshape(2, 6)
+KEY = jax.random.key(0)
+TOKENS = np.arange(12).reshape(2, 6)
 
 
 def adapted(base, **options):
     """An adapter that has moved away from zero."""
-    model, random = jp.add_lora(KEY, base, r=3, lora_alpha=5, **options), np.random.default_rng(0)
+    model = jp.add_lora(KEY, base, r=3, lora_alpha=5, **options)
+    random = np.random.default_rng(0)
     return model.with_params(jax.tree.map(lambda x: 0.2 * normal(random, x.shape), model.params))
 
 

@@ -30,7 +30,8 @@ def test_an_unscored_completion_neither_moves_the_baseline_nor_earns_an_advantag
 
 
 def on_policy(loss_type, lengths, advantages, width):
-    mask, zeros = np.arange(width) < np.array(lengths)[:, None], np.zeros((len(lengths), width), np.float32)
+    mask = np.arange(width) < np.array(lengths)[:, None]
+    zeros = np.zeros((len(lengths), width), np.float32)
     padded_with_nan = np.where(mask, zeros, NAN)
     differentiate = jax.value_and_grad(PolicyLoss(loss_type), has_aux=True)
     (loss, _), gradient = differentiate(padded_with_nan, zeros, None, np.float32(advantages), mask)
@@ -74,9 +75,11 @@ def token_by_token(settings, new, old, reference, advantages, lengths):
     list(itertools.product(["grpo", "dapo", "dr_grpo"], ["token", "sequence"], [True, False])),
 )
 def test_loss_and_gradient_match_the_formula_token_by_token(loss_type, level, corrected):
-    random, settings = np.random.default_rng(0), PolicyLoss(loss_type, 0.1, 0.28, 0.3, level, corrected)
+    random = np.random.default_rng(0)
+    settings = PolicyLoss(loss_type, 0.1, 0.28, 0.3, level, corrected)
     new, old, reference, direction = 0.4 * random.normal(size=(4, 8, 5))
-    advantages, lengths = random.normal(size=8), [5, 0, 1, 3, 2, 5, 4, 1]
+    advantages = random.normal(size=8)
+    lengths = [5, 0, 1, 3, 2, 5, 4, 1]
     arrays = (x.astype(np.float32) for x in (new, old, reference, advantages))
     (loss, metrics), gradient = jax.value_and_grad(settings, has_aux=True)(*arrays, np.arange(5) < np.c_[lengths])
     below, at, above = (

@@ -103,13 +103,15 @@ def test_a_program_and_its_continuations_take_few_more_slots_than_tokens(prompt,
 )
 def test_a_fused_kernel_gives_the_trees_gradient(platform, name, options, monkeypatch):
     """The splash kernel is interpreted; cuDNN is stood in for by XLA's form of the same call."""
-    kernel, calls = functools.partial(getattr(fused, name), **options), []
+    kernel = functools.partial(getattr(fused, name), **options)
+    calls = []
     monkeypatch.setattr(fused, name, lambda *arrays: calls.append(arrays[3].shape) or kernel(*arrays))
     with platform.assumed():
         model = tiny_model(head_dim=64, num_hidden_layers=1)
     random = np.random.default_rng(0)
     tokens = np.hstack([np.tile(random.integers(0, 23, 100), (4, 1)), random.integers(0, 23, (4, 25))])
-    scored, cotangent = tokens * 0 + np.arange(125) >= 100, normal(random, tokens.shape)
+    scored = tokens * 0 + np.arange(125) >= 100
+    cotangent = normal(random, tokens.shape)
     rounded = model.replace(module=model.module.with_arch(bf16=True))
     with jax.numpy_dtype_promotion("standard"):  # The stand-in mixes dtypes.
         grads = jp.score(rounded, tokens, scored, token_budget=128).backward(rounded, cotangent).params

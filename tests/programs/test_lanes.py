@@ -22,8 +22,10 @@ def load(tokens, lengths, rows):
 @pytest.mark.parametrize("seed", range(30))
 def test_no_other_cut_of_the_depth_first_order_has_a_lighter_fullest_lane(seed):
     random = np.random.default_rng(seed)
-    tokens, lengths = random_tree(random, rows=7)[0], random.integers(0, 25, 7)
-    dealt, order = deal(tokens, lengths, np.ones((3, 7), bool), will_continue=False), depth_first(tokens, lengths)[0]
+    tokens = random_tree(random, rows=7)[0]
+    lengths = random.integers(0, 25, 7)
+    dealt = deal(tokens, lengths, np.ones((3, 7), bool), will_continue=False)
+    order = depth_first(tokens, lengths)[0]
     assert dealt.sum(axis=0).tolist() == [1] * 7
     cuts = itertools.combinations_with_replacement(range(8), 2)
     best = min(max(load(tokens, lengths, rows) for rows in np.split(order, cut)) for cut in cuts)

@@ -17,7 +17,10 @@ from tests.tiny import (
 )
 
 FAMILIES = ["ouro", "nanbeige", "huginn"]
-KEY, PROMPT, TOKENS, MASK = jax.random.key(31), np.array([1, 3, 5]), np.array([[2, 4], [6, 7]]), np.ones((2, 2), bool)
+KEY = jax.random.key(31)
+PROMPT = np.array([1, 3, 5])
+TOKENS = np.array([[2, 4], [6, 7]])
+MASK = np.ones((2, 2), bool)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +33,8 @@ KEY, PROMPT, TOKENS, MASK = jax.random.key(31), np.array([1, 3, 5]), np.array([[
     ],
 )
 def test_random_trees_match_dense_replay(family, config, options):
-    model, random = tiny_looped(family, **config), np.random.default_rng(0)
+    model = tiny_looped(family, **config)
+    random = np.random.default_rng(0)
     tokens, scored = random_tree(random, rows=6, width=14)
     replay = jp.score(model, tokens, scored, token_budget=12, **options)
     assert replay.tokens_run == distinct_prefixes(tokens, scored) > 12
@@ -49,7 +53,8 @@ def test_skipping_nanbeiges_norm_changes_only_what_the_next_loop_reads():
 
 
 def test_the_exit_distribution_has_a_gradient():
-    model, scored = tiny_looped("ouro"), np.array([[False, True], [False, True]])
+    model = tiny_looped("ouro")
+    scored = np.array([[False, True], [False, True]])
     replay = jp.score(model, TOKENS, scored, all_depths=True)
     cotangent = normal(np.random.default_rng(0), replay.logprobs.shape)
     grads = replay.backward(model, 0 * cotangent, exit_distribution=cotangent).params
@@ -65,8 +70,10 @@ def test_the_exit_distribution_has_a_gradient():
 
 
 def test_rows_share_a_prefix_exactly_when_they_share_its_latent():
-    model, tokens = tiny_looped("huginn"), np.tile(np.arange(6), (3, 1))
-    scored, keys = tokens > 2, jax.random.split(KEY, 2)[np.array([0, 1, 0])]
+    model = tiny_looped("huginn")
+    tokens = np.tile(np.arange(6), (3, 1))
+    scored = tokens > 2
+    keys = jax.random.split(KEY, 2)[np.array([0, 1, 0])]
     states = np.tile(normal(np.random.default_rng(0), (6, 16)), (3, 1, 1))
     states[1, 3] += 1
     for latent, tokens_run in ((KEY, 5), (keys, 10), (states, 7)):
@@ -76,7 +83,8 @@ def test_rows_share_a_prefix_exactly_when_they_share_its_latent():
 
 
 def test_a_drawn_latent_does_not_depend_on_batching():
-    model, rows = tiny_looped("huginn"), np.hstack([np.tile(PROMPT, (2, 1)), TOKENS])
+    model = tiny_looped("huginn")
+    rows = np.hstack([np.tile(PROMPT, (2, 1)), TOKENS])
     nested = jp.prefix_program(model, PROMPT, latent=jax.random.PRNGKey(31))(model, TOKENS, MASK).logprobs
     alone = dense_readout(model, rows[1:], rows[1:] > 0, latent=KEY)[0]
     np.testing.assert_allclose(nested[1], alone[0, 3:], atol=5e-5)
@@ -85,7 +93,8 @@ def test_a_drawn_latent_does_not_depend_on_batching():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_program_refuses_other_weights_and_other_depths(family):
-    actor, again = tiny_looped(family), tiny_looped(family)
+    actor = tiny_looped(family)
+    again = tiny_looped(family)
     head = "embedding" if family == "huginn" else "head"
     reference = actor.params | {head: 0.9 * actor.params[head]}
     program = jp.prefix_program(actor, PROMPT, temperature=0.7, all_depths=True)
@@ -105,7 +114,8 @@ def test_a_program_refuses_other_weights_and_other_depths(family):
     [("ouro", {"readout": "mixed"}), ("nanbeige", {"depth": 2}), ("huginn", {"latent": jax.random.split(KEY, 4)})],
 )
 def test_greedy_decoding_follows_the_dense_model(family, options):
-    model, prompts = tiny_looped(family), np.array([[1, 2, 3], [1, 2, 9]])
+    model = tiny_looped(family)
+    prompts = np.array([[1, 2, 3], [1, 2, 9]])
     drawn = jp.generate(KEY, model, prompts, max_new_tokens=6, num_generations=2, temperature=0, **options)
     rows = np.hstack([prompts.repeat(2, axis=0), drawn.tokens])
     np.testing.assert_array_equal(model.logits(rows, **options).argmax(axis=-1)[:, 2:-1], drawn.tokens)

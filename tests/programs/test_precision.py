@@ -22,7 +22,8 @@ def test_shared_gradients_are_as_close_to_float32_as_dense_ones(model):
     errors = []
     for seed in range(16):
         tokens, scored = random_tree(random := np.random.default_rng(seed))
-        cotangent, rounded = normal(random, tokens.shape), in_bf16(model)
+        cotangent = normal(random, tokens.shape)
+        rounded = in_bf16(model)
         shared = jp.score(rounded, tokens, scored, token_budget=256).backward(rounded, cotangent).params
         exact, dense = (dense_gradient(each, tokens, scored, cotangent) for each in (model, rounded))
         errors.append([relative_error(shared, exact), relative_error(dense, exact)])
@@ -32,7 +33,8 @@ def test_shared_gradients_are_as_close_to_float32_as_dense_ones(model):
 
 @pytest.mark.parametrize("model", [tiny_model(), tiny_looped("ouro", depth=2)], ids=["llama", "ouro"])
 def test_decoding_from_weights_rounded_once_follows_the_dense_pass(model):
-    rounded, prompt = in_bf16(model), [3, 1, 4, 1, 5]
+    rounded = in_bf16(model)
+    prompt = [3, 1, 4, 1, 5]
     drawn = jp.generate(jax.random.key(0), rounded, [prompt], max_new_tokens=6, num_generations=4)
     rows = np.concatenate([np.tile(prompt, (4, 1)), drawn.tokens[:, :-1]], axis=1)
     log_p = jax.nn.log_softmax(rounded.module.logits(rounded.params, rows)[:, len(prompt) - 1 :])
@@ -40,7 +42,8 @@ def test_decoding_from_weights_rounded_once_follows_the_dense_pass(model):
 
 
 def test_an_update_far_below_the_spacing_of_bfloat16_moves_the_scores_as_in_float32():
-    model, (tokens, scored) = tiny_model(), random_tree(np.random.default_rng(0))
+    model = tiny_model()
+    tokens, scored = random_tree(np.random.default_rng(0))
     published = jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(jnp.float32), model.params)
     slope = dense_gradient(model.with_params(published), tokens, scored, np.ones(tokens.shape, np.float32))
     # Only the layers' stacked matrices move: norms and the embedding's lookup are in float32 anyway.
@@ -65,7 +68,8 @@ def test_a_dithered_weight_is_a_neighbour_in_bfloat16_and_right_on_average():
 
 
 def test_every_product_takes_bfloat16_and_gives_float32_in_both_directions():
-    model, tokens = in_bf16(tiny_model()), np.arange(8).reshape(2, 4)
+    model = in_bf16(tiny_model())
+    tokens = np.arange(8).reshape(2, 4)
     step = jax.jit(lambda model: jp.score(model, tokens, tokens % 4 > 0).backward(model, np.ones(tokens.shape)).params)
     products = [
         line for line in step.lower(model).as_text().splitlines() if re.search(r"contracting_dims = \[\d", line)

@@ -10,14 +10,16 @@ from jaxprefix.sampling import pullback
 from tests.runs import TINY, evaluation_of, grpo_config, step_of, task_of
 from tests.tiny import dense_gradient, dense_readout, normal, relative_error, tiny_looped, tiny_model
 
-MODEL, KEY = tiny_model(), jax.random.key(0)
+MODEL = tiny_model()
+KEY = jax.random.key(0)
 PROMPTS = [[1, 2, 3, 4, 5, 6], [1, 2, 3], [7], [1, 2, 3]]
 
 
 @pytest.fixture
 def tokens_run(monkeypatch):
     """The number of tokens in each forward pass."""
-    forward, runs = passes.forward, []
+    forward = passes.forward
+    runs = []
     monkeypatch.setattr(passes, "forward", lambda *args: runs.append(int(args[6].size.sum())) or forward(*args))
     return runs
 
@@ -27,7 +29,8 @@ def test_a_program_is_sampled_from_and_differentiated_with_no_second_prefill(opt
     program = jp.prefix_program(MODEL, PROMPTS, temperature=0.7, **options)
     drawn = jax.device_get(jp.generate(KEY, MODEL, program, max_new_tokens=3, num_generations=2))
     assert sum(tokens_run) == 7
-    replay, cotangent = program(MODEL, drawn.tokens, drawn.tokens >= 0), normal(np.random.default_rng(0), (8, 3))
+    replay = program(MODEL, drawn.tokens, drawn.tokens >= 0)
+    cotangent = normal(np.random.default_rng(0), (8, 3))
     grads = replay.backward(MODEL, cotangent)
     assert "token_budget" in options or sum(tokens_run) == replay.tokens_run
 
@@ -51,7 +54,9 @@ def test_sampling_from_a_stale_program_and_uneven_groups_are_refused():
 
 @pytest.mark.long
 def test_a_program_of_all_depths_is_sampled_at_its_last_with_each_prompts_key():
-    model, keys, prompts = tiny_looped("huginn", depth=2), jax.random.split(KEY, 2), np.array([[1, 2, 3]] * 2)
+    model = tiny_looped("huginn", depth=2)
+    keys = jax.random.split(KEY, 2)
+    prompts = np.array([[1, 2, 3]] * 2)
     program = jp.prefix_program(model, prompts, all_depths=True, latent=keys)
     drawn = jp.generate(KEY, model, program, max_new_tokens=3, num_generations=2)
     rows = np.hstack([prompts.repeat(2, axis=0), drawn.tokens])
@@ -94,7 +99,8 @@ def test_a_reference_and_an_evaluation_run_the_common_opening_once(tokens_run):
 
 
 def test_ten_times_the_leaves_hold_no_more_arrays(monkeypatch):
-    backward, held = passes.backward, []
+    backward = passes.backward
+    held = []
 
     def measured(*arguments):
         held.append(sum(x.nbytes for x in jax.live_arrays() if x.ndim > 2))
@@ -104,7 +110,8 @@ def test_ten_times_the_leaves_hold_no_more_arrays(monkeypatch):
         tokens = np.hstack(
             [np.ones((leaves, 40), int), np.c_[np.divmod(np.arange(leaves), 7)], np.ones((leaves, 9), int)]
         )
-        scored, before = tokens * 0 + np.arange(51) >= 40, sum(x.nbytes for x in jax.live_arrays() if x.ndim > 2)
+        scored = tokens * 0 + np.arange(51) >= 40
+        before = sum(x.nbytes for x in jax.live_arrays() if x.ndim > 2)
         held.clear()
         jp.score(MODEL, tokens, scored, token_budget=32).backward(MODEL, np.ones(tokens.shape))
         return max(held) - before
@@ -140,7 +147,8 @@ def test_traced_prompts_keep_their_own_lengths():
 def test_under_jit_a_stale_program_gives_empty_completions():
     program = jp.prefix_program(MODEL, [1, 2, 3])
     draw = jax.jit(lambda model: [jp.generate(KEY, model, p, max_new_tokens=1) for p in (program, [[1, 2, 3]])])
-    (kept, anew), (stale, _) = draw(MODEL), draw(MODEL.with_params(MODEL.params))
+    kept, anew = draw(MODEL)
+    stale, _ = draw(MODEL.with_params(MODEL.params))
     assert (kept.tokens, kept.lengths, stale.lengths, np.isnan(stale.entropy)) == (anew.tokens, 1, 0, True)
     with pytest.raises(jp.UnsupportedError, match=r"argument of jax\.jit"):
         jax.jit(lambda program: jp.generate(KEY, MODEL, program, max_new_tokens=1))(program)

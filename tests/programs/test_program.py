@@ -7,7 +7,8 @@ from tests.tiny import VOCABULARY, dense_gradient, dense_readout, normal, relati
 
 MODEL = tiny_model()
 RANDOM = np.random.default_rng(0)
-PROMPT, TOKENS = RANDOM.integers(0, VOCABULARY, 12), RANDOM.integers(0, 3, (6, 5))
+PROMPT = RANDOM.integers(0, VOCABULARY, 12)
+TOKENS = RANDOM.integers(0, 3, (6, 5))
 MASK = np.arange(5) < np.array([0, 1, 2, 4, 5, 5])[:, None]
 COTANGENT = normal(RANDOM, TOKENS.shape)
 
@@ -42,7 +43,8 @@ def test_a_program_serves_many_replays_and_their_gradients_add():
     parent = jp.prefix_program(MODEL, PROMPT)
     parent.extend(MODEL, [1, 2, 3])
     top = np.arange(6)[:, None] < 4
-    a, b = parent(MODEL, TOKENS, MASK & top), parent(MODEL, TOKENS, MASK & ~top)
+    a = parent(MODEL, TOKENS, MASK & top)
+    b = parent(MODEL, TOKENS, MASK & ~top)
     a.backward(MODEL, -COTANGENT)
     assert_matches_dense(a.logprobs + b.logprobs, a.backward(MODEL, COTANGENT) + b.backward(MODEL, COTANGENT))
 

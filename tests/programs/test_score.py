@@ -66,8 +66,10 @@ def test_a_tree_that_spans_many_blocks_and_vocabulary_tiles(budget):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_two_adam_updates_match_dense_ones(seed):
-    random, optimizer = np.random.default_rng(seed), ADAM
-    shared, dense = MODEL, MODEL.params
+    random = np.random.default_rng(seed)
+    optimizer = ADAM
+    shared = MODEL
+    dense = MODEL.params
     state = dense_state = optimizer.init(dense)
     for _ in range(2):
         tokens, scored = random_tree(random)
@@ -86,7 +88,10 @@ def test_two_adam_updates_match_dense_ones(seed):
 
 def test_each_microbatch_is_pulled_back_once(monkeypatch):
     tokens, scored = random_tree(np.random.default_rng(3))
-    forward, backward, runs, pulls = passes.forward, passes.backward, [], []
+    forward = passes.forward
+    backward = passes.backward
+    runs = []
+    pulls = []
     with monkeypatch.context() as patch:
         patch.setattr(passes, "forward", lambda *args: runs.append(int(args[6].size[0])) or forward(*args))
         replay = jp.score(MODEL, tokens, scored, token_budget=16)

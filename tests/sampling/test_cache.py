@@ -83,7 +83,9 @@ def test_long_rows_span_many_tiles_and_a_pool_that_grows(monkeypatch):
 def test_a_prefix_is_run_once_and_the_gradient_starts_from_what_sampling_stored(monkeypatch):
     run = []
     recalled = []
-    fill, advance, pull = step.fill, step.step, pullback.pull_piece
+    fill = step.fill
+    advance = step.step
+    pull = pullback.pull_piece
 
     def counting(function):
         def counted(*arguments):

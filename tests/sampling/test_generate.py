@@ -7,7 +7,8 @@ from jaxprefix.programs import pad_rows
 from jaxprefix.sampling import step
 from tests.tiny import dense_readout, tiny_model
 
-MODEL, KEY = tiny_model(), jax.random.key(0)
+MODEL = tiny_model()
+KEY = jax.random.key(0)
 PROMPTS = [[1, 2, 3, 4, 5, 6], [1, 2, 3], [1, 2, 3, 9, 9], [7], [1, 2, 3]]
 
 
@@ -42,7 +43,8 @@ def test_rows_that_part_and_end_at_different_times_each_see_their_own_history():
 
 
 def test_pairs_of_tokens_are_drawn_at_the_probability_that_score_gives_them():
-    model, draws = tiny_model(vocab_size=3), 2048
+    model = tiny_model(vocab_size=3)
+    draws = 2048
     drawn = np.asarray(jp.generate(KEY, model, [[1, 2]], max_new_tokens=2, num_generations=draws, temperature=2).tokens)
     pairs = np.array([[1, 2, a, b] for a in range(3) for b in range(3)])
     wanted = draws * np.exp(jp.score(model, pairs, np.tile([0, 0, 1, 1], (9, 1)), temperature=2).logprobs.sum(axis=1))

@@ -29,7 +29,8 @@ def filtered_by_sorting(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
 
 @pytest.mark.parametrize("options", FILTERS)
 def test_draws_follow_the_filtered_distribution(options):
-    logits, draws = np.array([0.1, 2.0, -np.inf, 1.0, -1.0, 1.5, -2.0, 0.5]), 100_000
+    logits = np.array([0.1, 2.0, -np.inf, 1.0, -1.0, 1.5, -2.0, 0.5])
+    draws = 100_000
     wanted = draws * filtered_by_sorting(logits, **options)
     counts = np.bincount(jp.sample(KEY, np.tile(logits, (draws, 1)), **options), minlength=8)
     assert not counts[wanted == 0].any()

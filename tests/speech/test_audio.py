@@ -58,6 +58,7 @@ def test_an_epoch_has_each_row_once_in_batches_of_like_length():
 def test_masks_are_whole_stripes_within_their_shares():
     ones = np.ones((100, 40))
     masked = spec_augment(np.random.RandomState(0), ones, masks=2, time_share=0.1, bin_share=0.2)
-    times, bins = masked.any(axis=1), masked.any(axis=0)
+    times = masked.any(axis=1)
+    bins = masked.any(axis=0)
     np.testing.assert_array_equal(masked, np.outer(times, bins))
     assert (80 <= times.sum() < 100, 24 <= bins.sum() < 40, ones.all()) == (True, True, True)

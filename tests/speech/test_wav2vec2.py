@@ -47,7 +47,8 @@ def test_a_padded_batch_matches_transformers_on_each_recording_alone(layout, tmp
     model = task.initial_model()
     grads, _, report = task.step(model, task.initial_state(), 0)
 
-    loss, extract = 0, transformers.Wav2Vec2FeatureExtractor()
+    loss = 0
+    extract = transformers.Wav2Vec2FeatureExtractor()
     for recording, labels in zip(read_manifest(tmp_path / "rows.jsonl"), ([3, 4], [4, 5, 3, 2, 3, 4]), strict=True):
         inputs = extract(recording.samples(16_000), sampling_rate=16_000, return_tensors="pt").input_values
         result = peer(inputs, labels=torch.tensor([labels]))

@@ -5,7 +5,9 @@ import soundfile
 
 from tests.runs import write_rows
 
-RATE, PITCHES, WORDS = 8000, {"a": 400, "b": 1100, "c": 2300}, ["ab", "ca", "bca"]
+RATE = 8000
+PITCHES = {"a": 400, "b": 1100, "c": 2300}
+WORDS = ["ab", "ca", "bca"]
 LETTER, PAUSE = 0.1, 0.08  # Seconds.
 
 

@@ -104,12 +104,16 @@ def test_dpo(options, is_chat, chat_model, tmp_path):
     ],
 )
 def test_grpo(options, chat_model, tmp_path):
-    rows, random = [{"prompt": "tea?", "answer": "a"}, {"prompt": "tee!", "answer": "b"}], np.random.default_rng(0)
+    rows = [{"prompt": "tea?", "answer": "a"}, {"prompt": "tee!", "answer": "b"}]
+    random = np.random.default_rng(0)
     options = options | {"num_generations": 2, "per_device_train_batch_size": 4, "max_completion_length": 5}
     options |= {"temperature": 0.8, "num_iterations": 2}
     task = task_of(config_for("grpo", chat_model, rows, reward_funcs="exact_match", **options))
-    model, completions, advantages = task.initial_model(), [[5, 6, 0], [5, 7, 8, 9, 3], [0], [4, 0]], [1, -1, 0.5, -2.0]
-    (answers, mask), prompts = pad_rows(completions, 5), [q.ids for q in task._questions[:2] for _ in range(2)]
+    model = task.initial_model()
+    completions = [[5, 6, 0], [5, 7, 8, 9, 3], [0], [4, 0]]
+    advantages = [1, -1, 0.5, -2.0]
+    answers, mask = pad_rows(completions, 5)
+    prompts = [q.ids for q in task._questions[:2] for _ in range(2)]
     now = jp.prefix_program(model, prompts, temperature=0.8, token_budget=256)(model, answers, mask).logprobs
     old, reference = (np.asarray(now) + 0.3 * random.normal(size=(2, 4, 5))).astype(np.float32)
     rollout = Rollout([0, 1], completions, advantages, old, reference)

@@ -83,7 +83,8 @@ def test_a_bad_row_is_named(change, keys, message, chat_model):
 
 
 def test_grpo_samples_and_scores_within_the_candidates_under_one_distribution(chat_model):
-    choices, drawn = ["a", "b", "ab", "ba"], []
+    choices = ["a", "b", "ab", "ba"]
+    drawn = []
     keys = {
         "choices": choices,
         "temperature": 3.0,
@@ -100,12 +101,14 @@ def test_grpo_samples_and_scores_within_the_candidates_under_one_distribution(ch
             dense_totals(model.replace(params=params), ROWS[0]["prompt"], choices, temperature=3.0)
         )
 
-    wanted, counts = 2000 * np.exp(log_shares(model.params)), np.array([drawn.count(text) for text in choices])
+    wanted = 2000 * np.exp(log_shares(model.params))
+    counts = np.array([drawn.count(text) for text in choices])
     assert counts.sum() == 2000
     assert ((counts - wanted) ** 2 / wanted).sum() < 21.1  # Exceeded once in 10,000 times.
 
     task = task_of(config_for("grpo", chat_model, ROWS[:1], reward_funcs=reward, **keys | {"num_generations": 4}))
-    ids, advantages = task._questions[0].candidates.ids, [1.0, -2.0, 0.5, 0.0]
+    ids = task._questions[0].candidates.ids
+    advantages = [1.0, -2.0, 0.5, 0.0]
     old = task._policy.score(task._scorer(model, **task._distribution), task._asked([0], 1), ids)[0].logprobs
     np.testing.assert_allclose(old.sum(axis=1), log_shares(model.params), atol=1e-5)
     grads, _ = step_of(task, model, 1, rollout=Rollout([0], ids, advantages, old).as_json())

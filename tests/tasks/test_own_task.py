@@ -11,6 +11,8 @@ import optax
 import pytest
 
 import jaxprefix as jp
+from jaxprefix.training.config import load_config
+from jaxprefix.training.evaluation import evaluate
 from tests.runs import chat_tokenizer, config_for, read_lines, step_of, task_of, write_rows
 from tests.tiny import dense_readout, relative_error
 
@@ -32,7 +34,7 @@ class Weighted(jp.Task):
     columns = ("chosen",)
     number_columns = ("weight",)
     uses_reference = True
-    state = {"mean": 0.0}  # noqa: RUF012
+    first_state = {"mean": 0.0}  # noqa: RUF012
 
     def rows(self, example):
         return [self.encode(example, example.columns["chosen"])]
@@ -104,6 +106,7 @@ def test_a_resume_repeats_the_straight_run(kind, simpo, chat_model, tmp_path):
     assert [line.get("loss") for line in first] == [line.get("loss") for line in second]
     assert first[-1]["eval/loss"] < first[0]["eval/loss"]
     assert kind == "documented" or first[-1]["mean"] == second[-1]["mean"] != 0
+    assert evaluate(str(tmp_path / "run"), config)["eval/loss"] == pytest.approx(second[-1]["eval/loss"], rel=1e-5)
 
 
 def test_a_task_file_may_move_but_an_edit_must_be_allowed(simpo, chat_model, tmp_path, command):
@@ -118,6 +121,53 @@ def test_a_task_file_may_move_but_an_edit_must_be_allowed(simpo, chat_model, tmp
     assert "no resume can change" in command(*arguments, f"task={file}:Other", "--allow-change")[2]
     assert command(*arguments, "max_steps=3", "--allow-change")[0] == 0
     assert [change["key"] for change in read_lines(run / "changes.jsonl")] == ["task"]
+
+
+def test_a_resume_refuses_rows_that_are_drawn_anew(chat_model, tmp_path):
+    answers = iter("abcdef")
+    members = {"rows": lambda self, example: [self.encode(example, next(answers))]}
+    config = config_for(type("Random", (Weighted,), members), chat_model, PAIRS, output_dir=tmp_path, max_steps=1)
+    jp.train(config, **{"data.eval": None})
+    with pytest.raises(jp.BindingError, match=r"the rows that .*Random.* makes of the examples have changed"):
+        jp.train(config, max_steps=2, **{"data.eval": None})
+
+
+def test_an_imported_task_is_bound_to_its_file(simpo, chat_model, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    imported, named = (load_config(config_for(name, chat_model, PAIRS)) for name in ("mine.SimPO", simpo))
+    assert imported.fingerprints()["task"] == named.fingerprints()["task"] is not None
+
+
+def test_rows_may_be_given_as_arrays():
+    ids, scored = jp.Marked.of(np.array([1]), np.array([5, 6]))
+    assert (ids.tolist(), scored.tolist()) == ([1, 5, 6], [False, True, True])
+
+
+def test_distillation_can_be_written_from_outside(chat_model, teacher_model):
+    teacher = jp.load_pretrained(teacher_model)
+
+    class Distil(jp.Task):
+        def gradients(self, model, examples, state, step):
+            key = jax.random.fold_in(jax.random.key(self.config.seed), step)
+            cache = jp.prefix_cache(model, [self.encode_prompt(example) for example in examples])
+            cache, _ = cache.generate(key, model, max_new_tokens=5, stop_tokens=[self.tokenizer.eos_token_id])
+            replay = cache.replay(model)
+            taught = jp.score(teacher, cache.tokens, cache.sampled).logprobs
+            loss, cotangent = jax.value_and_grad(jp.objectives.sampled_token_loss)(
+                replay.logprobs, taught, cache.sampled
+            )
+            return replay.backward(model, cotangent), {"loss": loss}
+
+    keys = {"teacher_model_name_or_path": teacher_model, "loss_type": "sampled_token", "max_completion_length": 5}
+    tasks = task_of(config_for(Distil, chat_model, PAIRS)), task_of(config_for("distill", chat_model, PAIRS, **keys))
+    (own, own_report), (built_in, report) = (step_of(task, task.initial_model(), 0) for task in tasks)
+    assert relative_error(own.params, built_in.params) < 1e-5
+    assert own_report.metrics["loss"] == pytest.approx(report.metrics["loss"], rel=1e-5)
+
+
+def counts_in_a_list(self, state, metrics):
+    self.seen.append(1)
+    return state
 
 
 def counts_on_itself(self, state, metrics):
@@ -137,7 +187,10 @@ def counts_on_itself(self, state, metrics):
         ({"loss": lambda self, replay, batch: replay.logprobs.sum()}, "the loss and a dict"),
         ({"loss": lambda self, replay, batch: (replay.logprobs, {})}, "one number for 'loss'"),
         ({"loss": lambda self, replay, batch: (0.0, {"grad_norm": 0.0})}, "logs 'grad_norm'"),
-        ({"next_state": counts_on_itself}, r"set self\.steps during a step"),
+        ({"next_state": counts_on_itself}, r"Faulty\.steps has changed during the run"),
+        ({"next_state": counts_in_a_list, "seen": []}, r"Faulty\.seen has changed during the run"),
+        ({"next_state": lambda self, state, metrics: None}, r"keys of first_state, \['mean'\]"),
+        ({"gradients": lambda self, *_: ({}, {})}, r"must return a jp\.Gradients"),
         ({"next_state": lambda self, state, metrics: {"mean": object()}}, "only numbers"),
         ({"Config": dict}, r"subclass of jp\.Task\.Config"),
     ],
@@ -153,7 +206,7 @@ def test_a_faulty_task_is_refused_with_the_cause(members, cause, chat_model, tmp
     [
         ({"task": "absent.py:Mine"}, "task: there is no file absent.py"),
         ({"task": "json.loads"}, r"subclass of jp\.Task"),
-        ({"task": jp.Task}, "must define loss and rows"),
+        ({"task": jp.Task}, "must define rows and loss"),
         ({"task": "<passed in Python: Mine>"}, "only Python can give it again"),
         ({"loss_fn": abs}, r"Subclass jp\.Task"),
     ],

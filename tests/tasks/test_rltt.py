@@ -12,7 +12,9 @@ from tests.runs import TINY, grpo_config, read_lines, step_of, task_of
 def test_the_loss_follows_its_formula_token_by_token(weighting, normalization):
     random = np.random.default_rng(0)
     logprobs, entropy, exits = random.random((3, 3, 4, 5), np.float32)
-    reference, advantages, lengths = random.random((4, 5), np.float32), np.float32([1, -2, 3, 0.5]), [5, 2, 0, 1]
+    reference = random.random((4, 5), np.float32)
+    advantages = np.float32([1, -2, 3, 0.5])
+    lengths = [5, 2, 0, 1]
     objective = TrajectoryLoss(weighting, 2.0, beta=0.1, entropy_coef=0.3, normalization=normalization)
     wanted = 0
     for i, j in np.argwhere(np.arange(5) < np.c_[lengths]):

@@ -36,7 +36,8 @@ def share_on_a_device(tree):
     ids=str,
 )
 def test_a_trees_gradient_is_the_dense_one(sizes, budget):
-    random, model = np.random.default_rng(1), tiny_model()
+    random = np.random.default_rng(1)
+    model = tiny_model()
     tokens, scored = random_tree(random, rows=12)
     cotangent = normal(random, tokens.shape)
     with mesh(**sizes):

@@ -60,7 +60,8 @@ def test_two_processes_train_as_one_device_does_and_stop_together(start_pair, tm
     keys = {"reward_funcs": f"{ROOT}/tests/runs.py:count_ones", "adam_epsilon": 1e-4, "save_steps": 2, "beta": 0.1}
     config = grpo_config(tmp_path, **keys, max_steps=100_000, save_total_limit=None)
     first, second = start_pair(config)
-    alone, run = jp.train(config, output_dir=tmp_path / "alone", max_steps=2), RunFolder(tmp_path / "run")
+    alone = jp.train(config, output_dir=tmp_path / "alone", max_steps=2)
+    run = RunFolder(tmp_path / "run")
 
     def wait_for_a_save(after):
         while max(run.steps(), default=0) <= after:

@@ -8,8 +8,9 @@ import yaml
 
 import jaxprefix as jp
 from jaxprefix.checkpoints import RunFolder
+from jaxprefix.training.layerwise import by_layer_if_it_matters
 from tests.runs import config_for, read_lines, step_of, task_of, write_rows
-from tests.tiny import relative_error
+from tests.tiny import relative_error, tiny_model
 
 PAIRS = [{"prompt": f"Is it {n}?", "chosen": " yes", "rejected": " no"} for n in range(3)]
 
@@ -32,9 +33,30 @@ def test_an_optimizer_takes_the_place_of_adamw_and_its_clipping(optimizer, confi
         jp.train(config, max_grad_norm=1e-3, allow_change=True)
 
 
+def test_an_optimizer_that_looks_at_shapes_gets_each_layer_apart():
+    params = tiny_model().params
+    grads = tiny_model(seed=1).params
+    adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(optax.linear_schedule(0, 1e-3, 100)))
+    masked = optax.masked(optax.lamb(1e-2), jax.tree.map(lambda x: x.ndim > 2, params))
+    for unchanged in (adam, masked):
+        assert by_layer_if_it_matters(unchanged) is unchanged
+
+    def first_update(optimizer, grads, params):
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return jax.jit(lambda: optimizer.update(grads, optimizer.init(params), params)[0])()
+
+    grads, params = ({"layers": {"after": {"o_proj": tree["layers"]["after"]["o_proj"]}}} for tree in (grads, params))
+    for optimizer in (optax.lamb(1e-2), optax.contrib.muon(1e-2)):
+        updates = first_update(by_layer_if_it_matters(optimizer), grads, params)
+        second_layer = jax.tree.map(lambda x: x[1], (updates, grads, params))
+        assert relative_error(second_layer[0], first_update(optimizer, *second_layer[1:])) < 1e-4
+
+
 def test_what_is_no_optimizer_or_callback_is_refused(config):
     with pytest.raises(jp.InputError, match="expected an optax optimizer"):
         jp.train(config, optimizer=0.1)
+    with pytest.raises(jp.InputError, match=r"gets only the gradients.*value"):
+        jp.train(config, optimizer=optax.contrib.reduce_on_plateau())
     with pytest.raises(jp.InputError, match="callbacks must be a list"):
         jp.train(config, callbacks=print)
 

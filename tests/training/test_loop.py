@@ -38,8 +38,10 @@ def test_a_resume_between_two_iterations_repeats_the_straight_run(tmp_path):
 
 
 def test_a_save_that_did_not_finish_is_done_again(tmp_path, caplog):
-    config, run = grpo_config(tmp_path, max_steps=4, save_steps=2), tmp_path / "run"
-    straight, logged = jp.train(config), training_metrics(run)
+    config = grpo_config(tmp_path, max_steps=4, save_steps=2)
+    run = tmp_path / "run"
+    straight = jp.train(config)
+    logged = training_metrics(run)
     (run / "checkpoints/4").rename(run / "checkpoints/4.orbax-checkpoint-tmp")
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')
