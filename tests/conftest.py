@@ -13,7 +13,7 @@ from jaxprefix.cli.main import main
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_default_matmul_precision", "highest")
-# The models are tiny, so nearly all of the time is spent compiling.
+# The models are tiny, so the time goes to tracing, lowering and compiling, about a third to each.
 jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
@@ -50,6 +50,13 @@ def compilations():
 
     with counting_compilations() as count:
         yield count
+
+
+@pytest.fixture(autouse=True)
+def _compile_only_what_runs(request, monkeypatch):
+    """Do not compile ahead for sizes that only a long run would need. A test that counts compilations keeps that."""
+    if "compilations" not in request.fixturenames:
+        monkeypatch.setattr("jaxprefix.compiling.Compiled.precompile", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -93,7 +93,7 @@ def step_of(task, model, step, **state):
 
 
 def evaluation_of(task, model):
-    return evaluation_of(task, model, task.initial_state())
+    return task.evaluate(model, task.initial_state(), 0, lambda *_: None)
 
 
 def snapshot(folder):

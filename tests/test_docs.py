@@ -39,6 +39,7 @@ OUTCOMES = {
     "concepts.md": lambda names, out, folder: (
         relative_error(names["tree"], names["grads"].params) < 1e-6 and "has moved embedding from version 0 to 1" in out
     ),
+    "data.md": lambda names, out, folder: names["brevity"](["abcde"], prompts=["x"]) == [-0.05],
     "own-tasks.md": lambda names, out, folder: set(map(int, jax.tree.leaves(names["model"].versions))) == {4},
 }
 

@@ -51,7 +51,8 @@ def test_grpo_on_an_h100(programs):
     assert hlo(programs["fill"]).calls_of(CUDNN) == LAYERS
 
 
-@pytest.mark.parametrize("checkpointing", [pytest.param(None, marks=pytest.mark.long), True])
+@pytest.mark.long
+@pytest.mark.parametrize("checkpointing", [None, True])
 def test_a_tree_is_not_padded_and_runs_cudnn_forward_once(checkpointing, programs):
     counts = walked(MODEL | {"head_dim": 96}, "sft", SHAPE, activation_checkpointing=checkpointing).counts
     assert counts.slots / counts.tokens <= 1.25

@@ -88,7 +88,7 @@ def test_rltt_at_every_depth(family):
     temperature = float(rltt["temperature"])
     mask = rltt["response_mask"].astype(bool)
     objective = TrajectoryLoss("progressive", float(rltt["alpha"]), beta=float(rltt["kl_coef"]))
-    close(objective.depth_weights(len(rltt["depth_weights"])), rltt["depth_weights"])
+    close(objective._depth_weights(len(rltt["depth_weights"])), rltt["depth_weights"])
 
     def loss(logprobs):
         return objective(logprobs, 0 * logprobs, None, rltt["ref_log_probs"], rltt["advantages"], mask)[0]

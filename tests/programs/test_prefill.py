@@ -85,7 +85,7 @@ def test_a_step_runs_each_token_once_and_pulls_back_only_groups_with_an_advantag
     assert judged * 6 < sum(piece.batch.size.sum() for piece in pieces) <= judged * (6 + 4 * 3)
 
 
-def test_a_reference_and_an_evaluation_run_the_common_opening_once(tokens_run):
+def test_a_reference_and_an_evaluation_run_the_common_prefix_once(tokens_run):
     rows = [{"prompt": "x" * 40 + letter, "chosen": "a", "rejected": "b"} for letter in "cdef"]
     config = {"task": "dpo", "model": TINY, "data": {"train": rows, "eval": rows}, "output_dir": "", "token_budget": 64}
     task = task_of(config | {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 2})
@@ -167,11 +167,11 @@ def test_a_step_of_many_prompts_has_the_same_gradient_in_many_pieces(tmp_path):
 
 
 @pytest.mark.parametrize("choices", [{}, {"choices": ["1", "12", "21"]}], ids=["free", "within choices"])
-def test_rollouts_below_a_kept_opening_are_those_of_whole_prompts(choices, tmp_path):
+def test_rollouts_below_a_kept_prefix_are_those_of_whole_prompts(choices, tmp_path):
     rows = [{"prompt": "1 2 " * 10 + ending} for ending in ("", "1", "21", "222")]
     config = grpo_config(tmp_path, data={"train": rows, "eval": rows}, beta=0.1, temperature=0.7, **choices)
     apart, together = (task_of(config | {"per_device_eval_batch_size": size}) for size in (2, 4))
     model = apart.initial_model()
-    assert len(apart._opening) == 40
+    assert len(apart._batches.common_prefix) == 40
     assert step_of(apart, model, 0)[1].metrics["kl"] == pytest.approx(0, abs=1e-9)
     assert evaluation_of(apart, model).rows == evaluation_of(together, model).rows

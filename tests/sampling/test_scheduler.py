@@ -76,9 +76,10 @@ def test_memory_follows_the_budget_and_not_the_rows(monkeypatch):
 
     spy.precompile = advance.precompile
     monkeypatch.setattr(step, "step", spy)
-    assert peak(200, kv_budget=500) == pytest.approx(peak(20, kv_budget=500), rel=0.01)
+    many_rows = peak(200, kv_budget=500)
+    assert many_rows == pytest.approx(peak(20, kv_budget=500), rel=0.01)
     bytes_per_token = 4 * (2 * 2 * 2 * 8 + 16)  # Keys and values of two heads in two layers, and the final state.
-    assert peak(200, kv_budget=1000) - peak(200, kv_budget=500) == 500 * bytes_per_token
+    assert peak(200, kv_budget=1000) - many_rows == 500 * bytes_per_token
 
 
 def test_nothing_compiles_after_the_first_20_of_200_turns(compilations):
@@ -96,6 +97,7 @@ def test_nothing_compiles_after_the_first_20_of_200_turns(compilations):
     assert compilations() == compiled
 
 
+@pytest.mark.long
 def test_nothing_compiles_after_step_10_of_300_with_prompts_of_varied_length(tmp_path, compilations):
     random = np.random.default_rng(0)
     lengths = np.minimum(1 + random.geometric(0.05, 400), 120)

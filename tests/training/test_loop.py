@@ -15,6 +15,7 @@ def training_metrics(run):
     return [{k: v for k, v in line.items() if k not in UNREPEATABLE and not k.startswith("eval/")} for line in lines]
 
 
+@pytest.mark.usefixtures("compilations")
 def test_quickstart_learns_from_rewards_alone(tmp_path):
     jp.train("quickstart", output_dir=tmp_path, max_steps=80, save_steps=30)
     lines = read_lines(tmp_path / "metrics.jsonl")
