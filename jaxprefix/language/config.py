@@ -111,7 +111,7 @@ class LanguageConfig(RunConfig):
         bf16 = saved.get("bf16", False) if saved and self.bf16 == "auto" else self.uses_bf16
         spans = self.spans_epochs
         if saved and self.batches_span_epochs is None:
-            spans = saved.get("batches_span_epochs", True)  # Format 1 has no such key, and always spans.
+            spans = saved.get("batches_span_epochs", True)  # A run that lacks the key has always spanned them.
         return super().resolved(saved).model_copy(update={"bf16": bf16, "batches_span_epochs": spans})
 
     def fingerprints(self) -> dict[str, str | None]:
