@@ -27,6 +27,9 @@ __all__ = [
     "widened",
 ]
 
+# With more rows, XLA does not fuse a sum over an inner axis with its terms, and would write them all out in float32.
+_MOST_FUSED_ROWS = 2
+
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
@@ -57,7 +60,7 @@ def product(
 
     Do not transpose the result: on a CPU, XLA then swaps the operands into a bfloat16 product that it cannot run.
     """
-    if arithmetic.elementwise:
+    if arithmetic.elementwise and (transpose_b or a.shape[-2] <= _MOST_FUSED_ROWS):
         return _elementwise_product(widened(narrowed(a, arithmetic)), widened(b), transpose_b)
     if not arithmetic.bf16:
         return a @ widened(b.mT if transpose_b else b)

@@ -63,6 +63,12 @@ def test_a_tree_is_not_padded_and_runs_cudnn_forward_once(checkpointing, program
 
 
 @pytest.mark.long
+def test_four_query_heads_to_a_key_head_do_not_multiply_the_bytes_moved():
+    counts = walked(MODEL | {"num_attention_heads": 32}, "grpo", (512, 16, 1024)).counts
+    assert counts.decoding()["bytes_moved_over_needed"] <= 1.6
+
+
+@pytest.mark.long
 def test_a_frozen_base_is_held_once_in_bfloat16():
     peak = walked(MODEL, "grpo", SHAPE, use_peft=True, beta=0.1).peak
     held = sum(size for name, size in peak.holders.items() if "weights" in name)

@@ -46,10 +46,10 @@ def test_every_program_of_a_training_step_exports_for_a_tpu(name, tmp_path, monk
     assert bool(calls) == (TASKS[name].keys is not None)
 
 
-@pytest.mark.parametrize("platform", [H100, T4], ids=["h100", "t4"])
-def test_a_cache_equals_dense_replay(platform):
+@pytest.mark.parametrize(("platform", "key_heads"), [(H100, 2), (T4, 1)], ids=["h100", "t4"])
+def test_a_cache_equals_dense_replay(platform, key_heads):
     with platform.assumed():
-        model = tiny_model()
+        model = tiny_model(num_key_value_heads=key_heads)
         for seed in range(3):
             Episode(model, seed, token_budget=8, kv_budget=52 if seed == 2 else None).play().check()
 
