@@ -30,7 +30,10 @@ def test_a_new_adapter_changes_nothing_and_its_base_is_not_copied():
     assert len(jax.tree.leaves(optax.adam(1).init(model.params)[0].mu)) == 4
 
 
-@pytest.mark.parametrize(("family", "targets"), [("llama", None), ("ouro", ["down_proj"]), ("huginn", "all-linear")])
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("llama", None), ("ouro", ["down_proj"]), pytest.param("huginn", "all-linear", marks=pytest.mark.long)],
+)
 def test_the_shared_gradient_is_the_dense_one_and_merging_keeps_the_logits(family, targets):
     model = adapted(tiny_model() if family == "llama" else tiny_looped(family), target_modules=targets)
     tokens, scored = random_tree(random := np.random.default_rng(0), rows=6, width=14)

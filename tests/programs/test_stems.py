@@ -39,7 +39,9 @@ def test_every_scored_token_has_its_whole_row_above_it(seed):
         assert path == [other for other in range(node + 1) if trie.ends[other] > node]
 
 
-@pytest.mark.parametrize(("family", "opening"), [("llama", ()), ("llama", (5, 6)), ("huginn", ())])
+@pytest.mark.parametrize(
+    ("family", "opening"), [("llama", ()), ("llama", (5, 6)), pytest.param("huginn", (), marks=pytest.mark.long)]
+)
 def test_the_gradient_is_that_of_whole_rows(family, opening):
     random = np.random.default_rng(0)
     model = tiny_model() if family == "llama" else tiny_looped(family, depth=1)

@@ -38,8 +38,8 @@ def test_forks_drops_turns_and_appends_equal_dense_replay(options, seed):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        (tiny_model(model_type="mistral"), {}),
-        (tiny_model(model_type="qwen2", tie_word_embeddings=True), {}),
+        pytest.param(tiny_model(model_type="mistral"), {}, marks=pytest.mark.long),
+        pytest.param(tiny_model(model_type="qwen2", tie_word_embeddings=True), {}, marks=pytest.mark.long),
         (with_lora(tiny_model(model_type="qwen3")), {}),
         (tiny_looped("ouro", depth=2), {"all_depths": True}),
         (tiny_looped("nanbeige"), {"backprop_depth": 1}),

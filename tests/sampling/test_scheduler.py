@@ -60,6 +60,7 @@ def test_a_finished_rows_place_goes_to_one_that_waits(monkeypatch):
     assert len(rows_in_step) < 2 * 64  # Eight fixed batches of eight rows would take 8 * 64 steps.
 
 
+@pytest.mark.long
 def test_memory_follows_the_budget_and_not_the_rows(monkeypatch):
     held = []
     advance = step.step

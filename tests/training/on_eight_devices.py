@@ -82,13 +82,16 @@ ROLLOUTS |= LANGUAGE | {"max_completion_length": 4}
         ROLLOUTS | {"task": "rltt", "model": TINY | {"family": "huginn", "depth": 2}, "share_latent": "group"},
         LANGUAGE | {"task": "dpo", "model": TINY | {"family": "qwen3"}, "use_peft": True},
         LANGUAGE | {"task": "choice", "model": TINY | {"family": "ouro", "depth": 2}, "choices": ["a", "b", "ab"]},
+        LANGUAGE | {"task": "distill", "max_completion_length": 4, "num_generations": 2},
         {"task": "ctc"},
         {"task": "lfmmi"},
     ],
     ids=lambda config: config["task"],
 )
 @pytest.mark.long
-def test_a_tasks_step_is_that_of_one_device(config, tmp_path):
+def test_a_tasks_step_is_that_of_one_device(config, tmp_path, chat_model, teacher_model):
+    if config["task"] == "distill":
+        config = config | {"model": {"source": chat_model}, "teacher_model_name_or_path": teacher_model}
     config = config if "model" in config else speech_config(tmp_path, config["task"], per_device_train_batch_size=6)
 
     def step():
@@ -116,6 +119,25 @@ def test_a_run_goes_on_from_one_mesh_on_another(tmp_path):
         [line.get("reward") for line in read_lines(tmp_path / run / "metrics.jsonl")] for run in ("run", "straight")
     )
     assert next(rewards) == next(rewards)
+
+
+@pytest.mark.long
+def test_a_users_task_and_optimizer_resume_on_a_mesh_as_they_run_on_one_device(tmp_path):
+    class Prefer(jp.Task):
+        columns = ("chosen", "rejected")
+
+        def rows(self, example):
+            return [self.encode(example, example.columns[side]) for side in self.columns]
+
+        def loss(self, replay, batch):
+            chosen, rejected = replay.logprobs.sum(axis=1).reshape(-1, 2).T
+            return jax.nn.softplus(rejected - chosen).mean(), {}
+
+    config = LANGUAGE | {"task": Prefer, "model": TINY, "optimizer": optax.lamb(1e-2, eps=1e-4), "max_steps": 2}
+    alone = jp.train(config, "mesh.fsdp=1", output_dir=tmp_path / "alone")
+    jp.train(config, mesh=MIXED, output_dir=tmp_path / "run", max_steps=1)
+    sharded = jp.train(config, mesh=MIXED, output_dir=tmp_path / "run")
+    assert relative_error(jax.device_get(sharded.params), alone.params) < 1e-4
 
 
 def test_weights_load_into_their_shards_and_the_optimizer_follows(tmp_path):
