@@ -1,4 +1,4 @@
-# SmolLM2-360M-Instruct teaches SmolLM2-135M-Instruct to answer a bank's customers. It needs their queries, and no labels.
+# SmolLM2-360M-Instruct teaches SmolLM2-135M-Instruct to answer a bank's customers, from their queries alone.
 task: distill
 output_dir: runs/smollm_distill
 
