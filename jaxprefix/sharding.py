@@ -6,6 +6,7 @@ along `fsdp` and `tensor`, and the compiler gathers the parts that a lane needs.
 """
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -18,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree
 
 from jaxprefix.compiling import Placeholder, compiled
-from jaxprefix.errors import UnsupportedError
+from jaxprefix.errors import JaxprefixError, UnsupportedError
 from jaxprefix.parameters import param_spec
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "axis_sizes",
     "blank_weights",
     "broadcast_from_first",
+    "check_contact",
     "constrain",
     "gathered",
     "lane_count",
@@ -42,6 +44,10 @@ __all__ = [
 
 AXES = ("data", "fsdp", "tensor")
 LANES = ("data", "fsdp")
+
+# A collective whose peer is gone names its library in the error. If the peer only goes silent, JAX's heartbeat ends
+# this process instead.
+_LOST_PEER = re.compile("gloo|nccl", re.IGNORECASE)
 
 Place = Callable[[str, Any], Any]
 """A function such as `place_weight`, which takes a weight's name and values, and returns the array to keep."""
@@ -230,3 +236,12 @@ def any_process(flag: bool) -> bool:
     with jax.set_mesh(None):
         flags = multihost_utils.process_allgather(np.array(flag))
         return bool(flags.any())
+
+
+def check_contact(error: Exception) -> None:
+    """If `error` came from losing another of the run's processes, raise one that says so in its place."""
+    if jax.process_count() > 1 and not isinstance(error, JaxprefixError) and _LOST_PEER.search(str(error)):
+        cause = " ".join(str(error).split())[:200]
+        raise JaxprefixError(
+            f"This process lost contact with another process. Start all of them again to resume. ({cause})"
+        ) from error

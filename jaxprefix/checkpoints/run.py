@@ -18,7 +18,7 @@ from jaxprefix.checkpoints.integrity import CorruptCheckpointError, by_name, che
 from jaxprefix.compiling import is_rehearsal
 from jaxprefix.errors import ChangedInputError, InputError, UnsupportedError, is_out_of_memory
 from jaxprefix.models import init_adapter
-from jaxprefix.sharding import Place, blank_weights, place_weight, weight_sharding
+from jaxprefix.sharding import Place, blank_weights, check_contact, place_weight, weight_sharding
 
 __all__ = ["COMMIT_MARKER", "FORMAT", "RunFolder", "brief", "file_checksum", "write_checksums"]
 
@@ -241,6 +241,7 @@ class RunFolder:
                 arrays = checkpointer.restore(folder.resolve(), request)
             found = digests(arrays)
         except Exception as error:  # Orbax raises a bare Exception for a failed read.
+            check_contact(error)
             if is_out_of_memory(error):
                 raise
             raise CorruptCheckpointError(f"{folder} cannot be read: {brief(error)}") from None

@@ -17,6 +17,7 @@ from jaxprefix.checkpoints.integrity import CorruptCheckpointError, by_name, che
 from jaxprefix.checkpoints.ownership import is_unfinished_step
 from jaxprefix.checkpoints.run import COMMIT_MARKER, FORMAT, RunFolder, brief, write_checksums
 from jaxprefix.errors import InputError
+from jaxprefix.sharding import check_contact
 
 __all__ = ["Saver"]
 
@@ -137,6 +138,7 @@ class Saver:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore raise several kinds of error for a full disk.
+            check_contact(error)
             raise InputError(
                 f"Step {self._pending_step} was not saved in {self._run.path}: {brief(error)}. "
                 "The earlier steps are kept."

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import os
-import re
 from collections.abc import Iterator
 
 import jax
@@ -12,19 +11,15 @@ import numpy as np
 from jax._src.xla_bridge import backends_are_initialized
 from jax.experimental import mesh_utils
 
-from jaxprefix.checkpoints.run import brief
-from jaxprefix.errors import InputError, JaxprefixError
+from jaxprefix.errors import InputError
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.run_config import MeshConfig
-from jaxprefix.sharding import AXES, axis_sizes
+from jaxprefix.sharding import AXES, axis_sizes, check_contact
 
 __all__ = ["make_deterministic", "mesh_shape", "on_mesh"]
 
 logger = logging.getLogger(__name__)
 
-# A collective whose peer is gone names its library in the error. If the peer only goes silent, JAX's heartbeat ends
-# this process instead.
-_LOST_PEER = re.compile("gloo|nccl", re.IGNORECASE)
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 
 
@@ -61,11 +56,8 @@ def on_mesh(config: MeshConfig) -> Iterator[None]:
         with jax.set_mesh(mesh if mesh.size > 1 else None):
             yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if jax.process_count() == 1 or isinstance(error, JaxprefixError) or not _LOST_PEER.search(str(error)):
-            raise
-        raise JaxprefixError(
-            f"This process lost contact with another process. Start all of them again to resume. ({brief(error)})"
-        ) from error
+        check_contact(error)
+        raise
 
 
 def _join(config: MeshConfig) -> None:
