@@ -9,19 +9,23 @@ In shapes, `H` is the number of query heads, `G` the number of key and value hea
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxprefix.kernels.caps import soft_capped
 from jaxprefix.kernels.products import Arithmetic, product
 
 __all__ = [
     "ATTENDED",
     "Attended",
+    "AttentionSpec",
     "KeysValues",
     "Softmax",
     "attend_causally",
     "by_group",
     "by_token",
+    "is_within",
     "scaled",
     "scores",
     "sees",
@@ -30,6 +34,20 @@ __all__ = [
 ATTENDED = "attended"  # The `checkpoint_name` of attention's output.
 
 KeysValues = tuple[Shaped[Array, "G K d"], Shaped[Array, "G K d"]]
+
+
+class AttentionSpec(struct.PyTreeNode):
+    """How one layer attends, in every layout.
+
+    Attributes:
+        soft_cap: If it is set, a score `s` becomes `soft_cap * tanh(s / soft_cap)`.
+        window: If it is set, a query sees only this many of its nearest ancestors, of which the first is itself. It is
+            array data, so that one scan can run layers whose windows differ.
+    """
+
+    arithmetic: Arithmetic = struct.field(pytree_node=False)
+    soft_cap: float | None = struct.field(pytree_node=False, default=None)
+    window: Int[Array, ""] | None = None
 
 
 class Attended(NamedTuple):
@@ -46,6 +64,15 @@ def sees(anchors: Int[Array, " q"], starts: Int[Array, " k"], ends: Int[Array, "
     deepest ancestor among the keys, and the query sees every key whose interval holds that anchor.
     """
     return (starts[None] <= anchors[:, None]) & (anchors[:, None] < ends[None])
+
+
+def is_within(
+    window: Int[Array, ""] | None, query_positions: Int[Array, " q"], key_positions: Int[Array, " k"]
+) -> Bool[Array, "q k"] | bool:
+    """Tell which keys are near enough to each query. Positions are counted along the path, and never in slots."""
+    if window is None:
+        return True
+    return query_positions[:, None] - key_positions[None] < window
 
 
 def scaled(q: Float[Array, "... d"]) -> Float[Array, "... d"]:
@@ -67,10 +94,10 @@ def scores(
     queries: Float[Array, "*batch G heads_q d"],
     keys: Shaped[Array, "*batch G k d"],
     visible: Bool[Array, "q k"],
-    arithmetic: Arithmetic,
+    spec: AttentionSpec,
 ) -> Float[Array, "*batch G heads_q k"]:
     """Compute the attention logits of `scaled` queries. A key that a query does not see gets minus infinity."""
-    logits = product(queries, keys, arithmetic, transpose_b=True)
+    logits = soft_capped(product(queries, keys, spec.arithmetic, transpose_b=True), spec.soft_cap)
     heads_per_group = queries.shape[-2] // len(visible)
     for_each_head = jnp.tile(visible, (heads_per_group, 1))
     return jnp.where(jnp.broadcast_to(for_each_head, logits.shape), logits, -jnp.inf)
@@ -115,11 +142,13 @@ class Softmax(NamedTuple):
 
 
 def attend_causally(
-    q: Float[Array, "B S H d"], k: Float[Array, "B S G d"], v: Float[Array, "B S G d"], arithmetic: Arithmetic
+    q: Float[Array, "B S H d"], k: Float[Array, "B S G d"], v: Float[Array, "B S G d"], spec: AttentionSpec
 ) -> Float[Array, "B S H d"]:
     """Attend causally within each dense row. The entire row is one tile, and autodiff takes the gradient."""
     length = q.shape[1]
     queries = scaled(by_group(q, k.shape[2]))
-    logits = scores(queries, k.swapaxes(1, 2), jnp.tri(length, dtype=bool), arithmetic)
-    softmax = Softmax.empty(queries).absorb(logits, v.swapaxes(1, 2), arithmetic)
+    positions = jnp.arange(length)
+    visible = jnp.tri(length, dtype=bool) & is_within(spec.window, positions, positions)
+    logits = scores(queries, k.swapaxes(1, 2), visible, spec)
+    softmax = Softmax.empty(queries).absorb(logits, v.swapaxes(1, 2), spec.arithmetic)
     return softmax.result(length).output

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jaxtyping import Array, Bool, Float
 
-from jaxprefix.kernels.attention import ATTENDED, KeysValues, scaled
-from jaxprefix.kernels.products import Arithmetic
+from jaxprefix.kernels.attention import ATTENDED, AttentionSpec, KeysValues, scaled
 
 __all__ = ["attend", "is_kernel_output", "kernel_for"]
 
@@ -21,10 +20,12 @@ Kernel = Callable[[Float[Array, "T H d"], Float[Array, "G K d"], Float[Array, "G
 _TILE = 128
 
 
-def kernel_for(arithmetic: Arithmetic, head_size: int, lengths: Sequence[int] = ()) -> Kernel | None:
-    """Find the platform's kernel, if it takes this precision, this head size and these numbers of queries and keys."""
-    platform = arithmetic.platform
-    if not (arithmetic.bf16 and platform.has_bf16):
+def kernel_for(spec: AttentionSpec, head_size: int, lengths: Sequence[int] = ()) -> Kernel | None:
+    """Find the platform's kernel, if it takes this `spec`, this head size and these numbers of queries and keys."""
+    platform = spec.arithmetic.platform
+    if not (spec.arithmetic.bf16 and platform.has_bf16):
+        return None
+    if spec.soft_cap is not None:  # cuDNN's kernel has no cap.
         return None
     if any(length % _TILE for length in lengths):
         return None

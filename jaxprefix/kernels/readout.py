@@ -12,8 +12,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxprefix.kernels.blocks import Span, block_size, for_blocks, get_block, set_block
+from jaxprefix.kernels.caps import soft_cap_slope
 from jaxprefix.kernels.filters import Filters, floor_of
-from jaxprefix.kernels.head import logits_of
+from jaxprefix.kernels.head import Head, logits_of
 from jaxprefix.kernels.products import Arithmetic, product, project, transposed
 
 __all__ = ["Readout", "Targets", "find_floors", "read_out"]
@@ -88,7 +89,7 @@ class _Sums(NamedTuple):
 
 def find_floors(
     states: Float[Array, "T D"],
-    head: Float[Array, "V D"],
+    head: Head,
     temperature: Float[Array, ""],
     count: Int[Array, ""],
     filters: Filters,
@@ -107,7 +108,7 @@ def find_floors(
 
 def read_out(
     states: Float[Array, "T D"],
-    head: Float[Array, "V D"],
+    head: Head,
     targets: Targets,
     count: Int[Array, ""],
     arithmetic: Arithmetic,
@@ -118,7 +119,7 @@ def read_out(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _read_out(states: Array, head: Array, targets: Targets, count: Array, arithmetic: Arithmetic) -> Readout:
+def _read_out(states: Array, head: Head, targets: Targets, count: Array, arithmetic: Arithmetic) -> Readout:
     readout, _ = _read_out_forward(states, head, targets, count, arithmetic)
     return readout
 
@@ -133,12 +134,12 @@ def _rows_to_read(states: Array, count: Array, arithmetic: Arithmetic) -> Span:
     return 0, stop
 
 
-def _tile(states: Array, head: Array, targets: Targets, index: Array, arithmetic: Arithmetic) -> _Tile:
+def _tile(states: Array, head: Head, targets: Targets, index: Array, arithmetic: Arithmetic) -> _Tile:
     _, most_entries = _tile_shape(arithmetic)
-    size = min(most_entries, len(head))
-    start = jnp.minimum(index * size, len(head) - size)
-    part = lax.dynamic_slice_in_dim(head, start, size)
-    logits = logits_of(states, part, targets.temperatures, arithmetic)
+    size = min(most_entries, len(head.matrix))
+    start = jnp.minimum(index * size, len(head.matrix) - size)
+    part = lax.dynamic_slice_in_dim(head.matrix, start, size)
+    logits = logits_of(states, head.replace(matrix=part), targets.temperatures, arithmetic)
     ids = (start + jnp.arange(size))[None]
     fresh = ids >= index * size
     is_target = fresh & (ids == targets.tokens[:, None])
@@ -151,7 +152,7 @@ def _tile(states: Array, head: Array, targets: Targets, index: Array, arithmetic
 
 
 def _read_out_forward(
-    states: Array, head: Array, targets: Targets, count: Array, arithmetic: Arithmetic
+    states: Array, head: Head, targets: Targets, count: Array, arithmetic: Arithmetic
 ) -> tuple[Readout, tuple]:
     most_rows, most_entries = _tile_shape(arithmetic)
     size = block_size(len(states), most_rows)
@@ -177,7 +178,7 @@ def _read_out_forward(
 
         zeros = jnp.zeros(size, states.dtype)
         empty = _Sums(peak=zeros - 1e30, total=zeros, kept_total=zeros, moment=zeros, picked=zeros)
-        sums = for_blocks((0, len(head)), most_entries, absorb, empty)
+        sums = for_blocks((0, len(head.matrix)), most_entries, absorb, empty)
         return set_block(results, block, sums)
 
     # Rows that are not read keep totals of 1, so that their results are finite.
@@ -214,18 +215,21 @@ def _read_out_backward(arithmetic: Arithmetic, saved: tuple, cotangent: Readout)
             # entropy has `-p * (log_p + entropy)`.
             d_logits = d_readout.logprobs * jnp.where(tile.is_target, 1 - kept_p, -kept_p)
             d_logits -= d_readout.entropy * p * (log_p + sums.entropy)
-            d_logits /= row_targets.temperatures[:, None]
+            temperatures = row_targets.temperatures[:, None]
+            d_logits *= head.scale * soft_cap_slope(tile.logits * temperatures, head.soft_cap)
+            d_logits /= temperatures
             d_rows += project(d_logits, tile.head, arithmetic)
             d_part = lax.dynamic_slice_in_dim(d_head, tile.start, len(tile.head))
             d_part += product(transposed(d_logits, arithmetic), rows, arithmetic)
             return d_rows, lax.dynamic_update_slice_in_dim(d_head, d_part, tile.start, 0)
 
-        d_rows, d_head = for_blocks((0, len(head)), most_entries, pull_tile, (jnp.zeros_like(rows), d_head))
+        vocabulary = (0, len(head.matrix))
+        d_rows, d_head = for_blocks(vocabulary, most_entries, pull_tile, (jnp.zeros_like(rows), d_head))
         return set_block(d_states, block, d_rows), d_head
 
-    zeros = (jnp.zeros_like(states), jnp.zeros(head.shape, states.dtype))
+    zeros = (jnp.zeros_like(states), jnp.zeros(head.matrix.shape, states.dtype))
     d_states, d_head = for_blocks(_rows_to_read(states, count, arithmetic), size, pull_block, zeros)
-    return d_states, d_head.astype(head.dtype), None, None
+    return d_states, head.replace(matrix=d_head.astype(head.matrix.dtype)), None, None
 
 
 _read_out.defvjp(_read_out_forward, _read_out_backward)

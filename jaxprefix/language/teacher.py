@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxprefix.binding import Gradients, Model, merge_weights
 from jaxprefix.compiling import compiled
-from jaxprefix.kernels.head import logits_of
+from jaxprefix.kernels.head import Head, logits_of
 from jaxprefix.kernels.products import Arithmetic
 from jaxprefix.objectives import divergence
 from jaxprefix.sharding import LANES, constrain, lane_count, place_weight
@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
 
 class _Side(NamedTuple):
     states: Float[Array, "T D"]
-    head: Float[Array, "V D"]
+    head: Head
 
 
 class _Options(NamedTuple):
@@ -64,7 +64,7 @@ def compare(
     size = _ROWS[student.module.arch.platform.is_cpu] * lane_count()
     options = _Options(beta, student.module.arch.arithmetic, teacher.module.arch.arithmetic, differentiated)
     student_head = _head_of(student)
-    trained = {name: x for name, x in student.params.items() if x is student_head and differentiated}
+    trained = {name: x for name, x in student.params.items() if x is student_head.matrix and differentiated}
     head_gradient = _zeros_like(trained)
 
     divergences = np.zeros(count, np.float32)
@@ -84,7 +84,7 @@ def compare(
     return Comparison(divergences, cotangent, head_gradient)
 
 
-def _head_of(model: Model) -> Float[Array, "V D"]:
+def _head_of(model: Model) -> Head:
     return model.module.head(merge_weights(model.params, model.frozen))
 
 
@@ -121,5 +121,5 @@ def _compare_block(
         return constrain(of_student(student)), None, head_gradient
     values, pullback = jax.vjp(of_student, student)
     (of_side,) = pullback(weights)
-    head_gradient = {name: place_weight(name, total + of_side.head) for name, total in head_gradient.items()}
+    head_gradient = {name: place_weight(name, total + of_side.head.matrix) for name, total in head_gradient.items()}
     return constrain(values), constrain(of_side.states), head_gradient

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxprefix.compiling import compiled, is_traced
 from jaxprefix.errors import InputError
-from jaxprefix.kernels.head import logits_of
+from jaxprefix.kernels.head import Head, logits_of
 from jaxprefix.kernels.products import Arithmetic, Prepared, dithered, prepared, widened
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.conditioning import Conditioning
@@ -106,9 +106,9 @@ class Decoder:
         """Drop the keys and values that only the readouts of earlier depths need, since decoding reads the last."""
         return kept
 
-    def head(self, params: PyTree) -> Float[Array, "V D"]:
-        """Get the matrix that turns states into logits. A tied model uses its embedding."""
-        return params["head"] if "head" in params else params["embedding"]
+    def head(self, params: PyTree) -> Head:
+        """Get what turns states into logits. A tied model's matrix is its embedding."""
+        return Head(params["head"] if "head" in params else params["embedding"])
 
     def logits(
         self,
@@ -166,7 +166,7 @@ class Decoder:
         A scan over stacked layers would copy each layer's weights out of the stack for every token.
         """
         arithmetic = self.arch.arithmetic
-        head = self.head(params)
+        head = self.head(params).matrix
         prepared_head = _prepared_head(head, arithmetic) if arithmetic.bf16 else Prepared(head)
         stacks = {name: params[name] for name in self.stack_sizes}
         return {**params, **unstacked(stacks, arithmetic), "head": prepared_head}

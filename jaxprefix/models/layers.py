@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
+from jaxprefix.kernels.attention import AttentionSpec
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.layout import Layout, Products
 from jaxprefix.models.leaves import Linear, rms_norm
@@ -200,5 +201,5 @@ class _Applying:
         # Once it has their keys and values, the model's last layer can skip the tokens whose output nobody reads.
         if self.is_last is not None:
             self.layout = self.layout.only_outputs(self.is_last)
-        attended, self.state = self.layout.attend(q, k, v, self.memory, self.arch.arithmetic)
+        attended, self.state = self.layout.attend(q, k, v, self.memory, AttentionSpec(self.arch.arithmetic))
         return attended

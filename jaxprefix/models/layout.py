@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxprefix.kernels.attention import ATTENDED, attend_causally
-from jaxprefix.kernels.products import Arithmetic
+from jaxprefix.kernels.attention import ATTENDED, AttentionSpec, attend_causally
 
 __all__ = ["PROJECTED", "DenseLayout", "Layout", "Products"]
 
@@ -40,7 +39,7 @@ class Layout(abc.ABC):
         k: Float[Array, "*tokens G d"],
         v: Float[Array, "*tokens G d"],
         memory: PyTree,
-        arithmetic: Arithmetic,
+        spec: AttentionSpec,
     ) -> tuple[Float[Array, "*tokens H d"], PyTree]:
         """Attend in one visit, given its slice of `memory`. Also return the state that later tokens will need."""
 
@@ -86,5 +85,5 @@ class DenseLayout(Layout):
     def positions(self) -> Int[Array, "B S"]:
         return jnp.broadcast_to(jnp.arange(self.shape[1]), self.shape)
 
-    def attend(self, q: Array, k: Array, v: Array, memory: None, arithmetic: Arithmetic) -> tuple[Array, None]:
-        return checkpoint_name(attend_causally(q, k, v, arithmetic), ATTENDED), None
+    def attend(self, q: Array, k: Array, v: Array, memory: None, spec: AttentionSpec) -> tuple[Array, None]:
+        return checkpoint_name(attend_causally(q, k, v, spec), ATTENDED), None

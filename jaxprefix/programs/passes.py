@@ -11,11 +11,11 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxprefix.binding import merge_weights
 from jaxprefix.compiling import compiled
-from jaxprefix.kernels.attention import ATTENDED, Attended, KeysValues
+from jaxprefix.kernels.attention import ATTENDED, Attended, AttentionSpec, KeysValues
 from jaxprefix.kernels.blocks import block_size, map_rows
 from jaxprefix.kernels.filters import Filters
+from jaxprefix.kernels.head import Head
 from jaxprefix.kernels.platform import Platform
-from jaxprefix.kernels.products import Arithmetic
 from jaxprefix.kernels.readout import Readout, Targets, find_floors, read_out
 from jaxprefix.kernels.tree_attention import TreeMask, attend
 from jaxprefix.models import Conditioning, Decoder, Depths
@@ -122,14 +122,16 @@ class TreeLayout(Layout):
         return per_lane(lane, (P(), _BY_LANE, _BY_LANE), _BY_LANE)(as_weights(params), inputs, self.masks.span)
 
     def attend(
-        self, q: Array, k: Array, v: Array, memory: PyTree, arithmetic: Arithmetic, known: Attended | None = None
+        self, q: Array, k: Array, v: Array, memory: PyTree, spec: AttentionSpec, known: Attended | None = None
     ) -> tuple[Array, KeysValues]:
-        def lane(q: Array, known: Attended | None, sources: list[KeysValues], masks: TreeMasks) -> Array:
-            return attend(q, sources, masks.each, masks.span, arithmetic, known)
+        def lane(
+            q: Array, known: Attended | None, sources: list[KeysValues], masks: TreeMasks, spec: AttentionSpec
+        ) -> Array:
+            return attend(q, sources, masks.each, masks.span, spec, known)
 
         own = k.swapaxes(0, 1), v.swapaxes(0, 1)
-        by_head = per_lane(lane, (_QUERIES, _QUERIES, _KEYS, _BY_LANE), _QUERIES, heads=k.shape[1])
-        return by_head(q, known, [*memory, own], self.masks), own
+        by_head = per_lane(lane, (_QUERIES, _QUERIES, _KEYS, _BY_LANE, P()), _QUERIES, heads=k.shape[1])
+        return by_head(q, known, [*memory, own], self.masks, spec), own
 
 
 def run(
@@ -175,7 +177,7 @@ def read_targets(
     """Score each lane's first `counts` of `targets` from their parents' states. Also give the floors that were used."""
     arithmetic = module.arch.arithmetic
 
-    def lane(head: Array, parents: Array, targets: Targets, counts: Array) -> tuple[Readout, Array | None]:
+    def lane(head: Head, parents: Array, targets: Targets, counts: Array) -> tuple[Readout, Array | None]:
         read = len(parents)
         if filters:
             floors = find_floors(parents[-1], head, targets.temperatures[0], counts[0], filters, arithmetic)

@@ -43,12 +43,14 @@ class _Stretch(NamedTuple):
 
     Attributes:
         stored: The slots of those that are stored. They are followed by `new` of the group's own.
+        position: That of the first token in its row.
     """
 
     stored: Path
     new: int
     start: int
     end: int
+    position: int
 
 
 def unwritten_runs(index: SlotIndex, paths: Sequence[Path], size: int) -> Iterator[list[Run]]:
@@ -102,7 +104,7 @@ def plan_batch(
             kinds[own] = np.maximum(token_ids(index.inputs[path[0]])[0], 0)
             start += count
         groups += [_stretches(lane_runs[first : first + group]) for first in range(0, size, group)]
-    return Batch._make([*fields.reshape(4, -1), _tables(groups, group, width, apart)])
+    return Batch._make([*fields.reshape(4, -1), _tables(groups, positions.reshape(-1, group), width, apart)])
 
 
 def _stretches(runs: Sequence[Run]) -> list[_Stretch]:
@@ -118,7 +120,7 @@ def _stretches(runs: Sequence[Run]) -> list[_Stretch]:
             top = max(shared[later], shared[number])
             if top < bottom:
                 stored = path[top : min(bottom, len(path) - size)]
-                own.append(_Stretch(stored, bottom - top - len(stored), firsts[number], firsts[later]))
+                own.append(_Stretch(stored, bottom - top - len(stored), firsts[number], firsts[later], top))
                 bottom = top
             if bottom == shared[number]:
                 break
@@ -131,14 +133,18 @@ def _shared_length(a: Path, b: Path) -> int:
     return bisect.bisect(range(min(len(a), len(b))), False, key=lambda depth: bool(a[depth] != b[depth]))
 
 
-def _tables(groups: Sequence[Sequence[_Stretch]], group: int, width: int | None, apart: bool) -> Tables:
+def _tables(
+    groups: Sequence[Sequence[_Stretch]], own_positions: Int[np.ndarray, "groups M"], width: int | None, apart: bool
+) -> Tables:
+    group = own_positions.shape[1]
+
     def is_private(stretch: _Stretch) -> bool:
         return apart and stretch.end - stretch.start == 1
 
     sizes = np.array([sum(len(each.stored) for each in own if not is_private(each)) for own in groups], np.int32)
     # Prompts are often cut to a power of two, and rows that continue one may share a few tokens more.
     width = width or TILE + power_of_two(max(sizes.max() - TILE, TILE))
-    slots, starts, ends = np.zeros((3, len(groups), width), np.int32)
+    slots, starts, ends, positions = np.zeros((4, len(groups), width), np.int32)
     own_ends = np.zeros((len(groups), group), np.int32)
     longest = max((len(each.stored) for own in groups for each in own if is_private(each)), default=0)
     private = np.full((len(groups), group, power_of_two(max(longest, TILE))), -1, np.int32) if apart else None
@@ -155,5 +161,6 @@ def _tables(groups: Sequence[Sequence[_Stretch]], group: int, width: int | None,
             slots[where] = stretch.stored
             starts[where] = stretch.start
             ends[where] = stretch.end
+            positions[where] = np.arange(stretch.position, stretch.position + len(stretch.stored))
             listed += len(stretch.stored)
-    return Tables(slots, starts, ends, sizes, own_ends, private)  # type: ignore[arg-type]
+    return Tables(slots, starts, ends, positions, sizes, own_ends, own_positions, private)  # type: ignore[arg-type]

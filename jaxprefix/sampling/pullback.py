@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxprefix.binding import merge_weights
 from jaxprefix.compiling import compiled
-from jaxprefix.kernels.attention import Attended, KeysValues
-from jaxprefix.kernels.products import Arithmetic, widened
+from jaxprefix.kernels.attention import Attended, AttentionSpec, KeysValues
+from jaxprefix.kernels.products import widened
 from jaxprefix.kernels.readout import Readout, Targets
 from jaxprefix.kernels.slots import take_visit
 from jaxprefix.models import Conditioning, Decoder
@@ -70,12 +70,12 @@ class _RecalledLayout(TreeLayout):
         return {name: self._read(visit, name) for name in sorted(names)}
 
     def attend(
-        self, q: Array, k: Array, v: Array, memory: PyTree, arithmetic: Arithmetic, known: Attended | None = None
+        self, q: Array, k: Array, v: Array, memory: PyTree, spec: AttentionSpec, known: Attended | None = None
     ) -> tuple[Array, KeysValues]:
         sources, visit = memory
         if OUTPUT in self.pool.activations[visit.stage]:
             known = Attended(self._read(visit, OUTPUT).reshape(q.shape), self._read(visit, NORMALISER)[..., None])
-        return super().attend(q, k, v, sources, arithmetic, known)
+        return super().attend(q, k, v, sources, spec, known)
 
     def _read(self, visit: Visit, name: str) -> Float[Array, "T _"]:
         stored = self.pool.activations[visit.stage][name]

@@ -1,7 +1,6 @@
 """The prefix cache's passes on the device: run new tokens against the pool, store them, and draw the next ones."""
 
 import dataclasses
-import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -13,10 +12,10 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxprefix.compiling import compiled
 from jaxprefix.kernels import cached_attention, fused
-from jaxprefix.kernels.attention import Attended
+from jaxprefix.kernels.attention import Attended, AttentionSpec
 from jaxprefix.kernels.filters import Filters, floor_of
 from jaxprefix.kernels.head import logits_of
-from jaxprefix.kernels.products import Arithmetic, Prepared, narrowed
+from jaxprefix.kernels.products import Prepared, narrowed
 from jaxprefix.kernels.readout import Targets
 from jaxprefix.models import Conditioning, Decoder, Depths
 from jaxprefix.models.layers import BRANCH_OUTPUTS
@@ -102,11 +101,11 @@ class _CachedLayout(Layout):
     def memory(self, stage: str) -> Visit | None:
         return self.pool.visits(stage) if self.pool else None
 
-    def attend(self, q: Array, k: Array, v: Array, memory: Visit, arithmetic: Arithmetic) -> tuple[Array, _Kept]:
-        attended = self._attended(q, k, v, memory, arithmetic)
-        state = narrowed(k.swapaxes(0, 1), arithmetic), narrowed(v.swapaxes(0, 1), arithmetic)
+    def attend(self, q: Array, k: Array, v: Array, memory: Visit, spec: AttentionSpec) -> tuple[Array, _Kept]:
+        attended = self._attended(q, k, v, memory, spec)
+        state = narrowed(k.swapaxes(0, 1), spec.arithmetic), narrowed(v.swapaxes(0, 1), spec.arithmetic)
         # A fused kernel gives no normaliser, and its backward pass runs it again.
-        if self.recording == "nothing" or fused.kernel_for(arithmetic, q.shape[-1]):
+        if self.recording == "nothing" or fused.kernel_for(spec, q.shape[-1]):
             return attended.output, _Kept(state, {})
         activations = {OUTPUT: attended.output.reshape(len(q), -1), NORMALISER: attended.normaliser[..., 0]}
         return attended.output, _Kept(state, activations)
@@ -117,14 +116,14 @@ class _CachedLayout(Layout):
     def keep(self, state: _Kept, products: Products) -> _Kept:
         return state._replace(activations=state.activations | products)
 
-    def _attended(self, q: Array, k: Array, v: Array, visit: Visit, arithmetic: Arithmetic) -> Attended:
+    def _attended(self, q: Array, k: Array, v: Array, visit: Visit, spec: AttentionSpec) -> Attended:
         if self.pool is None:
             return Attended(q, q[..., :1])
         stored = tuple(x.reshape(-1, *x.shape[-3:]) for x in self.pool.boundary.keys_values[visit.stage])
         by_head = P(LANES, "tensor")
-        specs = by_head, by_head, by_head, P(None, "tensor", LANES), P(), P(LANES)
-        lane = functools.partial(cached_attention.attend, arithmetic=arithmetic)
-        return per_lane(lane, specs, by_head, heads=k.shape[1])(q, k, v, stored, visit.number, self.batch.tables)
+        specs = by_head, by_head, by_head, P(None, "tensor", LANES), P(), P(LANES), P()
+        in_lanes = per_lane(cached_attention.attend, specs, by_head, heads=k.shape[1])
+        return in_lanes(q, k, v, stored, visit.number, self.batch.tables, spec)
 
 
 def _run(network: Network, weights: PyTree, pool: Pool | None, batch: Batch, conditioning: Conditioning) -> Pool:
@@ -177,7 +176,7 @@ def step(
     Returns:
         The pool, and for each of `draws.rows` the fields of `record_type`.
     """
-    if not isinstance(network.module.head(weights), Prepared):
+    if not isinstance(network.module.head(weights).matrix, Prepared):
         weights = network.module.for_decoding(weights)
     pool = _with_batch(network, weights, pool, batch, conditioning)
     states = take(pool.boundary.states, draws.slots)

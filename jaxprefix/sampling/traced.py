@@ -53,7 +53,8 @@ def sample_traced(storage: Storage, request: Request, sampler: Sampler) -> Turn:
     def tables_at(step: Array) -> Tables:
         tables = last.tables
         private = None if tables.private is None else jnp.where(are_seen(tables.private, step), tables.private, -1)
-        return tables._replace(ends=jnp.where(are_seen(tables.slots, step), tables.ends, 0), private=private)
+        ends = jnp.where(are_seen(tables.slots, step), tables.ends, 0)
+        return tables._replace(ends=ends, own_positions=tables.own_positions - limit + step, private=private)
 
     all_tips = jnp.asarray(tips.reshape(-1, limit))
     weights = storage.decoding_weights()

@@ -16,7 +16,7 @@ def decoding_weights(model: Model) -> PyTree:
     weights = merge_weights(model.params, model.frozen)
     if axis_sizes().get("fsdp", 1) > 1:
         weights = _gathered(weights, arch.bf16)
-    is_rounded = not (arch.bf16 and is_unrounded_matrix("head", model.module.head(weights)))
+    is_rounded = not (arch.bf16 and is_unrounded_matrix("head", model.module.head(weights).matrix))
     # The kernels that multiply by one layer where it lies in its stack came to accelerators with bfloat16.
     return weights if is_rounded and arch.platform.has_bf16 else model.module.for_decoding(weights)
 

@@ -148,7 +148,7 @@ class Huginn(Decoder):
 
     def buffers(self, params: PyTree) -> dict[str, Array]:
         rope_tables = self.arch.rope.tables(jnp.arange(self.arch.max_position_embeddings))
-        return {"freqs_cis": rope_tables.mT[None, :, None], "lm_head.weight": self.head(params)}
+        return {"freqs_cis": rope_tables.mT[None, :, None], "lm_head.weight": self.head(params).matrix}
 
     def _adapter(self) -> Linear:
         return Linear(self.arch, self.arch.hidden_size, self.adapter_bias, parent=None)
