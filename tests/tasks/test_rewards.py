@@ -58,7 +58,7 @@ def test_exact_match_takes_an_answer_as_a_table_stores_it():
     assert exact_match(["7", "true", "\u00e9", "", "7"], [7.0, True, "e\u0301", " ", "7.0"]) == [1, 1, 1, None, 0]
 
 
-@pytest.mark.parametrize("answer", ["3,5", "1.200,5", "1\u00a0005", "1/5"])
+@pytest.mark.parametrize("answer", ["3,5", "1.200,5", "1\u00a0005", "1:5", "1/2/5", r"2\sqrt{5}", "x + 5"])
 def test_an_ambiguous_number_is_reported_and_never_read_as_its_last_digits(answer, caplog):
     assert numeric_answer(["5", "5"], [answer] * 2) == [None, None]
     assert caplog.text.count(f"{answer!r} is not one number") == 1
