@@ -5,7 +5,12 @@ from typing import Any
 
 from jaxprefix.errors import JaxprefixError
 
-__all__ = ["speech_library", "wandb_library"]
+__all__ = ["datasets_library", "speech_library", "wandb_library"]
+
+
+def datasets_library(needed_by: str) -> Any:
+    """Import Hugging Face's `datasets`. If it is missing, the error begins with `needed_by`."""
+    return _import_from_extra("datasets", "datasets", needed_by=needed_by)
 
 
 def speech_library(name: str) -> Any:

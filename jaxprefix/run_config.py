@@ -114,7 +114,7 @@ class RunConfig(ScheduleConfig):
     def fingerprints(self) -> dict[str, str | None]:
         """The fingerprint of each text file that the config names, by its key. A file that is gone has None."""
         values = flatten(self.model_dump())
-        texts = {key: text_fingerprint(values.get(key)) for key in _TEXT_FILES}
+        texts = {key: text_fingerprint(values[key]) for key in _TEXT_FILES if isinstance(values.get(key), str)}
         return texts | {key: found.fingerprint for key, found in self._code.items()}
 
     def at_its_heaviest(self) -> Self:

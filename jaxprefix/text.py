@@ -12,7 +12,16 @@ from pathlib import Path
 
 from jaxprefix.errors import InputError, UnsupportedError
 
-__all__ = ["file_within", "printable", "read_bytes", "read_text", "reading_once", "text_fingerprint", "user_path"]
+__all__ = [
+    "decoded",
+    "file_within",
+    "printable",
+    "read_bytes",
+    "read_text",
+    "reading_once",
+    "text_fingerprint",
+    "user_path",
+]
 
 _MAX_BYTES = 2**30
 _ALREADY_READ = contextvars.ContextVar[dict[Path, bytes]]("files already read")
@@ -61,7 +70,11 @@ def read_bytes(path: str | Path, max_bytes: int) -> bytes:
 
 def read_text(path: str | Path, max_bytes: int) -> str:
     """Read UTF-8, with or without a byte-order mark, turning every kind of line end into `\\n`."""
-    content = read_bytes(path, max_bytes)
+    return decoded(read_bytes(path, max_bytes), path)
+
+
+def decoded(content: bytes, path: str | Path) -> str:
+    """Decode the bytes of the file at `path`, as `read_text` does."""
     try:
         return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:

@@ -1,14 +1,12 @@
 """The config keys that say where a language task's rows are, and how they become prompts."""
 
-from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jinja2
 import pydantic
 
-from jaxprefix.data.files import table_records
 from jaxprefix.data.prompts import template_columns
+from jaxprefix.data.sources import Source, as_source, as_stored
 from jaxprefix.settings import Section, Several
 
 __all__ = ["DataConfig"]
@@ -16,7 +14,8 @@ __all__ = ["DataConfig"]
 
 class DataConfig(Section):
     train: Any
-    """The training rows: a JSONL, JSON, CSV, TSV or Parquet file, a `generated:` task, a list or a `Dataset`."""
+    """The training rows: a JSONL, JSON, CSV, TSV or Parquet file, a folder or glob of them, a hub id, a `generated:`
+    task, or a list of these. In Python, also any sequence of rows, a `Dataset` or a data frame."""
     eval: Any = None
     """The evaluation rows, in any of the forms that `data.train` takes."""
     hold_out: pydantic.NonNegativeInt = 0
@@ -46,19 +45,14 @@ class DataConfig(Section):
 
     @pydantic.field_validator("train", "eval")
     @classmethod
-    def _is_a_file_or_rows(cls, source: Any, field: pydantic.ValidationInfo) -> Any:
-        if isinstance(source, str | Path):
-            return str(source)
-        if isinstance(source, Iterable) and not isinstance(source, Mapping):
-            is_dataset = hasattr(source, "features")
-            return table_records(source) if is_dataset else list(source)
-        if source is None and field.field_name == "eval":
+    def _is_a_source(cls, given: Any, field: pydantic.ValidationInfo) -> Source | None:
+        if given is None and field.field_name == "eval":
             return None
-        raise ValueError(f"expected a file's path or a list of rows, got {source!r:.80}.")
+        return as_source(given)
 
     @pydantic.field_serializer("train", "eval")
-    def _count_rows(self, source: Any) -> str | None:
-        return f"<passed in Python: {len(source)} rows>" if isinstance(source, list) else source
+    def _store_the_source(self, source: Source | None) -> str | list[str] | None:
+        return None if source is None else as_stored(source)
 
     @pydantic.field_validator("prompt", "answer")
     @classmethod

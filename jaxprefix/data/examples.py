@@ -10,9 +10,8 @@ import jinja2
 
 from jaxprefix.data.columns import Row, spellings
 from jaxprefix.data.config import DataConfig
-from jaxprefix.data.files import check_exists, read_rows, rows_of
-from jaxprefix.data.generated import SCHEME, generated_rows
 from jaxprefix.data.prompts import TEMPLATES, Prompt, as_messages, checked_prompt, delimited, template_columns
+from jaxprefix.data.sources import read_source
 from jaxprefix.errors import InputError
 from jaxprefix.settings import suggest
 
@@ -126,13 +125,7 @@ def _columns_to_read(
 
 def _read_split(config: DataConfig, split: str, needed: set[str], optional: Collection[str]) -> list[Row]:
     """Read the rows of "train" or "eval" that pass the filter `data.keep`."""
-    source = getattr(config, split)
-    if isinstance(source, list):
-        rows = rows_of(f"data.{split}", source, needed, optional)
-    elif source.startswith(SCHEME):
-        rows = rows_of(source, generated_rows(source), needed)
-    else:
-        rows = read_rows(check_exists(source, f"data.{split}", config.origin), needed, optional)
+    rows = read_source(getattr(config, split), f"data.{split}", needed, optional, config.origin)
     for name, values in config.keep.items():
         if split == "train":
             _warn_of_absent_values(name, values, rows)

@@ -1,7 +1,10 @@
-"""Read rows from JSON lines, JSON, CSV and Parquet, or from Python."""
+"""Read rows from JSON lines, JSON, CSV and Parquet files, or from Python."""
 
+import gzip
+import io
 import json
 import math
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,29 +12,50 @@ from typing import Any
 from jaxprefix.data.columns import Row, checked_names
 from jaxprefix.data.spreadsheets import spreadsheet_rows
 from jaxprefix.errors import InputError, UnsupportedError
-from jaxprefix.text import read_text, user_path
+from jaxprefix.text import decoded, read_bytes, read_text, user_path
 
-__all__ = ["check_exists", "read_choices", "read_rows", "rows_of", "table_records"]
+__all__ = [
+    "FORMATS",
+    "check_exists",
+    "format_of",
+    "missing_file",
+    "read_choices",
+    "read_rows",
+    "rows_of",
+    "table_records",
+]
 
 _MAX_BYTES = 2**30
 _SPREADSHEETS = (".csv", ".tsv")
 _JSON_LINES = (".jsonl", ".ndjson")
+FORMATS = (*_JSON_LINES, ".json", *_SPREADSHEETS, ".parquet")
+
+
+def format_of(path: str | Path) -> str:
+    """Return the suffix that tells a file's format, in lower case. For `rows.jsonl.gz` that is `.jsonl`."""
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
 def check_exists(path: str, key: str, origin: str | None) -> str:
     """Return `path`, the value of the config's `key`. If there is no such file, the error says where to get it."""
     if not user_path(path).exists():
-        remedy = f" Get it from {origin}, and set {key} to its path." if origin else ""
-        raise InputError(f"{key}: there is no file {path}.{remedy}")
+        raise missing_file(path, key, origin)
     return path
+
+
+def missing_file(path: str, key: str, origin: str | None) -> InputError:
+    """Make the error for a `path`, the value of the config's `key`, at which there is no file."""
+    remedy = f" Get it from {origin}, and set {key} to its path." if origin else ""
+    return InputError(f"{key}: there is no file {path}.{remedy}")
 
 
 def read_rows(path: str | Path, needed: Collection[str], optional: Collection[str] = ()) -> list[Row]:
     """Read a `.jsonl`, `.json`, `.csv`, `.tsv` or `.parquet` file, each of whose rows must have the `needed` columns.
 
-    A column gets a `needed` or `optional` name if its own differs only in case, spaces, dashes or underscores.
+    A text file may be compressed, and then ends in `.gz`. A column gets a `needed` or `optional` name if its own
+    differs only in case, spaces, dashes or underscores.
     """
-    suffix = Path(path).suffix.lower()
+    suffix = format_of(path)
     if suffix == ".parquet":
         from jaxprefix.data.parquet import parquet_rows  # Arrow is slow to import.
 
@@ -39,12 +63,23 @@ def read_rows(path: str | Path, needed: Collection[str], optional: Collection[st
         return rows_of(str(path), records, needed, optional)
     if suffix not in (*_SPREADSHEETS, *_JSON_LINES, ".json", ""):
         raise UnsupportedError(f"{path}: cannot read {suffix} files. Use .jsonl, .json, .csv, .tsv or .parquet.")
-    text = read_text(path, _MAX_BYTES)
+    text = _read_gzip(path) if Path(path).suffix.lower() == ".gz" else read_text(path, _MAX_BYTES)
     if suffix in _SPREADSHEETS:
-        rows = list(spreadsheet_rows(str(path), text, needed, optional))
+        rows = list(spreadsheet_rows(str(path), text, needed, optional, prefers_tabs=suffix == ".tsv"))
     else:
         rows = [_to_row(place, record, needed, optional) for place, record in _json_records(path, text)]
     return _not_empty(rows, path)
+
+
+def _read_gzip(path: str | Path) -> str:
+    compressed = io.BytesIO(read_bytes(path, _MAX_BYTES))
+    try:
+        content = gzip.GzipFile(fileobj=compressed).read(_MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: this cannot be read as gzip: {error}.") from None
+    if len(content) > _MAX_BYTES:
+        raise UnsupportedError(f"{path}: uncompressed it has more than the limit of {_MAX_BYTES:,} bytes. Split it.")
+    return decoded(content, path)
 
 
 def rows_of(name: str, records: Iterable[Any], needed: Collection[str], optional: Collection[str] = ()) -> list[Row]:
@@ -57,7 +92,7 @@ def table_records(rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Drop the nulls that Arrow adds to give all the objects in a column the same keys. A null column is kept."""
     records = []
     for row in rows:
-        records.append({name: _without_null_keys(value) for name, value in row.items()})
+        records.append({name: _without_null_keys(_plain(value)) for name, value in row.items()})
     return records
 
 
@@ -102,9 +137,15 @@ def _to_row(place: str, record: object, needed: Collection[str], optional: Colle
     if not isinstance(record, Mapping):
         raise InputError(f"{place}: expected an object with named columns, got a {type(record).__name__}.")
     names = checked_names(place, [str(name) for name in record], needed, optional)
-    # pandas writes a missing value as NaN.
-    values = [None if isinstance(value, float) and math.isnan(value) else value for value in record.values()]
+    values = [_plain(value) for value in record.values()]
     return Row(place, dict(zip(names, values, strict=True)))
+
+
+def _plain(value: Any) -> Any:
+    """Turn an array or a tensor into Python's lists and numbers, and NaN, which is pandas' missing value, into None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _json_records(path: str | Path, text: str) -> Iterator[tuple[str, Any]]:

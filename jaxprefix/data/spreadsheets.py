@@ -28,10 +28,12 @@ class _Record(NamedTuple):
     cells: list[str]
 
 
-def spreadsheet_rows(path: str, text: str, needed: Collection[str], optional: Collection[str]) -> Iterator[Row]:
+def spreadsheet_rows(
+    path: str, text: str, needed: Collection[str], optional: Collection[str], *, prefers_tabs: bool
+) -> Iterator[Row]:
     """Yield the rows below the header. A column with no name, such as the index that pandas writes, is left out."""
     lines = io.StringIO(text).readlines()
-    delimiter, header = _find_header(path, lines, known=[*optional, *needed])
+    delimiter, header = _find_header(path, lines, [*optional, *needed], prefers_tabs)
     names = checked_names(f"{path}:{header.line}", header.cells, needed, optional)
     title = lines[: header.line - 1]
     table = lines[header.line - 1 :]
@@ -62,7 +64,7 @@ def _repeats_header(cells: list[str], header: _Record) -> bool:
     return [first_cell, *cells[1:]] == header.cells
 
 
-def _find_header(path: str, lines: list[str], known: list[str]) -> tuple[str, _Record]:
+def _find_header(path: str, lines: list[str], known: list[str], prefers_tabs: bool) -> tuple[str, _Record]:
     """Find the delimiter and the row that name the most `known` columns. Ties go to the widest row, then the first."""
 
     def rank(candidate: tuple[str, _Record]) -> tuple[int, int, int]:
@@ -75,7 +77,7 @@ def _find_header(path: str, lines: list[str], known: list[str]) -> tuple[str, _R
         return num_known, width, -record.line
 
     # If all else is equal, the delimiter that is tried first wins.
-    delimiters = "\t,;|" if path.lower().endswith(".tsv") else ",;\t|"
+    delimiters = "\t,;|" if prefers_tabs else ",;\t|"
     candidates = []
     for delimiter in delimiters:
         records = _records(path, lines[:_HEADER_SEARCH_LINES], delimiter, strict=False)

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxprefix.checkpoints.source_config import SourceConfig
 from jaxprefix.data import DataConfig
+from jaxprefix.data.sources import eval_fingerprint
 from jaxprefix.data.templates import template_fingerprint
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.models import place_in_bf16
@@ -115,7 +116,10 @@ class LanguageConfig(RunConfig):
         return super().resolved(saved).model_copy(update={"bf16": bf16, "batches_span_epochs": spans})
 
     def fingerprints(self) -> dict[str, str | None]:
-        return super().fingerprints() | {"chat_template_path": template_fingerprint(self.chat_template_path)}
+        return super().fingerprints() | {
+            "chat_template_path": template_fingerprint(self.chat_template_path),
+            "data.eval": eval_fingerprint(self.data.eval),
+        }
 
     def memory_keys(self) -> list[str]:
         return ["token_budget", "per_device_eval_batch_size"]
