@@ -73,6 +73,18 @@ def evaluate(model: Source, config: Config, overrides: Overrides = None) -> None
 
 
 @app.command()
+def view(
+    run: checkpoint.Run,
+    output: Annotated[Path | None, Option(help="The file to write. By default, view.html in the run folder.")] = None,
+    step: Annotated[list[int] | None, Option(help="A step whose samples to show; may be repeated.")] = None,
+) -> None:
+    """Write a run's curves, episodes and predictions as one HTML page, and print its path."""
+    from jaxprefix.viewing import write_page
+
+    _print_lines([{"page": str(write_page(run, output, step or ()))}])
+
+
+@app.command()
 def score(
     model: Source,
     file: Annotated[Path, Argument(help='JSON lines of {"prompt": ..., "completions": [...]}.')],
