@@ -10,6 +10,7 @@ import jinja2
 
 from jaxprefix.data.columns import Row, spellings
 from jaxprefix.data.config import DataConfig
+from jaxprefix.data.messages import as_text, content_text
 from jaxprefix.data.prompts import TEMPLATES, Prompt, as_messages, checked_prompt, delimited, template_columns
 from jaxprefix.data.sources import read_source
 from jaxprefix.errors import InputError
@@ -187,7 +188,7 @@ def _shown_answer(shot: Example) -> str:
     answer = shot.columns["answer"]
     if answer in (None, "", []):
         raise InputError(f"{shot.place}: data.few_shot shows this row, but it has no answer.")
-    return str(answer[0] if isinstance(answer, list) else answer)
+    return as_text(answer[0] if isinstance(answer, list) else answer)
 
 
 def _with_context(example: Example, shots: list[Example], config: DataConfig) -> Example:
@@ -213,7 +214,7 @@ def _chat_with_context(example: Example, shots: list[Example], config: DataConfi
     num_system = 1 if messages[0]["role"] == "system" else 0
     context = messages[:num_system]
     if config.instruction:
-        texts = [config.instruction] + [str(message["content"]) for message in context]
+        texts = [config.instruction] + [content_text(message["content"], example.place) for message in context]
         context = as_messages(config.separator.join(texts), "system")
     for shot in shots:
         context += [message for message in as_messages(shot.prompt, "user") if message["role"] != "system"]

@@ -6,13 +6,16 @@ import jinja2
 import jinja2.meta
 import jinja2.sandbox
 
+from jaxprefix.data.messages import as_text
 from jaxprefix.errors import InputError
 
 __all__ = ["TEMPLATES", "Prompt", "as_messages", "checked_prompt", "delimited", "template_columns"]
 
 Prompt = str | list[dict[str, Any]]
 
-TEMPLATES = jinja2.sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+TEMPLATES = jinja2.sandbox.SandboxedEnvironment(
+    undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=as_text
+)
 
 
 def template_columns(template: str) -> set[str]:
@@ -23,10 +26,10 @@ def template_columns(template: str) -> set[str]:
 def checked_prompt(prompt: object, place: str, name: str = "a prompt") -> Prompt:
     """Return `prompt` as text or as a list of messages, or raise `InputError` if it is neither.
 
-    A number becomes text. The null keys that tables add to messages are dropped.
+    A number or a boolean becomes text. The null keys that tables add to messages are dropped.
     """
     if isinstance(prompt, str | int | float) and prompt != "":
-        return str(prompt)
+        return as_text(prompt)
     if isinstance(prompt, list) and prompt and all(_is_message(message) for message in prompt):
         return [_normalized(message) for message in prompt]
     raise InputError(f"{place}: {name} must be text, or a list of messages with role and content; got {prompt!r:.80}.")
@@ -49,12 +52,12 @@ def delimited(prompt: Prompt, answer: str, delimiter: str) -> str:
 def _is_message(message: object) -> bool:
     if not isinstance(message, dict) or message.get("role") is None:
         return False
-    return message.get("content") is not None or message.get("tool_calls") is not None
+    return any(message.get(key) is not None for key in ("content", "tool_calls", "function_call"))
 
 
 def _normalized(message: dict[str, Any]) -> dict[str, Any]:
     """Drop a message's null keys, and make its content text unless it is a list of parts."""
     message = {key: value for key, value in message.items() if value is not None}
     content = message.get("content", "")
-    message["content"] = content if isinstance(content, list) else str(content)
+    message["content"] = content if isinstance(content, list) else as_text(content)
     return message

@@ -1,30 +1,29 @@
 """Convert between text and token ids, with exactly one start token and no text lost at the end of a prompt."""
 
-import copy
 import dataclasses
 import functools
 import json
 import logging
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import jinja2
-
 from jaxprefix.checkpoints import model_files, read_json
+from jaxprefix.data.chat import Chat
+from jaxprefix.data.chat_template import ChatTemplate, Closers
 from jaxprefix.data.common_prefix import CommonPrefixEncoder
+from jaxprefix.data.messages import Message, plain_message
 from jaxprefix.data.prompts import Prompt
+from jaxprefix.data.spelled import SpelledTokens
+from jaxprefix.data.template_check import TemplateCheck
 from jaxprefix.errors import InputError
 
 __all__ = ["Tokenizer"]
 
 _GENERATION_CONFIG = "generation_config.json"
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-# This matches a chat template that treats a tool call's arguments as an object, and never tests whether they are text.
-# Given JSON text, such a template would quote it a second time, or fail.
-_WANTS_PARSED_ARGUMENTS = re.compile(r"\A(?!.*arguments\W* is string).*arguments\W*(tojson|items|dictsort)", re.DOTALL)
+_CACHED_TURNS = 1024
 
 
 def _transformers() -> Any:
@@ -37,7 +36,10 @@ def _transformers() -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
-    """A Hugging Face tokenizer, and the generation config that names the model's other end tokens."""
+    """A Hugging Face tokenizer, and the generation config that names the model's other end tokens.
+
+    What is worked out from the backend is cached, so make a new `Tokenizer` after changing its template or its tokens.
+    """
 
     backend: Any
     generation_config: Mapping[str, Any]
@@ -71,9 +73,15 @@ class Tokenizer:
         return cls(backend, {"eos_token_id": backend.eos_token_id})
 
     def save(self, folder: Path) -> None:
+        """Write the tokenizer, and a generation config under which transformers stops at each of `end_tokens`."""
         self.backend.save_pretrained(folder)
-        if self.generation_config:
-            (folder / _GENERATION_CONFIG).write_text(json.dumps(self.generation_config, indent=2), encoding="utf-8")
+        config = dict(self.generation_config)
+        if not config and not self.closers.answer:
+            return
+        added = sorted(self.end_tokens.difference(self._configured_end_tokens))
+        if added:
+            config["eos_token_id"] = [*added, *self._configured_end_tokens]
+        (folder / _GENERATION_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
     def __len__(self) -> int:
         return len(self.backend)
@@ -91,48 +99,48 @@ class Tokenizer:
                 f"{place}: the tokenizer has several chat templates and no default. Set chat_template_path."
             ) from None
 
-    def apply_template(self, messages: list[dict[str, Any]], place: str, **options: Any) -> Any:
-        """Render a chat with the options of `apply_chat_template`. Refuse tools that the template would leave out."""
-        template = self.template(place, options.get("tools"))
-        is_used = {"tool_calls": any(message.get("tool_calls") for message in messages), "tools": options.get("tools")}
-        for name in is_used:
-            if is_used[name] and name not in template:
-                raise InputError(
-                    f"{place}: the chat has {name.replace('_', ' ')}, which this chat template cannot render. "
-                    "Set chat_template_path to one that can."
-                )
-        options.setdefault("tokenize", False)
-        try:
-            if _WANTS_PARSED_ARGUMENTS.search(template):
-                messages = _parse_arguments(messages)
-            return self.backend.apply_chat_template(messages, **options)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"{place}: the chat template cannot render this chat: {error}") from None
+    def chat(self, messages: list[Message], place: str, **options: Any) -> Chat:
+        """Put messages under the chat template, with the options of `apply_chat_template`, such as `tools`."""
+        check = self._check_of(self.template(place, options.get("tools")))
+        plain = [plain_message(message, place) for message in messages]
+        if options.get("tools"):
+            options["tools"] = self._spelled.escaped(options["tools"], place)
+        return Chat(check, self._spelled.escaped(plain, place), place, options)
+
+    def apply_template(self, messages: list[Message], place: str, **options: Any) -> str:
+        """Return a chat's text for `encode`. Raise `InputError` if the template leaves out a part of the chat."""
+        chat = self.chat(messages, place, **options)
+        return chat.text(chat.messages)
 
     def render(self, prompt: Prompt, place: str, **template_options: Any) -> str:
-        """Return the text of a prompt. A chat ends where the assistant begins its turn, or continues the last one."""
-        if isinstance(prompt, str):
-            return prompt
-        has_begun = prompt[-1]["role"] == "assistant"
-        return self.apply_template(
-            prompt, place, add_generation_prompt=not has_begun, continue_final_message=has_begun, **template_options
-        )
+        """Return the text of a prompt, to be shown to a user."""
+        return "".join(self._spelled.split(self._prompt_text(prompt, place, **template_options)))
 
-    def encode(self, text: str, place: str, *, special: bool = False) -> list[int]:
-        """Return the ids of `text`. With `special`, the tokenizer adds its special tokens, such as a start token."""
+    def encode(self, text: str, place: str) -> list[int]:
+        """Return the ids of `text`, to which no start or end token is added."""
         try:
             text.encode()  # JSON can hold an unpaired surrogate, which is not valid text.
         except UnicodeEncodeError as error:
             surrogate = text[error.start]
             raise InputError(f"{place}: the text holds {surrogate!a}, which is only half of a character.") from None
-        return self._encoders[special](text)
+        first, *rest = self._spelled.split(text)
+        ids = self._encode_by_turn(first)
+        for piece in rest:
+            ids += self.encode_completion(ids, piece, place)
+        return ids
 
     def encode_prompt(self, prompt: Prompt, place: str, **template_options: Any) -> list[int]:
-        """Return a prompt's ids. The start token is added only to plain text that does not already begin with it."""
-        text = self.render(prompt, place, **template_options)
+        """Return the ids of text, or of a chat with its `tools`. A chat is checked as in `apply_template`.
+
+        A chat ends where the assistant begins its turn, or continues the last one. The start token is added only to
+        plain text that does not already begin with it, and an end token is never added.
+        """
+        text = self._prompt_text(prompt, place, **template_options)
+        ids = self.encode(text, place)
         start_token = self.backend.bos_token
         has_start = bool(start_token) and text.startswith(start_token)
-        ids = self.encode(text, place, special=isinstance(prompt, str) and not has_start)
+        if isinstance(prompt, str) and not has_start:
+            ids = self._start_ids + ids
         if not ids:
             raise InputError(f"{place}: the prompt has no tokens.")
         return ids
@@ -141,7 +149,8 @@ class Tokenizer:
         """Return a completion's ids. As in sampling, none of them merges with the prompt's last token."""
         ids = self.encode(completion, place)
         prompt_end = prompt_ids[-4:]
-        if self.backend.decode(prompt_end + ids) == self.backend.decode(prompt_end) + completion:
+        text = "".join(self._spelled.split(completion))
+        if self.decode(prompt_end + ids, special=True) == self.decode(prompt_end, special=True) + text:
             return ids
         # SentencePiece has put a space before the text. It adds none after a newline, and it never merges a newline,
         # so the completion is encoded after a newline whose ids are then removed.
@@ -150,6 +159,14 @@ class Tokenizer:
         if with_newline[: len(newline)] == newline:
             return with_newline[len(newline) :]
         return ids
+
+    def encode_text_answer(self, prompt_ids: list[int], answer: str, place: str) -> list[int]:
+        """Return the ids of an answer to a text prompt. It has an end token at its end, and nowhere else."""
+        for token in self._end_texts:
+            body, found, rest = answer.rpartition(token)
+            if found and not rest.strip():
+                return self.encode_completion(prompt_ids, self._spelled.escaped(body, place) + token + rest, place)
+        return self.closed(self.encode_completion(prompt_ids, self._spelled.escaped(answer, place), place))
 
     def closed(self, ids: list[int]) -> list[int]:
         """Append the end token to `ids`, unless they already end with it."""
@@ -166,35 +183,108 @@ class Tokenizer:
         A model's output layer may be padded beyond the vocabulary. The ids in that padding are skipped.
         """
         known_ids = [token for token in ids if token < self._size]
-        return self.backend.decode(known_ids, skip_special_tokens=not special)
+        return self.backend.decode(known_ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def decode_completion(self, ids: Sequence[int]) -> str:
+        """Return the text of `ids` as it reads after a prompt, with its special tokens but for a closing end token."""
+        if len(ids) and ids[-1] in self.end_tokens:
+            ids = ids[:-1]
+        return self.decode_continuation(ids)
+
+    def decode_continuation(self, ids: Sequence[int]) -> str:
+        """Return the text of `ids`, with all its special tokens, as it reads after other tokens."""
+        # SentencePiece drops the space that a text begins with, so any other token is decoded in front.
+        anchor, anchor_text = self._anchor
+        return self.decode([*anchor, *ids], special=True).removeprefix(anchor_text)
 
     @functools.cached_property
     def end_tokens(self) -> frozenset[int]:
-        """The tokens that end a completion by themselves."""
-        configured = self.generation_config.get("eos_token_id")
-        if not isinstance(configured, list):
-            configured = [configured]
-        return frozenset({self.backend.eos_token_id, *configured} - {None})
+        """The tokens that end a completion: the model's, and those that close the assistant's turn in its template."""
+        closers = [token for token in (self.closers.answer, self.closers.calls) if token]
+        closer_ids = self.backend.convert_tokens_to_ids(closers)
+        return frozenset({self.backend.eos_token_id, *self._configured_end_tokens, *closer_ids} - {None})
 
     @functools.cached_property
-    def special_texts(self) -> list[str]:
-        """The text of each token that `decode` leaves out."""
-        added = [token.content for token in self.backend.added_tokens_decoder.values() if token.special]
-        return sorted({*added, *self.backend.all_special_tokens})
+    def closers(self) -> Closers:
+        """The tokens with which the chat template closes a turn."""
+        sources = self.backend.chat_template
+        source = sources.get("default") if isinstance(sources, dict) else sources
+        if not source:
+            return Closers()
+        tokens = [token.content for token in self.backend.added_tokens_decoder.values() if token.content.strip()]
+        return self._check_of(source).template.closers(tokens)
+
+    def _prompt_text(self, prompt: Prompt, place: str, **template_options: Any) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        has_begun = prompt[-1]["role"] == "assistant"
+        return self.apply_template(
+            prompt, place, add_generation_prompt=not has_begun, continue_final_message=has_begun, **template_options
+        )
+
+    def _encode_by_turn(self, text: str) -> list[int]:
+        """Tokenize each turn of a chat apart, so that the turns that it has in common with a recent one cost little."""
+        if not self._separator:
+            return list(self._encode(text))
+        first, *others = text.split(self._separator)
+        ids = list(self._encode(first))
+        for turn in others:
+            ids += self._encode(self._separator + turn)
+        return ids
 
     @functools.cached_property
-    def _encoders(self) -> dict[bool, Callable[[str], list[int]]]:
-        """The functions that encode a text, by whether they add special tokens."""
+    def _separator(self) -> str | None:
+        """The token that closes a turn, if the tokens on each side of it are the same whatever is on the other."""
+        added = self.backend.added_tokens_decoder.values()
+        matches = [token for token in added if self.closers.answer and self.closers.answer in token.content]
+        if len(matches) != 1 or matches[0].lstrip or matches[0].single_word or matches[0].normalized:
+            return None
+        return self.closers.answer
+
+    @functools.cached_property
+    def _encode(self) -> Callable[[str], list[int]]:
         import tokenizers
 
         # Only byte-pair encoding can reuse a common prefix. In other models, a word's end may change its first token.
         core = getattr(self.backend, "backend_tokenizer", None)
         is_bpe = core is not None and isinstance(core.model, tokenizers.models.BPE)
-        encoders: dict[bool, Callable[[str], list[int]]] = {}
-        for special in (False, True):
-            encode = functools.partial(self.backend.encode, add_special_tokens=special, verbose=False)
-            encoders[special] = CommonPrefixEncoder(encode) if is_bpe else encode
-        return encoders
+        encode = functools.partial(self.backend.encode, add_special_tokens=False, verbose=False)
+        return functools.lru_cache(_CACHED_TURNS)(CommonPrefixEncoder(encode) if is_bpe else encode)
+
+    @functools.cached_property
+    def _check_of(self) -> Callable[[str], TemplateCheck]:
+        """The function from a template's text to its check, which remembers the shapes of chat that have passed."""
+        return functools.cache(lambda source: TemplateCheck(ChatTemplate(source, self.backend.special_tokens_map)))
+
+    @functools.cached_property
+    def _spelled(self) -> SpelledTokens:
+        return SpelledTokens([*self._end_texts, self.closers.question or ""])
+
+    @functools.cached_property
+    def _end_texts(self) -> list[str]:
+        added = self.backend.added_tokens_decoder
+        return [added[token].content for token in sorted(self.end_tokens) if token in added]
+
+    @functools.cached_property
+    def _configured_end_tokens(self) -> list[int]:
+        configured = self.generation_config.get("eos_token_id")
+        if configured is None:
+            return []
+        return configured if isinstance(configured, list) else [configured]
+
+    @functools.cached_property
+    def _start_ids(self) -> list[int]:
+        """The tokens that the backend puts in front of a text. It may also put some behind."""
+        text = "a" + (self.backend.eos_token or "")
+        bare = self.backend.encode(text, add_special_tokens=False)
+        wrapped = self.backend.encode(text, add_special_tokens=True)
+        start = next(start for start in range(len(wrapped) + 1) if wrapped[start : start + len(bare)] == bare)
+        return wrapped[:start]
+
+    @functools.cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        ids = self.backend.encode(self.backend.eos_token or "a", add_special_tokens=False)
+        return ids, self.decode(ids, special=True)
 
     @functools.cached_property
     def _size(self) -> int:
@@ -216,14 +306,3 @@ def _load_backend(folder: Path) -> Any:
 
 def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
-
-
-def _parse_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Parse the arguments of tool calls, which OpenAI's layout stores as JSON text."""
-    messages = copy.deepcopy(messages)
-    for message in messages:
-        for call in message.get("tool_calls", ()):
-            function = call.get("function", call)
-            if isinstance(function.get("arguments"), str):
-                function["arguments"] = json.loads(function["arguments"] or "{}")
-    return messages

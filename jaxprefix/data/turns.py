@@ -2,15 +2,14 @@
 
 import bisect
 import contextlib
-import functools
 import itertools
-import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxprefix.data.chat import Chat, Reply
+from jaxprefix.data.messages import Message, is_learned
 from jaxprefix.data.order import shared_length
 from jaxprefix.data.prompts import Prompt, as_messages
 from jaxprefix.data.tokenizer import Tokenizer
@@ -18,11 +17,8 @@ from jaxprefix.errors import InputError
 
 __all__ = ["Marked", "encode_answer", "encode_conversation"]
 
-Messages = list[dict[str, Any]]
-
 # Up to this many assistant turns, rendering the chat again for each turn is as fast as rendering excerpts.
 _FEW_TURNS = 4
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation")
 
 
 class Marked(NamedTuple):
@@ -48,57 +44,52 @@ class Marked(NamedTuple):
         return cls(ids, np.arange(len(ids)) >= len(prompt))
 
 
-def encode_answer(tokenizer: Tokenizer, prompt: Prompt, answer: Prompt, place: str, **options: Any) -> Marked:
-    """Tokenize a prompt as sampling would, and then its answer, up to and including the answer's end token."""
+def encode_answer(
+    tokenizer: Tokenizer, prompt: Prompt, answer: Prompt, place: str, max_length: int | None = None, **options: Any
+) -> list[Marked]:
+    """Tokenize a prompt as sampling would, and then its answer, up to and including the answer's end token.
+
+    An answer that is a list of messages is marked as in `encode_conversation`, and so may need several sequences.
+    """
     if isinstance(prompt, str) and isinstance(answer, str):
         prompt_ids = tokenizer.encode_prompt(prompt, place)
-        answer_ids = tokenizer.encode_completion(prompt_ids, answer, place)
-        return Marked.of(prompt_ids, tokenizer.closed(answer_ids))
-
+        return [Marked.of(prompt_ids, tokenizer.encode_text_answer(prompt_ids, answer, place))]
     history = as_messages(prompt, "user")
-    chat_text = tokenizer.apply_template(history + as_messages(answer, "assistant"), place, **options)
-    prompt_text = _text_before_reply(tokenizer, history, place, **options)
-    prompt_ids = tokenizer.encode(prompt_text, place)
-    if chat_text.startswith(prompt_text):
-        answer_ids = tokenizer.encode_completion(prompt_ids, chat_text[len(prompt_text) :], place)
-        return Marked.of(prompt_ids, answer_ids)
-    # The template writes the prompt differently once a reply follows, so the answer begins where the tokens diverge.
-    chat_ids = tokenizer.encode(chat_text, place)
-    start = shared_length(prompt_ids, chat_ids)
-    return Marked.of(chat_ids[:start], chat_ids[start:])
-
-
-def _text_before_reply(tokenizer: Tokenizer, history: Messages, place: str, **options: Any) -> str:
-    if history:
-        return tokenizer.apply_template(history, place, add_generation_prompt=True, **options)
-    # A template cannot render an empty chat, so it renders a placeholder reply, and the text is cut there.
-    placeholder = "\0"
-    text = tokenizer.apply_template(as_messages(placeholder, "assistant"), place, **options)
-    return text.partition(placeholder)[0]
+    messages = history + as_messages(answer, "assistant")
+    return encode_conversation(tokenizer, messages, len(history), place, max_length, **options)
 
 
 def encode_conversation(
-    tokenizer: Tokenizer, messages: Messages, first: int, place: str, max_length: int | None = None, **options: Any
+    tokenizer: Tokenizer,
+    messages: list[Message],
+    first: int,
+    place: str,
+    max_length: int | None = None,
+    **options: Any,
 ) -> list[Marked]:
-    """Tokenize a chat, and mark the assistant's turns from message number `first` on.
+    """Tokenize a chat, and mark the assistant's turns from message number `first` on, if `is_learned` allows it.
 
-    The result is usually one sequence. Some templates rewrite a turn once others follow it, for example to drop its
-    reasoning. Each turn then gets a sequence of its own, in which it appears as it would be sampled. The last of those
-    sequences is that of the first turn to begin at `max_length` tokens or later.
+    The result is usually one sequence, which ends with the last marked turn. Some templates rewrite a turn once others
+    follow it, for example to drop its reasoning. Each turn then gets a sequence of its own, in which it appears as it
+    would be sampled. The last of those sequences is that of the first turn to begin at `max_length` tokens or later.
     """
-    turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
-    if not turns:
+    chat = tokenizer.chat(messages, place, **options)
+    if not any(message["role"] == "assistant" for message in messages[first:]):
         raise InputError(f"{place}: the conversation has no assistant turn to learn from.")
-    encode_last = functools.partial(_encode_last_turn, tokenizer, place=place, options=options)
+    turns = [turn for turn in range(first, len(messages)) if is_learned(messages[turn], place)]
+    if not turns:
+        return [Marked.of(tokenizer.encode(chat.text(chat.messages), place), [])]
     if len(turns) > _FEW_TURNS:
         with contextlib.suppress(InputError):  # A template may accept a chat and still refuse an excerpt of it.
-            joined = _join_excerpts(encode_last, messages, turns)
+            # A template writes the tools at the start, so the excerpts do without them.
+            excerpts = tokenizer.chat(messages, place, **{key: options[key] for key in options if key != "tools"})
+            joined = _join_excerpts(tokenizer, chat, excerpts, turns, place)
             if joined is not None:
                 return [joined]
 
     sequences: list[Marked] = []
     for turn in turns:
-        marked = encode_last(messages[: turn + 1])
+        marked = _encode_reply(tokenizer, chat.reply(chat.messages[: turn + 1]), place)
         turn_start = marked.scored.argmax()
         # A sequence that extends the previous one replaces it, and takes over its marks.
         if sequences and _extends(marked, sequences[-1]):
@@ -110,49 +101,61 @@ def encode_conversation(
     return sequences
 
 
-def _join_excerpts(encode_last: Callable[[Messages], Marked], messages: Messages, turns: list[int]) -> Marked | None:
+def _join_excerpts(tokenizer: Tokenizer, chat: Chat, excerpts: Chat, turns: list[int], place: str) -> Marked | None:
     """Tokenize a long chat in linear time, by finding what each turn adds from only the few messages before it.
 
     Returns None unless each turn only appends tokens, and the joined tokens equal those of the entire chat.
     """
-    parts = [encode_last(messages[: turns[0] + 1])]
-    user_turns = [number for number, message in enumerate(messages) if message["role"] == "user"]
+    messages = chat.messages
+    parts = [_encode_reply(tokenizer, chat.reply(messages[: turns[0] + 1]), place)]
+    user_turns = [number for number, message in enumerate(messages) if message.role == "user"]
     for previous, turn in itertools.pairwise(turns):
         # An excerpt begins with the user's latest message, since many templates require a chat to begin with one.
         num_asked = bisect.bisect(user_turns, previous)
         question = [messages[user_turns[num_asked - 1]]] if num_asked else []
-        before = encode_last([*question, messages[previous]])
-        after = encode_last([*question, *messages[previous : turn + 1]])
+        before = _encode_reply(tokenizer, excerpts.reply([*question, messages[previous]]), place)
+        after = _encode_reply(tokenizer, excerpts.reply([*question, *messages[previous : turn + 1]]), place)
         if not _extends(after, before):
             return None
         start = len(before.ids)
         parts.append(Marked(after.ids[start:], after.scored[start:]))
     ids = np.concatenate([part.ids for part in parts])
     scored = np.concatenate([part.scored for part in parts])
-    entire_chat = encode_last(messages[: turns[-1] + 1])
+    entire_chat = _encode_reply(tokenizer, chat.reply(messages[: turns[-1] + 1]), place)
     return Marked(ids, scored) if np.array_equal(ids, entire_chat.ids) else None
 
 
 def _extends(later: Marked, earlier: Marked) -> bool:
     """Return whether the tokens of `earlier` are a prefix of those of `later`."""
-    return shared_length(earlier.ids, later.ids) == len(earlier.ids)
+    return np.array_equal(earlier.ids, later.ids[: len(earlier.ids)])
 
 
-def _encode_last_turn(tokenizer: Tokenizer, messages: Messages, place: str, options: dict[str, Any]) -> Marked:
-    """Tokenize a chat, and mark only its last message."""
-    marked = encode_answer(tokenizer, messages[:-1], messages[-1:], place, **options)
-    if _GENERATION_TAG.search(tokenizer.template(place, options.get("tools"))):
-        return _narrow_to_generation_tags(tokenizer, messages, marked, place, **options)
-    return marked
+def _encode_reply(tokenizer: Tokenizer, reply: Reply, place: str) -> Marked:
+    """Tokenize a turn after its prompt, and mark the turn, or the part of it that is in `{% generation %}`."""
+    prompt_ids = tokenizer.encode(reply.prompt, place)
+
+    def encode_up_to(end: int) -> list[int]:
+        if reply.text.startswith(reply.prompt):
+            return prompt_ids + tokenizer.encode_completion(prompt_ids, reply.text[len(reply.prompt) : end], place)
+        return tokenizer.encode(reply.text[:end], place)
+
+    turn_end = _end_of_turn(reply, tokenizer.closers.answer)
+    ids = np.array(encode_up_to(turn_end), np.int32)
+    scored = np.arange(len(ids)) >= shared_length(prompt_ids, ids)
+    if reply.generated is None or reply.generated == [(len(reply.prompt), turn_end)]:
+        return Marked(ids, scored)
+    # As in transformers, a token counts as generated if any of its characters does.
+    is_generated = np.zeros(len(ids), bool)
+    for start, end in reply.generated:
+        through_span = encode_up_to(end)
+        num_whole = shared_length(through_span, ids)
+        is_generated[shared_length(encode_up_to(start), ids) : num_whole + (num_whole < len(through_span))] = True
+    return Marked(ids, scored & is_generated)
 
 
-def _narrow_to_generation_tags(
-    tokenizer: Tokenizer, messages: Messages, last_turn: Marked, place: str, **options: Any
-) -> Marked:
-    """Mark only the part of the last turn that the template puts in `{% generation %}`."""
-    encoded = tokenizer.apply_template(messages, place, tokenize=True, return_assistant_tokens_mask=True, **options)
-    ids = np.array(encoded["input_ids"], np.int32)
-    is_generated = np.array(encoded["assistant_masks"], bool)
-    prompt_ids = last_turn.ids[~last_turn.scored]
-    is_in_last_turn = np.arange(len(ids)) >= shared_length(ids, prompt_ids)
-    return Marked(ids, is_generated & is_in_last_turn)
+def _end_of_turn(reply: Reply, closer: str | None) -> int:
+    """Find where a turn's text ends. Some templates go on after the `closer`, for example to open another turn."""
+    start = reply.text.rfind(closer, len(reply.prompt)) if closer else -1
+    if closer is None or start < 0:
+        return len(reply.text)
+    return len(reply.text) - len(reply.text[start + len(closer) :].lstrip())

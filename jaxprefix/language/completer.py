@@ -26,7 +26,10 @@ class StopConfig(Section):
 
 
 class Completion(NamedTuple):
-    """A sampled answer. `ids` include whatever ended it, `text` does not, and `entropy` is summed over `ids`."""
+    """A sampled answer. `ids` include whatever ended it, and `entropy` is summed over them.
+
+    `text` is how the answer reads after its prompt. It has the special tokens, but not what ended the answer.
+    """
 
     ids: list[int]
     text: str
@@ -77,8 +80,7 @@ class Completer:
         self._arch = arch
         self._tokenizer = tokenizer
         self._budgets = Budgets(kv_budget)
-        # A special token is not part of a completion's text, so it matters only to a stop string that spells one.
-        self._spells_special = {stop: any(text in stop for text in tokenizer.special_texts) for stop in stop_strings}
+        self._stop_strings = stop_strings
         # A token has at least one byte, and the first of a stretch may decode differently on its own.
         self._tail = 1 + max((len(stop.encode(errors="replace")) for stop in stop_strings), default=0)
 
@@ -102,7 +104,7 @@ class Completer:
         """The ids up to the first stop, the text before it, and whether there was one."""
         text = self._before_stop(ids)
         if text is None:
-            return ids, self._tokenizer.decode(ids), ids[-1] in self.stops.tokens
+            return ids, self._tokenizer.decode_completion(ids), ids[-1] in self.stops.tokens
         length = bisect.bisect(range(len(ids)), False, key=lambda count: self._before_stop(ids[:count]) is not None)
         return ids[:length], text, True
 
@@ -112,17 +114,8 @@ class Completer:
 
     def _before_stop(self, ids: list[int]) -> str | None:
         """The text before the first stop string, or None if there is none."""
-        texts = {
-            special: self._tokenizer.decode(ids, special=special) for special in set(self._spells_special.values())
-        }
-        beginnings = []
-        for stop, special in self._spells_special.items():
-            beginning, found, _ = texts[special].partition(stop)
-            if found:
-                beginnings.append(self._without_special(beginning) if special else beginning)
-        return min(beginnings, key=len, default=None)
-
-    def _without_special(self, text: str) -> str:
-        for special in self._tokenizer.special_texts:
-            text = text.replace(special, "")
-        return text
+        if not self._stop_strings:
+            return None
+        text = self._tokenizer.decode_continuation(ids)
+        starts = [text.index(stop) for stop in self._stop_strings if stop in text]
+        return text[: min(starts)] if starts else None

@@ -100,10 +100,17 @@ class Task(LanguageTask):
         return state
 
     def encode(self, example: Example, answer: Prompt) -> Marked:
-        """Tokenize the example's prompt and an `answer`, text or messages, and mark the answer with its end token."""
-        if answer != "":
-            answer = checked_prompt(answer, example.place, "the answer")
-        return encode_answer(self._tokenizer, example.prompt, answer, example.place, **self._template_options(example))
+        """Tokenize the example's prompt and an `answer`, text or messages, and mark the answer with its end token.
+
+        Among messages, only the assistant's are marked, and not those with `weight: 0` or `train: false`.
+        """
+        first, *others = self._encode_turns(example, answer)
+        if others:
+            raise InputError(
+                f"{example.place}: the chat template rewrites the answer's earlier turns, so one sequence cannot hold "
+                "each turn as it would be sampled. Set chat_template_path to a template that keeps them."
+            )
+        return first
 
     def encode_prompt(self, example: Example) -> list[int]:
         """Tokenize the example's prompt, up to where the model is to answer."""
@@ -187,6 +194,13 @@ class Task(LanguageTask):
         if {"chosen", "rejected"} <= needed:
             return load_examples(self.config.data, needed - {"chosen", "rejected"}, PREFERENCE_COLUMNS, as_preference)
         return load_examples(self.config.data, needed)
+
+    def _encode_turns(self, example: Example, answer: Prompt, max_length: int | None = None) -> list[Marked]:
+        """Tokenize as `encode` does, into as many sequences as the chat template makes necessary."""
+        if answer != "":
+            answer = checked_prompt(answer, example.place, "the answer")
+        options = self._template_options(example)
+        return encode_answer(self._tokenizer, example.prompt, answer, example.place, max_length, **options)
 
     def _is_usable(self, has_answers: Iterable[object]) -> bool:
         """Whether an example is kept, given which of its rows still have a token to score."""

@@ -8,6 +8,7 @@ import tokenizers
 
 import jaxprefix as jp
 from jaxprefix.data import turns
+from jaxprefix.data.chat_template import ChatTemplate
 from jaxprefix.data.common_prefix import CommonPrefixEncoder
 from jaxprefix.data.parquet import parquet_rows
 from tests.runs import TEMPLATE, chat, chat_tokenizer
@@ -63,10 +64,8 @@ def test_a_long_chat_is_marked_as_it_is_turn_by_turn(template, monkeypatch):
 def test_ten_times_the_turns_render_about_ten_times_the_messages(monkeypatch):
     tokenizer = chat_tokenizer()
     rendered = []
-    apply = tokenizer.backend.apply_chat_template
-    monkeypatch.setattr(
-        tokenizer.backend, "apply_chat_template", lambda m, **k: rendered.append(len(m)) or apply(m, **k)
-    )
+    render = ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda t, m, *a, **k: rendered.append(len(m)) or render(t, m, *a, **k))
 
     def work(count):
         rendered.clear()

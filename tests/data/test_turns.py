@@ -62,9 +62,8 @@ def test_every_published_preference_shape_gives_the_same_tokens(shared_data):
 
     def tokens(name):
         rows = pairs(str(shared_data / f"preference/{name}.jsonl"))
-        return [
-            np.stack(encode_answer(tokenizer, p, answer, name)).tolist() for p, *answers in rows for answer in answers
-        ]
+        answered = [(prompt, answer) for prompt, *answers in rows for answer in answers]
+        return [np.stack(encode_answer(tokenizer, *pair, name)[0]).tolist() for pair in answered]
 
     wanted = tokens("llmbar_conversational")
     assert tokens("llmbar_implicit_prompt") == tokens("llmbar_openai") == wanted
