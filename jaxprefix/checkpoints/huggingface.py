@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,13 @@ from jaxprefix.sharding import Place, blank_weights, place_weight, to_host
 
 __all__ = [
     "WEIGHTS",
+    "Readers",
     "blame",
     "model_tensors",
+    "open_tensors",
     "read_json",
     "read_model",
     "read_module",
-    "read_tensors",
     "read_weights",
     "write_config",
     "write_json",
@@ -37,6 +38,12 @@ __all__ = [
 WEIGHTS = "model.safetensors"
 _CONFIG = "config.json"
 _INDEX = "model.safetensors.index.json"
+_ONLY_SAFETENSORS = (
+    "Only safetensors weights are read. To convert a .bin or .gguf file, load it with transformers or PEFT, and call "
+    "save_pretrained."
+)
+
+Readers = dict[str, Callable[[], np.ndarray]]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -73,27 +80,30 @@ def read_weights(folder: Path, place: Place = place_weight) -> PyTree:
     else:
         shards = {WEIGHTS}
     shapes = jax.eval_shape(module.init_params, jax.random.key(0))
-    return read_tensors(module, shapes, folder, shards, place)
-
-
-def read_tensors(
-    module: Module, shapes: PyTree, folder: Path, shards: Iterable[str], place: Place = place_weight
-) -> PyTree:
-    """Read a tree of parameters with the given `shapes` from the safetensors files that `shards` names."""
     if is_rehearsal():
         return blank_weights(shapes, place)
+    with open_tensors(module, folder, shards) as readers, blame(folder):
+        if "head" not in shapes and "embedding" in shapes and "lm_head.weight" in readers:
+            # Of two tied tensors, safetensors' `save_model` stores only the head.
+            readers.setdefault(f"{module.tensor_name(('embedding',))}.weight", readers["lm_head.weight"])
+        return from_hf_tensors(module, shapes, readers, lambda name: readers[name](), place)
+
+
+@contextlib.contextmanager
+def open_tensors(module: Module, folder: Path, shards: Iterable[str]) -> Iterator[Readers]:
+    """Give a reader for each stored tensor. None is read until it is asked for, so the host never holds them all."""
     with contextlib.ExitStack() as stack:
-        # A tensor is read only when it is asked for, so that the host never holds the whole model.
         readers = {}
         for shard in sorted(shards):
+            if shard.endswith(WEIGHTS) and not (folder / shard).exists():
+                raise InputError(f"{folder / shard}: no such file. {_ONLY_SAFETENSORS}")
             with blame(folder / shard):
                 file = stack.enter_context(safetensors.safe_open(folder / shard, "numpy"))
             for stored_name in file.keys():  # noqa: SIM118
                 name = module.usual_name(stored_name)
                 if name is not None:
                     readers[name] = functools.partial(file.get_tensor, stored_name)
-        with blame(folder):
-            return from_hf_tensors(module, shapes, readers, lambda name: readers[name](), place)
+        yield readers
 
 
 def write_json(content: Mapping[str, Any], path: Path, *, update: bool = False) -> None:

@@ -1,18 +1,24 @@
 """Read and write LoRA adapters in PEFT's layout."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import pydantic
 
 from jaxprefix.binding import Model
-from jaxprefix.checkpoints.huggingface import blame, read_json, read_tensors
-from jaxprefix.errors import InputError
-from jaxprefix.models import Lora, init_adapter
+from jaxprefix.checkpoints.huggingface import Readers, blame, open_tensors, read_json
+from jaxprefix.compiling import is_rehearsal
+from jaxprefix.errors import InputError, UnsupportedError
+from jaxprefix.models import Decoder, Lora, from_hf_tensors, init_adapter, to_hf_tensors
 from jaxprefix.models.architecture import refuse_unless
+from jaxprefix.models.lora import present_targets
+from jaxprefix.sharding import blank_weights, place_weight, to_host
 from jaxprefix.text import user_path
 
 __all__ = ["CONFIG", "WEIGHTS", "adapter_config", "base_source", "read_adapter", "read_lora", "split_revision"]
@@ -44,6 +50,8 @@ _UNSUPPORTED_OPTIONS = (
 _VALUES_FOR_OFF: tuple[Any, ...] = (False, [], {})
 # The other initialisations change the base's weights, or select another kind of layer.
 _SUPPORTED_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+_PREFIX = "base_model.model."
+_MERGE = "Merge the adapter into its base with PEFT's merge_and_unload, save that model, and load it instead."
 
 
 def split_revision(source: str | Path) -> tuple[str, str | None]:
@@ -69,7 +77,9 @@ def base_source(config_file: Path) -> str:
 def read_lora(config_file: Path) -> Lora:
     """Read an adapter's settings, and refuse any option that is not implemented."""
     config = _DEFAULTS | read_json(config_file)
-    with blame(config_file):
+    with blame(config_file), _with_remedy():
+        if config.get("layers_to_transform") == 0:  # This is the first layer, though 0 equals False.
+            raise UnsupportedError("layers_to_transform=0 is not implemented.")
         refuse_unless(config, peft_type=("LORA",), bias=("none",), init_lora_weights=_SUPPORTED_INITIALISATIONS)
         refuse_unless(config, **dict.fromkeys(_UNSUPPORTED_OPTIONS, _VALUES_FOR_OFF))
         return pydantic.TypeAdapter(Lora).validate_python(config)
@@ -77,11 +87,51 @@ def read_lora(config_file: Path) -> Lora:
 
 def read_adapter(folder: Path, base: Model) -> Model:
     """Load the adapter in `folder` on top of `base`, whose weights become the frozen ones."""
-    module = base.module.with_arch(lora=read_lora(folder / CONFIG))
-    with blame(folder / CONFIG):
+    lora = read_lora(folder / CONFIG)
+    with blame(folder / CONFIG), _with_remedy():
+        module = base.module.with_arch(lora=_without_absent_targets(lora, base.module))
         shapes = jax.eval_shape(functools.partial(init_adapter, module), jax.random.key(0))
-    adapter = read_tensors(module, shapes, folder, [WEIGHTS])
+    if is_rehearsal():
+        return Model.create(module, blank_weights(shapes, place_weight), frozen=base.params)
+
+    with open_tensors(module, folder, [WEIGHTS]) as readers, blame(folder):
+        with _with_remedy():
+            names = readers.keys() - _copies_of_the_base(readers, base)
+        adapter = from_hf_tensors(module, shapes, names, lambda name: readers[name]())
     return Model.create(module, adapter, frozen=base.params)
+
+
+def _without_absent_targets(lora: Lora, module: Decoder) -> Lora:
+    """Drop the listed targets that this model lacks, as PEFT does. A list is often written for several families."""
+    if isinstance(lora.target_modules, str):
+        return lora
+    present = present_targets(module, lora.target_modules)
+    return dataclasses.replace(lora, target_modules=present) if present else lora
+
+
+def _copies_of_the_base(readers: Readers, base: Model) -> set[str]:
+    """Find the embedding and the head that PEFT may store beside an adapter, and refuse any change to either."""
+    tables = {name: base.params[name] for name in ("embedding", "head") if name in base.params}
+    tensors = to_hf_tensors(base, tables)
+    tensors.setdefault("lm_head.weight", tables["embedding"])
+    copies = set()
+    for name, tensor in tensors.items():
+        owner = name.removesuffix(".weight")
+        for stored in readers:
+            if not stored.startswith(f"{_PREFIX}{owner}."):
+                continue
+            if stored != _PREFIX + name or not np.array_equal(readers[stored](), to_host(tensor)):
+                raise UnsupportedError(f"the adapter changes {owner}, which is not implemented.")
+            copies.add(stored)
+    return copies
+
+
+@contextlib.contextmanager
+def _with_remedy() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{error} {_MERGE}") from None
 
 
 def adapter_config(model: Model, base: str | Path | None) -> dict[str, Any]:

@@ -227,6 +227,16 @@ def _base_of(folder: Path) -> str | None:
     return base_source
 
 
+def _refuse_two_bases(folder: Path) -> None:
+    """transformers puts a local adapter on the model beside it, and PEFT on the one that its config names."""
+    holds_model = (folder / "config.json").exists() and any(folder.glob("model*.safetensors"))
+    if holds_model and (folder / peft.CONFIG).exists():
+        raise InputError(
+            f"{folder} holds both a model and an adapter, so the adapter's base is ambiguous. Move the adapter's files "
+            f"to a folder of their own, and set base_model_name_or_path in {peft.CONFIG} to the base that you mean."
+        )
+
+
 def _step_of(source: str | Path) -> int | None:
     """Return the step in `run@step`, or None if `source` names no step."""
     name, revision = peft.split_revision(source)
@@ -247,6 +257,7 @@ def _locate(source: str | Path) -> Path | RunFolder:
     if path.is_dir():
         if revision:
             raise InputError(f"{name} is a plain folder, so it has no revision {revision!r}.")
+        _refuse_two_bases(path)
         return path
     is_clearly_a_path = path.exists() or len(path.parts) > 2 or path.is_absolute() or name.startswith((".", "~"))
     if is_clearly_a_path:

@@ -18,7 +18,7 @@ from jaxprefix.models.tensors import names_by_layer
 from jaxprefix.parameters import param_spec
 from jaxprefix.sharding import as_weights
 
-__all__ = ["add_lora", "base_model", "init_adapter", "merge_lora"]
+__all__ = ["add_lora", "base_model", "init_adapter", "merge_lora", "present_targets"]
 
 
 def add_lora(
@@ -77,14 +77,8 @@ def init_adapter(module: Decoder, key: PRNGKeyArray) -> PyTree:
     lora = module.arch.lora
     assert lora
 
-    # Both are keyed by the path of the module that owns the matrix.
-    shapes = {}
-    names = {}
-    for path, x in traverse_util.flatten_dict(jax.eval_shape(module.init_params, key)).items():
-        if param_spec(path).adaptable:
-            owner = path[:-1]
-            shapes[owner] = x.shape
-            names[owner] = names_by_layer(module.tensor_name(owner), x.shape)
+    shapes = _adaptable_shapes(module)
+    names = {owner: names_by_layer(module.tensor_name(owner), shape) for owner, shape in shapes.items()}
     targeted = _targeted_names(lora.target_modules, set().union(*names.values()))
 
     adapter = {}
@@ -100,6 +94,28 @@ def init_adapter(module: Decoder, key: PRNGKeyArray) -> PyTree:
     return traverse_util.unflatten_dict(adapter)
 
 
+def present_targets(module: Decoder, targets: Sequence[str]) -> tuple[str, ...]:
+    """Keep the `targets` that name a matrix of `module` that can be adapted."""
+    names = set()
+    for owner, shape in _adaptable_shapes(module).items():
+        names.update(names_by_layer(module.tensor_name(owner), shape))
+    return tuple(target for target in targets if _matching(_ending_in(target), names))
+
+
+def _adaptable_shapes(module: Decoder) -> dict[tuple[str, ...], tuple[int, ...]]:
+    """Give the shape of each matrix that can be adapted, by the path of the module that owns it."""
+    leaves = traverse_util.flatten_dict(jax.eval_shape(module.init_params, jax.random.key(0)))
+    return {path[:-1]: leaf.shape for path, leaf in leaves.items() if param_spec(path).adaptable}
+
+
+def _ending_in(target: str) -> str:
+    return rf"(.*\.)?{re.escape(target)}"
+
+
+def _matching(pattern: str, names: set[str]) -> set[str]:
+    return {name for name in names if re.fullmatch(pattern, name)}
+
+
 def _targeted_names(target_modules: tuple[str, ...] | str, names: set[str]) -> set[str]:
     """Find the Hugging Face module `names` that `target_modules` picks. Every target must pick at least one."""
     if target_modules == "all-linear":
@@ -107,14 +123,14 @@ def _targeted_names(target_modules: tuple[str, ...] | str, names: set[str]) -> s
     if isinstance(target_modules, str):
         patterns = {target_modules: target_modules}
     else:
-        patterns = {target: rf"(.*\.)?{re.escape(target)}" for target in target_modules}
+        patterns = {target: _ending_in(target) for target in target_modules}
 
     known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
     if not patterns:
         raise InputError(f"target_modules is empty, so it names none of the matrices that can be adapted: {known}.")
     targeted = set()
     for target, pattern in patterns.items():
-        matches = {name for name in names if re.fullmatch(pattern, name)}
+        matches = _matching(pattern, names)
         if not matches:
             raise InputError(f"target_modules: {target!r} names none of the matrices that can be adapted: {known}.")
         targeted |= matches

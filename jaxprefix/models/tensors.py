@@ -87,7 +87,8 @@ def from_hf_tensors(
         # Some files store a tied head beside the embedding.
         if not np.array_equal(read("lm_head.weight"), read(templates[("embedding",)])):
             raise InputError(
-                "the config ties the head to the embedding, but lm_head.weight differs from the embedding."
+                "the config ties the head to the embedding, but lm_head.weight differs from the embedding. "
+                "To use both, as transformers does, set tie_word_embeddings to false in config.json."
             )
         extra.remove("lm_head.weight")
     if extra:

@@ -28,6 +28,21 @@ def test_a_tied_checkpoint_loads_with_or_without_its_head(head_stored, tmp_path)
     chex.assert_trees_all_equal(jp.load_pretrained(tmp_path).params, model.params)
 
 
+def test_a_tied_checkpoint_loads_from_its_head_alone(tmp_path):
+    def store_as_head(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    model = saved(tmp_path, store_as_head, tie_word_embeddings=True)
+    chex.assert_trees_all_equal(jp.load_pretrained(tmp_path).params, model.params)
+
+
+def test_pickled_weights_are_refused_with_the_remedy(tmp_path):
+    saved(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(jp.InputError, match=r"To convert a \.bin .* save_pretrained"):
+        jp.load_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("tied", "edit", "message"),
     [
