@@ -222,15 +222,15 @@ class _Translation:
         for use, split in splits.items():
             if use in passed or not (name or selection["datasets"]):
                 continue
-            file = None if any(selection.values()) else _file_of_split(name, split)
-            if file:
-                self._write(f"data.{use}", file)
-            else:
-                culprit = "datasets" if selection["datasets"] else f"dataset_name={name!r}"
+            subset = selection["dataset_config"]
+            if selection["datasets"] or (subset and user_path(name).is_dir()):
+                culprit = "datasets" if selection["datasets"] else "dataset_config on a local folder"
                 self._faults.append(
-                    f"{culprit} is not a folder with one file for the split {split!r}. Load that split with "
-                    f"datasets.load_dataset, and pass it, or the path of a file, as {use}_dataset."
+                    f"{culprit} is not implemented. Load the split {split!r} with datasets.load_dataset, and pass it, "
+                    f"or a list of files, as {use}_dataset."
                 )
+            else:
+                self._write(f"data.{use}", _source_of_split(name, subset, split))
 
     def _order_of_rows(self) -> None:
         """In SFT and DPO, TRL's sampler shuffles every epoch. Its `shuffle_dataset` only adds a shuffle before that."""
@@ -401,10 +401,12 @@ def _parse_json(key: str, text: str) -> dict[str, Any]:
     return options
 
 
-def _file_of_split(dataset: str, split: str) -> str | None:
-    """The one file that holds a split of a local data set, such as `train.jsonl` or `data/train-00000.parquet`."""
+def _source_of_split(dataset: str, subset: str | None, split: str) -> str:
+    """Name a split as `data.train` does. If one local file holds it, such as `train.jsonl`, that file is named."""
+    if subset:
+        return f"{dataset}:{subset}/{split}"
     folder = user_path(dataset)
     candidates = [*folder.glob("*"), *folder.glob("data/*")]
     pattern = rf"{re.escape(split)}([-_.].*)?"
     files = [file for file in candidates if file.suffix in _DATA_SUFFIXES and re.fullmatch(pattern, file.stem)]
-    return str(files[0]) if len(files) == 1 else None
+    return str(files[0]) if len(files) == 1 else f"{dataset}:{split}"

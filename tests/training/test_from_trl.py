@@ -157,9 +157,11 @@ def test_the_rewards_and_the_model_of_the_command_line_are_named_as_here(caplog)
     assert "mlflow" in caplog.text
 
 
-def test_a_data_set_on_the_hub_must_be_passed_as_rows():
+def test_a_data_set_on_the_hub_is_named_with_its_split_unless_rows_are_passed():
     rows = [{"text": "a"}]
-    assert "as train_dataset" in faults({"dataset_name": "org/data"}, task="sft")[0]
+    named = {"dataset_name": "org/data", "dataset_config": "main", "eval_strategy": "steps"}
+    assert from_trl(named, task="sft")["data"] == {"train": "org/data:main/train", "eval": "org/data:main/test"}
+    assert "as train_dataset" in faults({"datasets": [{"path": "org/data"}]}, task="sft")[0]
     for more in ({"train_dataset": rows}, {"data": {"train": rows}}, {"data.train": rows}):
         assert from_trl({"dataset_name": "org/data"}, task="sft", **more)["data"] == {"train": rows}
 
