@@ -52,8 +52,9 @@ class PolicyLoss:
         logprobs: Float[Array, "B R"],
         old_logprobs: Float[Array, "B R"],
         reference_logprobs: Float[Array, "B R"] | None,
-        advantages: Float[Array, " B"],
+        advantages: Float[Array, " B"] | Float[Array, "B R"],
         mask: Bool[Array, "B R"],
+        weights: Float[Array, "B R"] | None = None,
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
         """Compute the loss of a whole step, and its metrics.
 
@@ -61,15 +62,16 @@ class PolicyLoss:
             logprobs: Each sampled token's log-probability under the model that is trained.
             old_logprobs: The same under the model that sampled it. No gradient passes through them.
             reference_logprobs: The same under the reference, or None for no KL term.
-            advantages: One for each completion.
+            advantages: One for each completion, or one for each token.
             mask: The completions' tokens.
+            weights: How much each token counts in the averages; by default 1.
         """
         chex.assert_equal_shape([logprobs, old_logprobs, mask])
-        chex.assert_shape(advantages, logprobs.shape[:1])
-        weights = mask.astype(jnp.float32)
-        advantage = advantages[:, None]
-        lengths = jnp.maximum(weights.sum(axis=1, keepdims=True), 1)
-        by_token = weights / jnp.maximum(weights.sum(), 1)
+        chex.assert_shape(advantages, logprobs.shape[: advantages.ndim])
+        weights = jnp.where(mask, 1.0 if weights is None else weights, 0.0)
+        advantage = advantages.reshape(len(mask), -1)
+        lengths = jnp.maximum(mask.sum(axis=1, keepdims=True, dtype=jnp.float32), 1)
+        by_token = weights / jnp.where(weights.any(), weights.sum(), 1)
         by_sequence = weights / lengths / len(weights)
 
         token_log_ratio = jnp.where(mask, logprobs - lax.stop_gradient(old_logprobs), 0)

@@ -88,3 +88,12 @@ def test_loss_and_gradient_match_the_formula_token_by_token(loss_type, level, co
     assert float(loss) == pytest.approx(at, abs=1e-6)
     assert (np.asarray(gradient) * direction).sum() == pytest.approx((above - below) / 2e-6, abs=1e-6)
     assert 0 < metrics["clip_ratio/region_mean"] < 1
+
+
+def test_each_token_may_have_its_own_advantage_and_weight():
+    zeros = np.zeros((2, 2), np.float32)
+    mask = np.array([[True, True], [True, False]])
+    advantages = np.float32([[1, -2], [3, 9]])
+    weights = np.float32([[0.25, 0.125], [0.125, 9]])
+    gradient, _ = jax.grad(PolicyLoss(), has_aux=True)(zeros, zeros, None, advantages, mask, weights)
+    np.testing.assert_allclose(gradient, [[-0.5, 0.5], [-0.75, 0]])
