@@ -3,7 +3,9 @@
 import collections
 import math
 import re
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple, Self
 
 from jaxprefix.automata.arcs import check_size
@@ -12,12 +14,12 @@ from jaxprefix.automata.lines import Line, PathLike, naming, read_lines
 from jaxprefix.automata.reachable import explore
 from jaxprefix.errors import InputError
 
-__all__ = ["BackoffModel", "read_arpa"]
+__all__ = ["END", "START", "BackoffModel", "Words", "longest_known_suffix", "read_arpa"]
 
 Words = tuple[str, ...]
 
-_START = "<s>"
-_END = "</s>"
+START = "<s>"
+END = "</s>"
 _LOG10_TO_LN = math.log(10)
 
 
@@ -40,7 +42,7 @@ def read_arpa(path: PathLike, tokens: Mapping[str, int]) -> Automaton:
         >>> [(arc.label, round(float(np.exp(arc.weight)), 3)) for arc in arcs]
         [(0, 0.1)]
     """
-    return BackoffModel.read(path).graph(tokens)
+    return BackoffModel.read(path, for_graph=True).graph(tokens)
 
 
 class BackoffModel(NamedTuple):
@@ -60,8 +62,8 @@ class BackoffModel(NamedTuple):
     unigrams: dict[str, Line]
 
     @classmethod
-    def read(cls, path: PathLike) -> Self:
-        """Parse an ARPA file."""
+    def read(cls, path: PathLike, *, for_graph: bool = False) -> Self:
+        """Parse an ARPA file. With `for_graph`, stop as soon as the model proves too large for `graph`."""
         lines = read_lines(path)
         # This search consumes the lines up to \data\, which are free text.
         if not any(_as_heading(line) == "\\data\\" for line in lines):
@@ -71,17 +73,19 @@ class BackoffModel(NamedTuple):
         declared_counts: dict[int, int] = {}
         order = 0  # The order of the section that is being read, or 0 in the header.
         for line in lines:
-            heading = _as_heading(line)
+            heading = _as_heading(line) if line.fields[0].startswith("\\") else ""
             if heading == "\\end\\":
                 model._check_counts(declared_counts, line)
+                if END not in model.unigrams:
+                    raise InputError(f"{path}: the model has no unigram {END}, so no sentence can end.")
                 return model
-            section = re.fullmatch(r"\\([0-9]{1,2})-grams:", heading)
+            section = heading and re.fullmatch(r"\\([0-9]{1,2})-grams:", heading)
             if section:
                 order += 1
                 if int(section[1]) != order or order not in declared_counts:
                     raise line.error(f"the section {heading} is out of order, or the header does not declare it.")
-                # A large model is refused after its unigrams, with most of the file still to be parsed.
-                model._check_size(1 + len(model.backoffs), len(model.words))
+                if for_graph:
+                    model._check_size(1 + len(model.backoffs), len(model.words))
             elif order > 0:
                 model._add(line, order, is_highest=order + 1 not in declared_counts)
             else:
@@ -89,55 +93,71 @@ class BackoffModel(NamedTuple):
                 declared_counts[declared_order] = count
         raise InputError(f"{path}: there is no \\end\\ line, so the file has been cut short.")
 
+    def write(self, path: Path) -> None:
+        """Write the model as an ARPA file."""
+        by_order = collections.defaultdict(list)
+        for ngram in self.weights:
+            by_order[len(ngram)].append(ngram)
+        orders = range(1, max(by_order) + 1)
+        with path.open("w", encoding="utf-8") as file:
+            print("\\data\\", file=file)
+            for order in orders:
+                print(f"ngram {order}={len(by_order[order])}", file=file)
+            for order in orders:
+                print(f"\n\\{order}-grams:", file=file)
+                for ngram in by_order[order]:
+                    fields = [str(self.weights[ngram] / _LOG10_TO_LN), " ".join(ngram)]
+                    if ngram in self.backoffs:
+                        fields.append(str(self.backoffs[ngram] / _LOG10_TO_LN))
+                    print("\t".join(fields), file=file)
+            print("\n\\end\\", file=file)
+
     @property
     def words(self) -> list[str]:
         """The vocabulary, without `<s>`, `</s>` and `<unk>`."""
-        return [word for word in self.unigrams if word not in (_START, _END) and word.lower() != "<unk>"]
+        return [word for word in self.unigrams if word not in (START, END) and word.lower() != "<unk>"]
 
     def graph(self, tokens: Mapping[str, int]) -> Automaton:
         """Build the graph that `read_arpa` describes. Each of its states is a history."""
         # Unlike `self.words`, this list includes <unk> if `tokens` gives it a label.
-        words = [word for word in self.unigrams if word in tokens and word not in (_START, _END)]
+        words = [word for word in self.unigrams if word in tokens and word not in (START, END)]
         for word in self.words + words:
             if tokens.get(word, -1) < 0:
                 raise self.unigrams[word].error(f"the word {word!r} has no column in tokens.")
-        if _END not in self.unigrams:
-            raise InputError(f"{self.path}: the model has no unigram {_END}, so no sentence can end.")
-        histories = self._histories()
+        histories = self.histories()
         self._check_size(len(histories), len(words))
-
-        def longest_known_suffix(history: Words) -> Words:
-            while history not in histories:
-                history = history[1:]
-            return history
 
         def follow(history: Words) -> tuple[float, list[tuple]]:
             arcs = []
             for word in words:
-                target = longest_known_suffix((*history, word))
+                target = longest_known_suffix((*history, word), histories)
                 label = tokens[word]
-                arcs.append((target, label, self._weight(history, word), label + 1))
-            return self._weight(history, _END), arcs
+                arcs.append((target, label, self.weight(history, word), label + 1))
+            return self.weight(history, END), arcs
 
         with naming(self.path):
-            return explore({longest_known_suffix((_START,)): 0.0}, follow)
+            return explore({longest_known_suffix((START,), histories): 0.0}, follow)
 
-    def _histories(self) -> set[Words]:
+    def histories(self) -> set[Words]:
         """Collect every history that can change the probability of the next word."""
-        histories = {(), *self.backoffs}
+        histories: set[Words] = {()}
         # A file may list an n-gram without listing its prefixes.
         for ngram in self.weights:
-            histories.update(ngram[:length] for length in range(len(ngram)))
+            prefix = ngram[:-1]
+            while prefix not in histories:
+                histories.add(prefix)
+                prefix = prefix[:-1]
+        histories.update(self.backoffs)
         return histories
 
-    def _weight(self, history: Words, word: str) -> float:
+    def weight(self, history: Words, word: str) -> float:
         """Compute the log-probability of `word` after `history`, backing off to shorter histories as needed."""
         ngram = (*history, word)
         if ngram in self.weights:
             return self.weights[ngram]
         if not history:
             return -math.inf
-        return self.backoffs.get(history, 0.0) + self._weight(history[1:], word)
+        return self.backoffs.get(history, 0.0) + self.weight(history[1:], word)
 
     def _add(self, line: Line, order: int, *, is_highest: bool) -> None:
         """Store the n-gram on a line of the form `probability word ... [back-off]`."""
@@ -146,7 +166,8 @@ class BackoffModel(NamedTuple):
                 f"expected a probability, {order} words and an optional back-off weight, "
                 f"but the line has {len(line.fields)} fields."
             )
-        ngram = tuple(line.fields[1 : order + 1])
+        # Interning stores each word once, and not once for each of its n-grams.
+        ngram = tuple(map(sys.intern, line.fields[1 : order + 1]))
         if ngram in self.weights:
             raise line.error(f"the n-gram {' '.join(ngram)!r} is listed twice.")
         if order == 1:
@@ -168,6 +189,13 @@ class BackoffModel(NamedTuple):
     def _check_size(self, histories: int, words: int) -> None:
         with naming(self.path):
             check_size(histories * words, f"A model of {histories:,} histories and {words:,} words")
+
+
+def longest_known_suffix(words: Words, histories: set[Words]) -> Words:
+    """Drop words from the start of `words` until they are one of a model's `histories`."""
+    while words not in histories:
+        words = words[1:]
+    return words
 
 
 def _as_heading(line: Line) -> str:

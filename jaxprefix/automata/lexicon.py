@@ -18,6 +18,9 @@ Lexicon = Mapping[str, Sequence[Sequence[str]]]
 _VARIANT_SUFFIX = re.compile(r"(?<=.)\([0-9]+\)$")  # This matches the "(2)" of "read(2)", but not the word "(2)".
 _PROBABILITY = re.compile(r"[01]?\.[0-9]+|[0-9.]+e-[0-9]+")
 _WRONG_SEPARATOR = re.compile(".[,;|]")
+_OUTPUT_SYMBOL = re.compile(r"\[.*\]")
+_DISAMBIGUATION_SYMBOL = re.compile(r"#[0-9]+")
+_ESCAPED_QUOTE = re.compile(r"""^\\(?=['"].)""")
 
 
 class _Entry(NamedTuple):
@@ -27,10 +30,11 @@ class _Entry(NamedTuple):
 
 
 def read_lexicon(path: PathLike) -> dict[str, list[tuple[str, ...]]]:
-    r"""Read a pronunciation lexicon with lines `word phone phone ...`, as Kaldi and CMUdict write it.
+    r"""Read a pronunciation lexicon with lines `word phone phone ...`, as Kaldi, HTK and CMUdict write it.
 
     A word with several pronunciations has a line for each, where it may be written `word(2)`. Any white space separates
-    fields. Words are converted to Unicode's composed form (NFC).
+    fields. Words are converted to Unicode's composed form (NFC). HTK's output symbols, as in `TEA [TEA] t iy`, and
+    Kaldi's disambiguation symbols, as in `TEA t iy #1`, are dropped. A column of probabilities is refused.
 
     There are three kinds of comment: a line that starts with `;;;`, the rest of a line after a lone `#` that follows
     the word, and a line that starts with `#`. The last kind is read as an entry if all of its other fields are phones
@@ -54,6 +58,10 @@ def read_lexicon(path: PathLike) -> dict[str, list[tuple[str, ...]]]:
         raise entries[0].line.error(
             "spaces or tabs must separate a word from its phones, but this file uses commas, semicolons or bars."
         )
+    # A probability of 1 can be told from a phone named 1 only by looking at the whole file.
+    has_named_phones = any(not entry.phones[-1].isdigit() for entry in entries if entry.phones)
+    if has_named_phones and all(entry.phones[:1] == ("1",) for entry in entries):
+        raise _probability_error(entries[0])
     lexicon: dict[str, list[tuple[str, ...]]] = {}
     for entry in entries:
         _check_entry(entry)
@@ -67,6 +75,7 @@ def read_lexicon(path: PathLike) -> dict[str, list[tuple[str, ...]]]:
 def _read_entries(path: PathLike) -> list[_Entry]:
     """Parse the lines that are not comments."""
     entries = [_parse_entry(line) for line in read_lines(path) if not line.text.lstrip().startswith(";;;")]
+    entries = _without_output_symbols(entries)
     known_phones: set[str] = set()
     for entry in entries:
         if not entry.word.startswith("#"):
@@ -84,7 +93,28 @@ def _parse_entry(line: Line) -> _Entry:
     word, *phones = line.text.split()
     if "#" in phones:
         phones = phones[: phones.index("#")]
+    if len(phones) > 1 and _DISAMBIGUATION_SYMBOL.fullmatch(phones[-1]):
+        phones.pop()
+    # HTK writes a backslash before a quotation mark that begins a word.
+    word = _ESCAPED_QUOTE.sub("", word)
     return _Entry(line, unicodedata.normalize("NFC", word), tuple(phones))
+
+
+def _without_output_symbols(entries: list[_Entry]) -> list[_Entry]:
+    """Drop HTK's bracketed field after a word, unless it is a phone such as `[noise]` that ends some entry."""
+    last_phones = {entry.phones[-1] for entry in entries if entry.phones}
+    stripped = []
+    for entry in entries:
+        if entry.phones and _OUTPUT_SYMBOL.fullmatch(entry.phones[0]) and entry.phones[0] not in last_phones:
+            entry = entry._replace(phones=entry.phones[1:])
+        stripped.append(entry)
+    return stripped
+
+
+def _probability_error(entry: _Entry) -> InputError:
+    return entry.line.error(
+        f"pronunciation probabilities, such as {entry.phones[0]}, are not supported. Remove that column."
+    )
 
 
 def _check_entry(entry: _Entry) -> None:
@@ -92,7 +122,7 @@ def _check_entry(entry: _Entry) -> None:
     if not phones:
         raise line.error(f"the word {word[:40]!r} has no phones. Separate the fields with spaces or tabs.")
     if _PROBABILITY.fullmatch(phones[0]):
-        raise line.error(f"pronunciation probabilities, such as {phones[0]}, are not supported. Remove that column.")
+        raise _probability_error(entry)
     # In "new york<tab>N UW ...", the word "york" would silently be read as a phone.
     columns = line.text.strip().split("\t")
     if len(columns) == 2 and 1 < len(columns[0].split()) <= len(phones):

@@ -73,7 +73,7 @@ class Grammar(NamedTuple):
     @classmethod
     def of_arpa(cls, units: Units, path: str | Path, lm_weight: float) -> Self:
         """Follow an ARPA model, leaving out the words that `units` cannot spell, such as a marker for noise."""
-        arpa = BackoffModel.read(path)
+        arpa = BackoffModel.read(path, for_graph=True)
         words = arpa.words
         word_graph = arpa.graph({word: label for label, word in enumerate(words)})
 

@@ -138,6 +138,8 @@ def test_a_damaged_file_is_read_or_refused_by_name(saved, read, text):
         (automata.read_symbols, "a 1\na 2\n", ":2: symbol 'a' already has the id 1"),
         (automata.read_lexicon, "yes Y\nno\n", ":2: the word 'no' has no phones"),
         (automata.read_lexicon, "yes 1.0 Y\n", ":1: pronunciation probabilities"),
+        (automata.read_lexicon, "yes 1 Y\nno 1 N\n", ":1: pronunciation probabilities"),
+        (automata.read_lexicon, "yes [YES] 0.5 Y\n", ":1: pronunciation probabilities"),
         (automata.read_lexicon, "yes 1e-05 Y\n", ":1: pronunciation probabilities"),
         (automata.read_lexicon, "yes;Y EH S\nno;N OW\n", ":1: spaces or tabs must separate a word"),
         (automata.read_lexicon, "no\tN OW\nnew york\tN UW Y\n", ":2: 'new york', before the tab, is more than one"),
@@ -158,6 +160,20 @@ def test_a_lexicon_may_have_no_break_spaces_and_decomposed_accents(saved):
     assert lexicon == {"caf\u00e9": [("K", "EY")]}
     for word in ("caf\u00e9", "cafe\u0301"):
         assert automata.pronounce([word], lexicon, {"K": 0, "EY": 1}).labels.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("TEA [TEA] t iy\n\\'EM [] m\nAH aa\n", {"TEA": [("t", "iy")], "'EM": [("m",)], "AH": [("aa",)]}),
+        ("TEA t iy #1\nTEE t iy #2\n", {"TEA": [("t", "iy")], "TEE": [("t", "iy")]}),
+        ("cough [noise]\nahem [noise] m\n", {"cough": [("[noise]",)], "ahem": [("[noise]", "m")]}),
+        ("yes 1 2\nyet 1 3\n", {"yes": [("1", "2")], "yet": [("1", "3")]}),
+    ],
+    ids=["HTK", "Kaldi", "a phone in brackets", "numbered phones"],
+)
+def test_only_a_lexicons_phones_are_read_as_phones(saved, text, expected):
+    assert automata.read_lexicon(saved(text)) == expected
 
 
 def test_a_hash_begins_a_comment_unless_phones_follow_it(saved):
