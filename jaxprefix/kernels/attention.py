@@ -8,6 +8,7 @@ In shapes, `H` is the number of query heads, `G` the number of key and value hea
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
@@ -29,6 +30,7 @@ __all__ = [
     "scaled",
     "scores",
     "sees",
+    "with_sinks",
 ]
 
 ATTENDED = "attended"  # The `checkpoint_name` of attention's output.
@@ -43,11 +45,13 @@ class AttentionSpec(struct.PyTreeNode):
         soft_cap: If it is set, a score `s` becomes `soft_cap * tanh(s / soft_cap)`.
         window: If it is set, a query sees only this many of its nearest ancestors, of which the first is itself. It is
             array data, so that one scan can run layers whose windows differ.
+        sinks: If they are set, each query's softmax has one more entry, with this logit and a value of zero.
     """
 
     arithmetic: Arithmetic = struct.field(pytree_node=False)
     soft_cap: float | None = struct.field(pytree_node=False, default=None)
     window: Int[Array, ""] | None = None
+    sinks: Float[Array, "*tokens H"] | None = None
 
 
 class Attended(NamedTuple):
@@ -73,6 +77,13 @@ def is_within(
     if window is None:
         return True
     return query_positions[:, None] - key_positions[None] < window
+
+
+def with_sinks(attended: Attended, sinks: Float[Array, "*tokens H"] | None) -> Float[Array, "*tokens H d"]:
+    """Give attention's output. A sink only adds to the softmax's denominator, so it scales the output down."""
+    if sinks is None:
+        return attended.output
+    return attended.output * jax.nn.sigmoid(attended.normaliser - sinks[..., None])
 
 
 def scaled(q: Float[Array, "... d"]) -> Float[Array, "... d"]:
@@ -151,4 +162,4 @@ def attend_causally(
     visible = jnp.tri(length, dtype=bool) & is_within(spec.window, positions, positions)
     logits = scores(queries, k.swapaxes(1, 2), visible, spec)
     softmax = Softmax.empty(queries).absorb(logits, v.swapaxes(1, 2), spec.arithmetic)
-    return softmax.result(length).output
+    return with_sinks(softmax.result(length), spec.sinks)

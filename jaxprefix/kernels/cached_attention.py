@@ -73,7 +73,7 @@ def attend(
 ) -> Attended:
     """Attend to the new tokens' own keys, and to the `stored` keys of one `visit` to a layer.
 
-    The normaliser is NaN if a fused kernel was used.
+    The sinks are left to the caller. The normaliser is NaN if a fused kernel was used.
     """
     attend_group: Callable[..., Attended] = functools.partial(_attend_group, stored, visit, spec)
     if len(tables.sizes) == 1:

@@ -25,7 +25,7 @@ def kernel_for(spec: AttentionSpec, head_size: int, lengths: Sequence[int] = ())
     platform = spec.arithmetic.platform
     if not (spec.arithmetic.bf16 and platform.has_bf16):
         return None
-    if spec.soft_cap is not None:  # cuDNN's kernel has no cap.
+    if spec.soft_cap is not None or spec.sinks is not None:  # cuDNN's kernel has neither.
         return None
     if any(length % _TILE for length in lengths):
         return None

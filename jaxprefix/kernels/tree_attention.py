@@ -33,6 +33,7 @@ from jaxprefix.kernels.attention import (
     scaled,
     scores,
     sees,
+    with_sinks,
 )
 from jaxprefix.kernels.blocks import Span, add_block, block_size, for_blocks, get_block, set_block
 from jaxprefix.kernels.caps import soft_cap_slope
@@ -156,7 +157,7 @@ def attend(
     """Attend from the queries of `span` to all `sources` under one softmax. The backward pass recomputes the scores.
 
     Args:
-        known: The result, if it has been computed before. The forward pass then does nothing.
+        known: The result before any sinks, if it has been computed before. The forward pass then does nothing.
     """
     masks = within_window(masks, spec.window)
     key_counts = [keys.shape[1] for keys, _ in sources]
@@ -164,7 +165,8 @@ def attend(
     if kernel:
         return fused.attend(kernel, q, sources, [tree_mask.mask() for tree_mask in masks])
     # The masks now carry the window, so what is left of the spec is static.
-    return _attend_tiles(spec.replace(window=None), q, sources, masks, span, known)
+    attended = _attend_tiles(spec.replace(window=None, sinks=None), q, sources, masks, span, known)
+    return with_sinks(attended, spec.sinks)
 
 
 def _over_blocks(arithmetic: Arithmetic, tree_mask: TreeMask, span: Span, body: Callable, state: PyTree) -> PyTree:
@@ -236,10 +238,10 @@ def _attend_tiles(
     masks: list[TreeMask],
     span: Span,
     known: Attended | None,
-) -> Array:
+) -> Attended:
     if known is not None:
-        return known.output
-    return _computed(spec, q, sources, masks, span).output
+        return known
+    return _computed(spec, q, sources, masks, span)
 
 
 def _attend_forward(
@@ -249,14 +251,14 @@ def _attend_forward(
     masks: list[TreeMask],
     span: Span,
     known: Attended | None,
-) -> tuple[Array, tuple]:
+) -> tuple[Attended, tuple]:
     attended = known
     if attended is None:
         attended = checkpoint_name(_computed(spec, q, sources, masks, span), ATTENDED)
-    return attended.output, (q, sources, masks, span, attended)
+    return attended, (q, sources, masks, span, attended)
 
 
-def _attend_backward(spec: AttentionSpec, saved: tuple, d_output: Float[Array, "T H d"]) -> tuple:
+def _attend_backward(spec: AttentionSpec, saved: tuple, d_attended: Attended) -> tuple:
     """Visit the same tiles again, as FlashAttention does. The saved normaliser gives each tile's softmax weights."""
     q, sources, masks, span, attended = saved
     arithmetic = spec.arithmetic
@@ -265,11 +267,12 @@ def _attend_backward(spec: AttentionSpec, saved: tuple, d_output: Float[Array, "
 
     def pull_block(block: Array, sums: tuple[Array, list[KeysValues]]) -> tuple[Array, list[KeysValues]]:
         d_q, d_sources = sums
-        rows = get_block((q, d_output, attended.output, attended.normaliser), block, size)
-        queries, d_out, out, normaliser = (by_group(x, groups) for x in rows)
+        rows = get_block((q, *d_attended, *attended), block, size)
+        queries, d_out, d_normaliser, out, normaliser = (by_group(x, groups) for x in rows)
         queries = scaled(queries)
         # The softmax's derivative subtracts the weighted mean of `d_weights` over all keys, which equals this.
         baseline = (out * d_out).sum(axis=-1, keepdims=True)
+        baseline -= d_normaliser  # The normaliser's derivative in a logit is that logit's weight.
         # The sources' gradients are summed in transposed form. These two arrays are then transposed once for the block,
         # where otherwise every tile's scores would be.
         queries_t = transposed(queries, arithmetic)

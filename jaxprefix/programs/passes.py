@@ -34,6 +34,7 @@ __all__ = [
     "forward",
     "masks_of",
     "parents_of_targets",
+    "partition_of",
     "read_targets",
     "run",
     "run_tokens",
@@ -89,6 +90,11 @@ def masks_of(batch: Microbatch, ends: list[Int[Array, " _"]], platform: Platform
     return per_lane(lane, _BY_LANE, _BY_LANE)(list(batch.anchors), [*ends, batch.ends], batch.size)
 
 
+def partition_of(spec: AttentionSpec) -> AttentionSpec:
+    """Say how a spec lies on the mesh: its sinks are cut as the queries are, and its window is replicated."""
+    return jax.tree.map(lambda x: _QUERIES if jnp.ndim(x) else P(), spec)
+
+
 @dataclasses.dataclass(frozen=True)
 class TreeLayout(Layout):
     """Packed tokens that attend to their ancestors, in earlier microbatches and in their own."""
@@ -130,7 +136,7 @@ class TreeLayout(Layout):
             return attend(q, sources, masks.each, masks.span, spec, known)
 
         own = k.swapaxes(0, 1), v.swapaxes(0, 1)
-        by_head = per_lane(lane, (_QUERIES, _QUERIES, _KEYS, _BY_LANE, P()), _QUERIES, heads=k.shape[1])
+        by_head = per_lane(lane, (_QUERIES, _QUERIES, _KEYS, _BY_LANE, partition_of(spec)), _QUERIES, heads=k.shape[1])
         return by_head(q, known, [*memory, own], self.masks, spec), own
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxprefix.compiling import compiled
 from jaxprefix.kernels import cached_attention, fused
-from jaxprefix.kernels.attention import Attended, AttentionSpec
+from jaxprefix.kernels.attention import Attended, AttentionSpec, with_sinks
 from jaxprefix.kernels.filters import Filters, floor_of
 from jaxprefix.kernels.head import logits_of
 from jaxprefix.kernels.products import Prepared, narrowed
@@ -21,7 +21,7 @@ from jaxprefix.models import Conditioning, Decoder, Depths
 from jaxprefix.models.layers import BRANCH_OUTPUTS
 from jaxprefix.models.layout import Layout, Products
 from jaxprefix.programs.boundary import Boundary, take
-from jaxprefix.programs.passes import read_targets
+from jaxprefix.programs.passes import partition_of, read_targets
 from jaxprefix.sampling.batches import Batch
 from jaxprefix.sampling.pool import NORMALISER, OUTPUT, Pool, Recording, Visit
 from jaxprefix.sampling.sizes import power_of_two
@@ -103,12 +103,13 @@ class _CachedLayout(Layout):
 
     def attend(self, q: Array, k: Array, v: Array, memory: Visit, spec: AttentionSpec) -> tuple[Array, _Kept]:
         attended = self._attended(q, k, v, memory, spec)
+        output = with_sinks(attended, spec.sinks)
         state = narrowed(k.swapaxes(0, 1), spec.arithmetic), narrowed(v.swapaxes(0, 1), spec.arithmetic)
         # A fused kernel gives no normaliser, and its backward pass runs it again.
         if self.recording == "nothing" or fused.kernel_for(spec, q.shape[-1]):
-            return attended.output, _Kept(state, {})
+            return output, _Kept(state, {})
         activations = {OUTPUT: attended.output.reshape(len(q), -1), NORMALISER: attended.normaliser[..., 0]}
-        return attended.output, _Kept(state, activations)
+        return output, _Kept(state, activations)
 
     def records(self, name: str) -> bool:
         return self.recording == "products" or (self.recording == "stream" and name in BRANCH_OUTPUTS)
@@ -121,7 +122,7 @@ class _CachedLayout(Layout):
             return Attended(q, q[..., :1])
         stored = tuple(x.reshape(-1, *x.shape[-3:]) for x in self.pool.boundary.keys_values[visit.stage])
         by_head = P(LANES, "tensor")
-        specs = by_head, by_head, by_head, P(None, "tensor", LANES), P(), P(LANES), P()
+        specs = by_head, by_head, by_head, P(None, "tensor", LANES), P(), P(LANES), partition_of(spec)
         in_lanes = per_lane(cached_attention.attend, specs, by_head, heads=k.shape[1])
         return in_lanes(q, k, v, stored, visit.number, self.batch.tables, spec)
 
