@@ -51,6 +51,16 @@ def train(
 
 
 @app.command()
+def preview(config: Config, overrides: Overrides = None) -> None:
+    """Show each training sequence as the model gets it, and which tokens are learned. It loads no weights."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # A GPU that is present may be in use.
+    from jaxprefix.cli.preview import print_preview
+    from jaxprefix.training.preview import preview
+
+    print_preview(preview(config, *overrides or ()))
+
+
+@app.command()
 def estimate(
     config: Config,
     overrides: Overrides = None,

@@ -1,11 +1,21 @@
 """The messages of a chat: which ones are valid, what text they hold, and which ones are learned."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from jaxprefix.errors import InputError
 
-__all__ = ["REASONING_KEYS", "Message", "as_text", "content_text", "function_of", "is_learned", "plain_message"]
+__all__ = [
+    "REASONING_KEYS",
+    "Message",
+    "as_text",
+    "content_text",
+    "function_of",
+    "is_learned",
+    "plain_message",
+    "texts_in",
+]
 
 Message = dict[str, Any]
 
@@ -77,6 +87,14 @@ def is_learned(message: Message, place: str) -> bool:
         if not flag:
             return False
     return True
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """Yield the ways in which a template may write a value: as JSON, and each text inside it as it is."""
+    yield as_text(value)
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(inner)
 
 
 def _is_parts(content: object) -> bool:

@@ -1,7 +1,7 @@
 """Bring marked sequences to one length: cut them to a limit, accounting for the rows that changes, and pad them."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -10,6 +10,7 @@ from jaxprefix.data import Example
 from jaxprefix.data.turns import Marked
 from jaxprefix.errors import InputError
 from jaxprefix.language.completer import check_ids
+from jaxprefix.language.counts import RowCounts
 from jaxprefix.models import Architecture
 from jaxprefix.programs import pad_rows
 
@@ -24,43 +25,41 @@ def encode_within(
     split: str,
     examples: Sequence[Example],
     encode: Callable[[Example], list[Marked]],
-    usable: Callable[[Iterable[object]], bool],
-) -> tuple[list[tuple[Example, list[Marked]]], dict[str, float]]:
+    reason_to_drop: Callable[[list[Marked]], str | None],
+) -> tuple[list[tuple[Example, list[Marked]]], RowCounts]:
     """Tokenize each example, keeping the start of its sequences.
 
     Args:
-        usable: `any` or `all`: how many of a row's sequences must keep a token to learn, or the row is dropped.
+        reason_to_drop: Says why a row with these sequences, which have been cut, is of no use; or gives None.
 
     Returns:
-        The examples that are left with their sequences, and metrics that count those that were cut and dropped.
+        The examples that are left with their sequences, and the counts of those that were cut and dropped.
     """
     rows = []
-    cut = []
-    dropped = []
+    counts = RowCounts(split, len(examples), max_length)
     for example in examples:
         uncut = encode(example)
-        kept = [Marked(ids[:max_length], scored[:max_length]) for ids, scored in uncut]
-        if not usable(sequence.scored.any() for sequence in kept):
-            dropped.append(example.place)
+        kept = [_cut(sequence, max_length) for sequence in uncut]
+        has_marks = any(sequence.scored.any() for sequence in uncut)
+        reason = reason_to_drop(kept) if has_marks else "have no token to learn"
+        if reason:
+            counts.dropped.setdefault(reason, []).append(example.place)
             continue
         if max_length and any(len(sequence.ids) > max_length for sequence in uncut):
-            cut.append(example.place)
+            counts.cut.append(example.place)
         for sequence in kept:
             check_ids(arch, sequence.ids, example.place, "the row")
         rows.append((example, [sequence for sequence in kept if sequence.scored.any()]))
-    if not examples:
-        return rows, {}
-    if not rows:
-        raise InputError(
-            f"{examples[0].place}: neither this row nor any other has an answer within max_length={max_length}."
-        )
-    message = "data.%s: %d of %d rows %s max_length=%s and were %s, such as %s."
-    if cut:
-        logger.warning(message, split, len(cut), len(examples), "are longer than", max_length, "cut", cut[0])
-    if dropped:
-        reason = "have no answer within"
-        logger.warning(message, split, len(dropped), len(examples), reason, max_length, "dropped", dropped[0])
-    return rows, {f"data/{split}_rows_cut": len(cut), f"data/{split}_rows_dropped": len(dropped)}
+    if examples and not rows:
+        reasons = ", or ".join(counts.dropped)
+        raise InputError(f"{examples[0].place}: neither this row nor any other can be used, since they {reasons}.")
+    for cause in counts.causes():
+        logger.warning("%s", cause)
+    return rows, counts
+
+
+def _cut(sequence: Marked, length: int | None) -> Marked:
+    return sequence._replace(ids=sequence.ids[:length], scored=sequence.scored[:length])
 
 
 def pad_marked(rows: Sequence[Sequence[Marked]], width: int) -> tuple[Int[np.ndarray, "B S"], Bool[np.ndarray, "B S"]]:

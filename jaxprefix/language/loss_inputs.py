@@ -56,7 +56,7 @@ def checked_rows(rows: object, culprit: str) -> list[Marked]:
     """Refuse what is not a list of sequences that can be scored. `culprit` names the example and the method."""
     if not isinstance(rows, list) or not rows or not all(isinstance(row, Marked) for row in rows):
         raise InputError(f"{culprit} must return a list of one or more jp.Marked, and returned {rows!r:.80}.")
-    arrays = [Marked(np.asarray(ids), np.asarray(scored, bool)) for ids, scored in rows]
+    arrays = [row._replace(ids=np.asarray(row.ids), scored=np.asarray(row.scored, bool)) for row in rows]
     for ids, scored in arrays:
         if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.shape != scored.shape or ids.min(initial=0) < 0:
             raise InputError(f"{culprit} must give each row a list of token ids, and a mark for each of them.")

@@ -23,6 +23,7 @@ class Batches:
         full_only: Leave out an epoch's last batch if it would be smaller, as TRL does when it samples.
 
     Attributes:
+        rows: The argument of that name.
         common_prefix: What all `prompts` begin with, if that is long enough to be worth running once.
     """
 
@@ -36,6 +37,7 @@ class Batches:
         repeats: int = 1,
         full_only: bool = False,
     ) -> None:
+        self.rows = rows
         self._lengths = np.array([len(row) for row in rows])
         self._size = size
         self._repeats = repeats

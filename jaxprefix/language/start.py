@@ -6,10 +6,11 @@ import logging
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxprefix.binding import Model
@@ -27,11 +28,12 @@ from jaxprefix.checkpoints import (
 from jaxprefix.checkpoints.peft import split_revision
 from jaxprefix.compiling import compiled, is_rehearsal
 from jaxprefix.data import Tokenizer
-from jaxprefix.data.templates import read_template
+from jaxprefix.data.templates import ChatFormat
 from jaxprefix.errors import ChangedInputError, InputError
 from jaxprefix.language.config import LanguageConfig, ModelConfig
 from jaxprefix.models import Decoder, Lora, add_lora, build_module, draw_params, merge_lora, resized
-from jaxprefix.sharding import Place, as_weights, place_weight, to_host
+from jaxprefix.parameters import param_spec
+from jaxprefix.sharding import Place, as_weights, blank_weights, place_weight, to_host
 from jaxprefix.text import user_path
 
 __all__ = ["StartingPoint", "load_frozen"]
@@ -53,26 +55,41 @@ class StartingPoint:
         if saved:
             return cls(config, read_module(saved, Decoder), Tokenizer.load(saved))
         wanted = config.model
-        template = config.chat_template_path and read_template(config.chat_template_path)
-        if wanted.source:
-            module = read_module(model_files(wanted.pinned), Decoder)
-            tokenizer = _tokenizer_of(wanted.pinned, texts)
-            if wanted.depth:
-                module = build_module(resized(json.loads(module.arch.hf_config), wanted.depth))
-        else:
-            tokenizer = Tokenizer.of_characters([*texts, template or ""])
-            module = _random_module(wanted, tokenizer)
-        tokenizer.backend.chat_template = template or tokenizer.backend.chat_template
+        chat_format = ChatFormat.read(config.chat_template_path, config.eos_token)
+        if not wanted.source:
+            tokenizer = chat_format.applied_to(Tokenizer.of_characters([*texts, chat_format.template or ""]))
+            return cls(config, _random_module(wanted, tokenizer), tokenizer)
+
+        module = read_module(model_files(wanted.pinned), Decoder)
+        own_tokenizer = _tokenizer_of(wanted.pinned, texts)
+        own_size = len(own_tokenizer)
+        own_end_token = own_tokenizer.backend.eos_token_id
+        tokenizer = chat_format.applied_to(own_tokenizer)
+        changes = {}
+        if len(tokenizer) > own_size:
+            if config.use_peft or has_adapter(wanted.pinned):
+                raise _new_tokens_error(config, len(tokenizer) - own_size, "LoRA cannot train their embeddings")
+            changes["vocab_size"] = max(module.arch.vocab_size, len(tokenizer))
+        if tokenizer.backend.eos_token_id != own_end_token:
+            changes["eos_token_id"] = tokenizer.backend.eos_token_id
+        if changes or wanted.depth:
+            hf_config = json.loads(module.arch.hf_config) | changes
+            module = build_module(resized(hf_config, wanted.depth) if wanted.depth else hf_config)
         return cls(config, module, tokenizer)
 
     @staticmethod
     def amend(config: LanguageConfig, saved: Path) -> None:
-        """Give the tokenizer that a run has `saved` the template that the config now asks for."""
+        """Give the tokenizer that a run has `saved` the template and the end token that the config now asks for."""
         tokenizer = Tokenizer.load(saved)
-        if config.chat_template_path:
-            tokenizer.backend.chat_template = read_template(config.chat_template_path)
-        elif config.model.source:
-            tokenizer.backend.chat_template = Tokenizer.load(config.model.pinned).backend.chat_template
+        size = len(tokenizer)
+        chat_format = ChatFormat.read(config.chat_template_path, config.eos_token)
+        if config.model.source and not (chat_format.template and chat_format.eos_token):
+            original = Tokenizer.load(config.model.pinned).backend
+            tokenizer.backend.chat_template = original.chat_template
+            tokenizer.backend.eos_token = original.eos_token
+        tokenizer = chat_format.applied_to(tokenizer)
+        if len(tokenizer) > size:
+            raise _new_tokens_error(config, len(tokenizer) - size, "a run cannot gain tokens once it has begun")
         tokenizer.save(saved)
 
     def model(self) -> "Loaded":
@@ -127,9 +144,9 @@ class StartingPoint:
                 raise ChangedInputError(f"model.source: {source} changed while it was being read. Start again.")
             model = model.replace(frozen=exact)
         # An exported adapter names its source as its base, if that is a plain model and the run uses it as it is.
-        is_changed = self.config.model.depth or self.config.chat_template_path or is_continued
+        is_changed = self.config.model.depth or self.config.chat_template_path or self.config.eos_token
         is_a_run = bool(source) and RunFolder(user_path(split_revision(source)[0])).is_ours()
-        is_base = source and not is_changed and not is_a_run
+        is_base = source and not (is_changed or is_continued or is_a_run)
         run.write_model_files(model, source if is_base else None)
         self.tokenizer.save(run.model_files)
         if source:
@@ -137,7 +154,8 @@ class StartingPoint:
 
     def _base_weights(self, place: Place) -> PyTree:
         if self.config.model.source:
-            return read_base(self.config.model.pinned, place)
+            size = self.module.arch.vocab_size
+            return read_base(self.config.model.pinned, lambda name, x: place(name, _with_vocabulary(name, x, size)))
         return as_weights(draw_params(self.module, jax.random.key(self.config.seed)), place)
 
     def _fingerprinted_base(self, place: Place) -> tuple[PyTree, str]:
@@ -185,8 +203,26 @@ def _random_module(wanted: ModelConfig, tokenizer: Tokenizer) -> Decoder:
     sizes["num_key_value_heads"] = wanted.num_key_value_heads or wanted.num_attention_heads
     sizes["head_dim"] = wanted.hidden_size // wanted.num_attention_heads
     sizes["vocab_size"] = len(tokenizer)
-    named = {"model_type": wanted.family, "bos_token_id": None, **tokenizer.generation_config}
+    named = {"model_type": wanted.family, "bos_token_id": None, "eos_token_id": tokenizer.backend.eos_token_id}
     return build_module(resized(named, wanted.depth, **sizes))
+
+
+def _with_vocabulary(name: str, weight: Any, size: int) -> Any:
+    """Give an embedding or a head `size` rows. A new token's row is the mean of the others, as in transformers."""
+    if param_spec(name).kind != "table" or len(weight) >= size:
+        return weight
+    if is_rehearsal():
+        return blank_weights({name: jax.ShapeDtypeStruct((size, *weight.shape[1:]), weight.dtype)})[name]
+    table = to_host(weight)
+    mean = table.mean(axis=0, dtype=np.float64).astype(table.dtype)
+    return np.concatenate([table, np.tile(mean, (size - len(table), 1))])
+
+
+def _new_tokens_error(config: LanguageConfig, count: int, obstacle: str) -> InputError:
+    return InputError(
+        f"chat_template_path={config.chat_template_path} brings {count} tokens that the model lacks, and {obstacle}. "
+        "To take the template without its tokens, give the path of a Jinja file."
+    )
 
 
 def _fingerprint(params: PyTree) -> str:

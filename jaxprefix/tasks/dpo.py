@@ -2,6 +2,8 @@
 
 from typing import Literal, Self
 
+import jax.numpy as jnp
+import numpy as np
 import pydantic
 from jaxtyping import Array, Float
 from pydantic import Field, PositiveFloat
@@ -12,7 +14,7 @@ from jaxprefix.language.loss_inputs import Batch
 from jaxprefix.objectives import PreferenceLoss
 from jaxprefix.programs import Replay
 from jaxprefix.settings import fields_from
-from jaxprefix.tasks.task import Task, TaskConfig
+from jaxprefix.tasks.task import Encoded, Task, TaskConfig
 
 __all__ = ["DPO"]
 
@@ -39,6 +41,10 @@ class DPOConfig(TaskConfig):
         return self
 
 
+class _Rejected(Marked):
+    """A sequence of the rejected answer. An answer has several if the chat template rewrites its earlier turns."""
+
+
 class DPO(Task):
     """Each example is a chosen and a rejected answer to one prompt."""
 
@@ -47,17 +53,44 @@ class DPO(Task):
     uses_reference = True
 
     def rows(self, example: Example) -> list[Marked]:
-        return [self.encode(example, example.columns[side]) for side in self.columns]
+        chosen = self._encode_turns(example, example.columns["chosen"], self.config.max_length)
+        rejected = self._encode_turns(example, example.columns["rejected"], self.config.max_length)
+        return [*chosen, *map(_Rejected._make, rejected)]
 
     def loss(self, replay: Replay, batch: Batch) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
         assert batch.reference_logprobs is not None
-        lengths = batch.lengths.reshape(-1, 2)
+        lengths = _by_pair(batch.scored.astype(np.float32), batch)
+        logprobs = _by_pair(replay.logprobs, batch)
         preference_loss = fields_from(PreferenceLoss, self.config)
-        loss, metrics = preference_loss(_by_pair(replay.logprobs), _by_pair(batch.reference_logprobs), lengths)
+        loss, metrics = preference_loss(logprobs, _by_pair(batch.reference_logprobs, batch), lengths)
         metrics["entropy"] = replay.entropy.sum() / lengths.sum()
-        metrics["mean_token_accuracy"] = _by_pair(replay.accuracy)[:, 0].sum() / lengths[:, 0].sum()
+        metrics["mean_token_accuracy"] = _by_pair(replay.accuracy, batch)[:, 0].sum() / lengths[:, 0].sum()
         return loss, metrics
 
+    def _reason_to_drop(self, rows: list[Marked]) -> str | None:
+        scored_rows = [row for row in rows if row.scored.any()]
+        chosen = [row for row in scored_rows if not isinstance(row, _Rejected)]
+        rejected = [row for row in scored_rows if isinstance(row, _Rejected)]
+        if not (chosen and rejected):
+            return super()._reason_to_drop(rows)
+        if len(chosen) == len(rejected) and all(map(_is_scored_alike, chosen, rejected)):
+            return "have identical chosen and rejected tokens after the template and the cut"
+        return None
 
-def _by_pair(values: Float[Array, "2*pairs S"]) -> Float[Array, "pairs 2"]:
-    return values.sum(axis=1).reshape(-1, 2)
+    def _row_numbers(self, examples: list[Encoded]) -> dict[str, np.ndarray]:
+        is_rejected = [isinstance(row, _Rejected) for _, rows in examples for row in rows]
+        return super()._row_numbers(examples) | {"is_rejected": np.array(is_rejected, np.int32)}
+
+
+def _is_scored_alike(first: Marked, second: Marked) -> bool:
+    """Whether two sequences score the same tokens in the same context. What follows the last of those has no effect."""
+    end = np.flatnonzero(first.scored)[-1] + 1
+    is_marked_alike = np.array_equal(np.flatnonzero(first.scored), np.flatnonzero(second.scored))
+    return is_marked_alike and np.array_equal(first.ids[:end], second.ids[:end])
+
+
+def _by_pair(values: Float[Array, "B S"], batch: Batch) -> Float[Array, "pairs 2"]:
+    """Sum over all the tokens of each answer."""
+    answers = 2 * batch.examples + batch.numbers["is_rejected"]
+    is_of_answer = answers[None, :] == np.arange(2 * batch.num_examples)[:, None]
+    return jnp.where(is_of_answer, values.sum(axis=1)[None, :], 0).sum(axis=1).reshape(-1, 2)

@@ -1,5 +1,6 @@
 """What all language tasks do alike: start, resume, count their tokens and keep a reference."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,12 @@ import numpy as np
 
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, checksum
-from jaxprefix.data import Example
+from jaxprefix.data import Example, Tokenizer
+from jaxprefix.data.messages import texts_in
+from jaxprefix.data.turns import Marked
 from jaxprefix.errors import ChangedInputError
 from jaxprefix.language.config import LanguageConfig
+from jaxprefix.language.counts import RowCounts, TokenCounts
 from jaxprefix.language.order import Batches
 from jaxprefix.language.reference import Reference
 from jaxprefix.language.scorer import Ids, Scorer
@@ -46,6 +50,7 @@ class LanguageTask:
         self._start = StartingPoint.open(config, model_files, _all_texts([*train, *held_out], texts))
         self._tokenizer = self._start.tokenizer
         self._arch = self._start.module.arch
+        self._row_counts = [RowCounts("train", len(train)), RowCounts("eval", len(held_out))]
         self._is_new_adapter = False
         # Under a new adapter the reference is the base, which the model has with it.
         self._reference = Reference(base_model)
@@ -101,6 +106,27 @@ class LanguageTask:
 
     def heaviest_steps(self) -> list[int]:
         return self._batches.heaviest_steps()
+
+    def training_sequences(self) -> tuple[Tokenizer, list[Marked]]:
+        """The tokenizer, and the training sequences. Of sequences that are sampled, only the prompts are known."""
+        return self._tokenizer, self._known_sequences()
+
+    def data_counts(self, with_causes: bool = True) -> list[str]:
+        """Sentences that count the rows that were cut and dropped, and the tokens that are learned and shared."""
+        lines = []
+        for counts in self._row_counts:
+            if counts.total:
+                lines.append(counts.summary())
+            if with_causes:
+                lines.extend(counts.causes())
+        return [*lines, self._token_counts.summary()]
+
+    def _known_sequences(self) -> list[Marked]:
+        return [Marked(np.asarray(ids), np.zeros(len(ids), bool)) for ids in self._batches.rows]
+
+    @functools.cached_property
+    def _token_counts(self) -> TokenCounts:
+        return TokenCounts.of(self._known_sequences())
 
     @property
     def _uses_reference(self) -> bool:
@@ -162,4 +188,8 @@ def _all_texts(examples: Sequence[Example], others: Iterable[str]) -> Iterator[s
     for example in examples:
         yield str(example.prompt)
         yield from (str(example.columns.get(name) or "") for name in _ANSWER_COLUMNS)
+        # Python's text for a chat has escapes in place of some characters, and a template may write parts as JSON.
+        parts = [example.prompt, *map(example.columns.get, _ANSWER_COLUMNS)]
+        if any(isinstance(part, list) and part and isinstance(part[0], dict) for part in parts):
+            yield from texts_in([*parts, example.columns.get("tools")])
     yield from others

@@ -1,6 +1,7 @@
 """Supervised fine-tuning on text, on prompts with completions, and on conversations."""
 
 import functools
+import logging
 from collections.abc import Iterable
 from typing import Literal
 
@@ -8,14 +9,19 @@ from jaxtyping import Array, Float
 from pydantic import NonNegativeFloat
 
 from jaxprefix.data import Example, load_examples
+from jaxprefix.data.messages import Message, is_learned
+from jaxprefix.data.pretokenized import read_tokens
 from jaxprefix.data.prompts import as_messages
 from jaxprefix.data.shapes import DEMONSTRATION_COLUMNS, as_demonstration
 from jaxprefix.data.turns import Marked, encode_conversation
+from jaxprefix.errors import InputError
 from jaxprefix.language.loss_inputs import Batch
 from jaxprefix.programs import Replay
 from jaxprefix.tasks.task import Encoded, Task, TaskConfig
 
 __all__ = ["SFT"]
+
+logger = logging.getLogger(__name__)
 
 
 class SFTConfig(TaskConfig):
@@ -33,29 +39,23 @@ class SFT(Task):
     """The loss is the mean negative log-probability of all the step's learned tokens."""
 
     Config = SFTConfig
+    _has_warned_of_open_turn = False
 
     def rows(self, example: Example) -> list[Marked]:
-        if example.columns["completion"] is None:
+        place, prompt, columns = example
+        completion = columns["completion"]
+        if completion is None and columns.get("input_ids") is not None:
+            return [self._given_tokens(example)]
+        if completion is None:
             only_answers = self.config.assistant_only_loss
         else:
             only_answers = self.config.completion_only_loss is not False
-        rows = self._answers(example, self.config.max_length if only_answers else None)
-        return rows if only_answers else [_learned_whole(rows[-1].ids.tolist())]
 
-    def loss(self, replay: Replay, batch: Batch) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
-        count = batch.lengths.sum()
-        metrics = {"entropy": replay.entropy.sum() / count, "mean_token_accuracy": replay.accuracy.sum() / count}
-        return -replay.logprobs.sum() / count, metrics
-
-    def _answers(self, example: Example, limit: int | None) -> list[Marked]:
-        """The example's sequences, with the answers marked. Plain text is all answer."""
-        place, prompt, columns = example
-        completion = columns["completion"]
         if isinstance(prompt, str) and completion is None:
             return [_learned_whole(self._tokenizer.closed(self._tokenizer.encode_prompt(prompt, place)))]
         if isinstance(prompt, str) and isinstance(completion, str):
-            return [self.encode(example, completion)]
-
+            row = self.encode(example, completion)
+            return [row if only_answers else _learned_whole(row.ids.tolist())]
         messages = as_messages(prompt, "user")
         if completion is None:
             # Few-shot examples stand before the row's own turns, and are not learned.
@@ -64,7 +64,55 @@ class SFT(Task):
         else:
             first = len(messages)
             messages = messages + as_messages(completion, "assistant")
-        return encode_conversation(self._tokenizer, messages, first, place, limit, **self._template_options(example))
+        return self._turns(example, messages, first) if only_answers else [self._whole_chat(example, messages, first)]
+
+    def loss(self, replay: Replay, batch: Batch) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+        count = batch.lengths.sum()
+        metrics = {"entropy": replay.entropy.sum() / count, "mean_token_accuracy": replay.accuracy.sum() / count}
+        return -replay.logprobs.sum() / count, metrics
+
+    def _turns(self, example: Example, messages: list[Message], first: int) -> list[Marked]:
+        """The sequences of a chat, with the assistant's turns marked from message number `first` on."""
+        options = self._template_options(example)
+        rows = encode_conversation(self._tokenizer, messages, first, example.place, self.config.max_length, **options)
+        ids, scored = rows[-1]
+        is_open = scored.any() and self._tokenizer.end_tokens.isdisjoint(ids[scored][::-1].flat)
+        if is_open and not self._has_warned_of_open_turn:
+            self._has_warned_of_open_turn = True
+            logger.warning(
+                "%s: the chat template ends the assistant's turn with no end token, so the model will not learn to "
+                "stop. Set chat_template_path to one that does, or set eos_token.",
+                example.place,
+            )
+        return rows
+
+    def _whole_chat(self, example: Example, messages: list[Message], first: int) -> Marked:
+        """The one sequence that the template makes of a chat, all of which is learned."""
+        place = example.place
+        if any(message["role"] == "assistant" and not is_learned(message, place) for message in messages):
+            raise InputError(
+                f"{place}: a message has weight 0 or train false, but the config asks to learn every token. "
+                "Leave assistant_only_loss and completion_only_loss at true."
+            )
+        options = self._template_options(example)
+        ids = encode_conversation(self._tokenizer, messages, first, place, **options)[-1].ids.tolist()
+        if messages[-1]["role"] != "assistant":
+            ids = self._tokenizer.encode(self._tokenizer.apply_template(messages, place, **options), place)
+        return _learned_whole(ids)
+
+    def _given_tokens(self, example: Example) -> Marked:
+        data = self.config.data
+        if data.instruction or data.few_shot or data.chat:
+            raise InputError(
+                f"{example.place}: the row has input_ids, to which data.instruction, data.few_shot and data.chat "
+                "cannot apply. Remove those keys, or that column."
+            )
+        masks = ["loss_mask"]
+        if self.config.assistant_only_loss:
+            masks.append("assistant_masks")
+        if self.config.completion_only_loss is not False:
+            masks.append("completion_mask")
+        return read_tokens(example.columns, masks, example.place)
 
     def _load_examples(self) -> tuple[list[Example], list[Example]]:
         reshape = functools.partial(as_demonstration, templated=bool(self.config.data.answer))

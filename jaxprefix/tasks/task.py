@@ -20,6 +20,7 @@ from jaxprefix.data.turns import Marked, encode_answer
 from jaxprefix.errors import InputError
 from jaxprefix.kernels.readout import Readout
 from jaxprefix.language.config import LanguageConfig
+from jaxprefix.language.counts import RowCounts
 from jaxprefix.language.limits import encode_within, pad_marked, prompts_of
 from jaxprefix.language.loss_inputs import Batch, check_metrics, checked_rows, number_in
 from jaxprefix.language.order import Batches
@@ -139,7 +140,7 @@ class Task(LanguageTask):
 
         self._train, train_counts = self._encode_all("train", train)
         self._eval, eval_counts = self._encode_all("eval", held_out)
-        self._counts = train_counts | eval_counts
+        self._row_counts = [train_counts, eval_counts]
         all_rows = [rows for _, rows in self._train + self._eval]
         self._width = max(len(row.ids) for rows in all_rows for row in rows)
         first_rows = [rows[0].ids for _, rows in self._train]
@@ -178,7 +179,7 @@ class Task(LanguageTask):
             else:
                 _, metrics, _ = self._run(scorer, examples, state, step, Conditioning())
             batches.append((self._eval_weight(examples), metrics))
-        counts = self._counts if step == 0 else {}
+        counts = self._count_metrics() if step == 0 and not self._has_own_gradients else {}
         return Report(eval_means(batches) | counts, [])
 
     @property
@@ -206,16 +207,44 @@ class Task(LanguageTask):
         """Whether an example is kept, given which of its rows still have a token to score."""
         return all(has_answers)
 
+    def _reason_to_drop(self, rows: list[Marked]) -> str | None:
+        """Why an example is of no use once its `rows` are cut, in words that complete "These rows ..."; or None."""
+        if self._is_usable(row.scored.any() for row in rows):
+            return None
+        return f"have no answer within max_length={self.config.max_length}"
+
+    def _known_sequences(self) -> list[Marked]:
+        return [row for _, rows in self._train for row in rows]
+
+    def _count_metrics(self) -> dict[str, float]:
+        tokens = self._token_counts
+        metrics: dict[str, float] = {}
+        metrics["data/train_tokens_learned"] = tokens.learned
+        metrics["data/train_tokens_shared"] = tokens.shared
+        for counts in self._row_counts:
+            if counts.total:
+                metrics |= counts.metrics
+        return metrics
+
+    def _row_numbers(self, examples: list[Encoded]) -> dict[str, np.ndarray]:
+        """The `numbers` of a batch."""
+        counts = [len(rows) for _, rows in examples]
+        numbers = {}
+        for name in self.number_columns:
+            numbers[name] = np.array([number_in(example, name) for example, _ in examples], np.float32).repeat(counts)
+        return numbers
+
     def _eval_weight(self, examples: list[Encoded]) -> int:
         """How much a batch counts in an evaluation's means."""
         return len(examples)
 
-    def _encode_all(self, split: str, examples: list[Example]) -> tuple[list[Encoded], dict[str, float]]:
+    def _encode_all(self, split: str, examples: list[Example]) -> tuple[list[Encoded], RowCounts]:
         if not self._has_own_gradients:
             limit = self.config.max_length
-            return encode_within(self._arch, limit, split, examples, self._checked_rows, self._is_usable)
+            return encode_within(self._arch, limit, split, examples, self._checked_rows, self._reason_to_drop)
         # Only the prompts are known beforehand. They serve to group the examples and to count their tokens.
-        return [(example, [Marked.of(self.encode_prompt(example), [])]) for example in examples], {}
+        prompts = [(example, [Marked.of(self.encode_prompt(example), [])]) for example in examples]
+        return prompts, RowCounts(split, len(examples))
 
     def _checked_rows(self, example: Example) -> list[Marked]:
         for name in self.number_columns:
@@ -239,9 +268,7 @@ class Task(LanguageTask):
         """Score a batch, and give the loss's metrics and its derivative with respect to each readout."""
         tokens, scored = pad_marked([rows for _, rows in examples], self._width)
         owners = np.repeat(np.arange(len(examples)), [len(rows) for _, rows in examples])
-        numbers = {}
-        for name in self.number_columns:
-            numbers[name] = np.array([number_in(example, name) for example, _ in examples], np.float32)[owners]
+        numbers = self._row_numbers(examples)
         reference = None
         if self.uses_reference:
             reference = np.asarray(self._reference_scorer(scorer.model).score(tokens, scored, conditioning).logprobs)

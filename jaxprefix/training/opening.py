@@ -14,6 +14,7 @@ from jaxprefix.errors import ChangedInputError, InputError
 from jaxprefix.run_config import RunConfig
 from jaxprefix.sharding import any_process
 from jaxprefix.tasks import State, Trainable
+from jaxprefix.tasks.language import LanguageTask
 from jaxprefix.text import reading_once, user_path
 from jaxprefix.training import recovery
 from jaxprefix.training.changes import (
@@ -71,6 +72,9 @@ def _begin(config: RunConfig, own: RunFolder) -> Opened:
     if source and user_path(source).resolve().is_relative_to(own.model_files.resolve()):
         raise InputError(f"model.source lies in {own.model_files}, which this run would replace. Move it elsewhere.")
     task = config.code("task")(config, None)
+    if isinstance(task, LanguageTask):
+        for line in task.data_counts(with_causes=False):  # The causes have been logged as warnings.
+            logger.info("%s", line)
     model = task.initial_model()
     own.claim()
     if own.model_files.exists():  # An earlier try, which saved no step, may have had another tokenizer.
@@ -125,7 +129,7 @@ def _amend(config: RunConfig, run: RunFolder, step: int, changed: set[str]) -> N
     """Bring the run's own copy of a template or a grammar up to date."""
     if jax.process_index() == 0:
         amendments.reinstate_model_files(run, step)
-        if any(key.startswith(("chat_template_path", "decode.")) for key in changed):
+        if any(key.startswith(("chat_template_path", "eos_token", "decode.")) for key in changed):
             amendments.keep_model_files(run)
             config.code("task").amend_model_files(config, run.model_files)
     any_process(False)  # The other processes wait for the files.

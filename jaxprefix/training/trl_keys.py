@@ -100,7 +100,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     # SFT and DPO.
     "dataset_kwargs": (None,),
     "dataset_text_field": ("text",),
-    "eos_token": (None,),
     "f_divergence_type": ("reverse_kl",),
     "ld_alpha": (None,),
     "loss_type": ("nll", "chunked_nll"),
