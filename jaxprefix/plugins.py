@@ -1,6 +1,7 @@
 """Find the user's own code that a config names: a task, an optimizer or a reward function."""
 
 import functools
+import os
 import pkgutil
 import sys
 import traceback
@@ -40,6 +41,21 @@ class Finder:
     def __init__(self, key: str) -> None:
         self._key = key
         self._modules: dict[Path, ModuleType] = {}
+
+    def function(self, key: str, given: Any) -> Any:
+        """The function or class that is `given`, or named, under another `key`. The keys share the files' modules."""
+        if not isinstance(given, str):
+            return given
+        if short_name(given) == given or given.endswith(".py"):
+            raise InputError(f"{key}: {given!r} is not of the form file.py:name, or an import path.")
+        if file_of(given) is None and os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # TRL's command line looks for an import path in the working directory too.
+        finder = Finder(key)
+        finder._modules = self._modules
+        function = finder(given)
+        if not callable(function):
+            raise InputError(f"{key}: {given} must be a function, but it is a {type(function).__name__}.")
+        return function
 
     def __call__(self, name: str) -> Any:
         """The object that `name` stands for, which is `file.py:name` or an import path such as `package.name`."""

@@ -66,7 +66,7 @@ class RunConfig(ScheduleConfig):
     logging_steps: Interval = 10
     """Keep sample completions every this many steps, or share of the run. Metrics are written at every step."""
     log_completions: bool = False
-    """Show the sample completions in the terminal too."""
+    """Show the sample completions in the terminal too, and write every episode to `trajectories.jsonl`."""
     report_to: Several[Literal["tensorboard", "wandb", "none"]] = ("tensorboard",)
     """Where metrics go besides `metrics.jsonl`: `tensorboard`, `wandb`, both, or `none`."""
     run_name: str | None = None

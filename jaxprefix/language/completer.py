@@ -28,13 +28,20 @@ class StopConfig(Section):
 class Completion(NamedTuple):
     """A sampled answer. `ids` include whatever ended it, and `entropy` is summed over them.
 
-    `text` is how the answer reads after its prompt. It has the special tokens, but not what ended the answer.
+    `text` is how the answer reads after its prompt. It has the special tokens, but not what ended the answer. An
+    episode of several turns also has the `messages` that followed its prompt, and its `environment`, if any.
     """
 
     ids: list[int]
     text: str
     truncated: bool
     entropy: float
+    messages: list[dict[str, Any]] | None = None
+    environment: Any = None
+
+    @property
+    def as_messages(self) -> list[dict[str, Any]]:
+        return self.messages or [{"role": "assistant", "content": self.text}]
 
 
 def length_metrics(completions: Sequence[Completion]) -> dict[str, float]:
@@ -87,10 +94,13 @@ class Completer:
     def encode(self, prompt: Prompt, place: str, **template_options: Any) -> list[int]:
         """Tokenize a prompt, refusing one that leaves no room for the longest completion."""
         ids = self._tokenizer.encode_prompt(prompt, place, **template_options)
+        self.check(ids, place)
+        return ids
+
+    def check(self, ids: list[int], place: str) -> None:
         what = f"the prompt, with {self.max_new_tokens} new tokens,"
         check_ids(self._arch, ids, place, what, self.max_new_tokens)
         self._budgets.check_length(len(ids) + self.max_new_tokens, f"{place}: {what}")
-        return ids
 
     def read(self, drawn: Completions | Turn) -> list[Completion]:
         """Turn what was sampled under `stops` into text."""

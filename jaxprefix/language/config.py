@@ -104,6 +104,11 @@ class LanguageConfig(RunConfig):
         return targets[0] if targets and is_a_pattern else targets
 
     @property
+    def new_chat_template(self) -> str | None:
+        """The chat template of a model with random weights, unless `chat_template_path` gives it one."""
+        return None
+
+    @property
     def uses_bf16(self) -> bool:
         return Platform.current().has_bf16 if self.bf16 == "auto" else bool(self.bf16)
 

@@ -57,7 +57,9 @@ class StartingPoint:
         wanted = config.model
         chat_format = ChatFormat.read(config.chat_template_path, config.eos_token)
         if not wanted.source:
-            tokenizer = chat_format.applied_to(Tokenizer.of_characters([*texts, chat_format.template or ""]))
+            characters = Tokenizer.of_characters([*texts, chat_format.template or ""])
+            characters.backend.chat_template = config.new_chat_template
+            tokenizer = chat_format.applied_to(characters)
             return cls(config, _random_module(wanted, tokenizer), tokenizer)
 
         module = read_module(model_files(wanted.pinned), Decoder)

@@ -52,12 +52,12 @@ class TrajectoryLoss:
         entropy: Float[Array, "depth B R"],
         exit_distribution: Float[Array, "depth B R"] | None,
         reference_logprobs: Float[Array, "B R"] | None,
-        advantages: Float[Array, " B"],
+        advantages: Float[Array, " B"] | Float[Array, "B R"],
         mask: Bool[Array, "B R"],
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
         """Compute the loss of a whole step, and its metrics, among them each depth's own policy loss."""
         chex.assert_equal_shape([logprobs[-1], entropy[-1], mask])
-        chex.assert_shape(advantages, mask.shape[:1])
+        chex.assert_shape(advantages, mask.shape[: max(advantages.ndim, 1)])
         shares = mask.astype(jnp.float32)
         if self.normalization == "response":
             shares /= jnp.maximum(shares.sum(axis=1, keepdims=True), 1)
@@ -67,7 +67,7 @@ class TrajectoryLoss:
         if self.depth_weighting == "exit_distribution":
             assert exit_distribution is not None
             weights = exit_distribution if self.train_exit_gate else lax.stop_gradient(exit_distribution)
-        policy = -(shares * advantages[:, None])[None] * logprobs
+        policy = -(shares * advantages.reshape(len(mask), -1))[None] * logprobs
         metrics = {f"loss/depth_{r}": loss for r, loss in enumerate(policy.sum(axis=(1, 2)), start=1)}
         loss = (weights * policy).sum() - self.entropy_coef * (shares * entropy[-1]).sum()
         if reference_logprobs is not None:

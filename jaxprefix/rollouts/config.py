@@ -76,6 +76,10 @@ class RolloutConfig(SamplingConfig):
     mask_truncated_completions: bool = False
     """Leave completions that reach the length limit out of the loss, and out of its denominator."""
 
+    @property
+    def has_environment(self) -> bool:
+        return False
+
     def fingerprints(self) -> dict[str, str | None]:
         return super().fingerprints() | {"reward_funcs": rewards_fingerprint(self.reward_funcs)}
 
@@ -90,7 +94,7 @@ class RolloutConfig(SamplingConfig):
 
     @pydantic.model_validator(mode="after")
     def _rewards_have_weights(self) -> Self:
-        if not self.reward_funcs:
+        if not self.reward_funcs and not self.has_environment:
             raise ValueError("reward_funcs must name at least one function.")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs):
             raise ValueError(f"reward_weights needs one weight for each of the {len(self.reward_funcs)} reward_funcs.")

@@ -1,7 +1,5 @@
 """Find the reward functions and reward models that a config names."""
 
-import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,9 +16,10 @@ __all__ = ["RewardFunction", "find_rewards", "rewards_fingerprint"]
 RewardFunction = Callable[..., Any]
 
 
-def find_rewards(rewards: Sequence[str | RewardFunction], **model_options: Any) -> list[RewardFunction | RewardModel]:
+def find_rewards(
+    rewards: Sequence[str | RewardFunction], finder: Finder, **model_options: Any
+) -> list[RewardFunction | RewardModel]:
     """Turn each name into the function or the model that it stands for. `model_options` go to `RewardModel`."""
-    finder = Finder("reward_funcs")
     found: list[RewardFunction | RewardModel] = []
     for reward in rewards:
         if not isinstance(reward, str):
@@ -66,9 +65,4 @@ def _find_function(name: str, finder: Finder) -> RewardFunction:
             f"reward_funcs: {name!r} is not of the form file.py:function, an import path, a reward model's folder or "
             f"hub id, or one of {', '.join(answers.__all__)}.{suggest(name, answers.__all__)}"
         )
-    if file_of(name) is None and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # TRL's command line looks for an import path in the working directory too.
-    function = finder(name)
-    if not callable(function):
-        raise InputError(f"reward_funcs: {name} must be a function, but it is a {type(function).__name__}.")
-    return function
+    return finder.function("reward_funcs", name)

@@ -70,7 +70,7 @@ class RewardModel:
             RewardError: If a row is too long for the model, or cannot be scored for another reason.
         """
         try:
-            rows = [self._encode(e, completion.text) for e, completion in zip(examples, completions, strict=True)]
+            rows = [self._encode(e, completion) for e, completion in zip(examples, completions, strict=True)]
         except InputError as error:
             raise RewardError(f"The reward model {self.name} cannot score {error}") from None
         rewards = np.asarray(states_after(self._model, rows)) @ self._head
@@ -79,12 +79,12 @@ class RewardModel:
                 raise RewardError(f"{example.place}: the reward model {self.name} gave {reward}, not a finite number.")
         return rewards
 
-    def _encode(self, example: Example, completion: str) -> list[int]:
+    def _encode(self, example: Example, completion: Completion) -> list[int]:
         """The ids of a prompt and its completion, up to the token whose state is scored."""
         if isinstance(example.prompt, str):
-            text = example.prompt + completion
+            text = example.prompt + completion.text
         else:
-            messages = [*example.prompt, {"role": "assistant", "content": completion}]
+            messages = [*example.prompt, *completion.as_messages]
             text = self._tokenizer.apply_template(messages, example.place, **self._template_options)
         ids = list(self._tokenizer.encode(text, example.place))
         if not ids:

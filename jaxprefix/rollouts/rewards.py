@@ -4,21 +4,20 @@ import asyncio
 import collections
 import contextlib
 import copy
-import functools
 import inspect
-import threading
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxprefix.data import Example, Prompt
 from jaxprefix.errors import RewardError, UnsupportedError
 from jaxprefix.interrupts import Alarm, Overdue, interruptible, is_main_thread
 from jaxprefix.language.completer import Completion
 from jaxprefix.objectives.advantages import mean_and_std
-from jaxprefix.plugins import describe_error, name_of
+from jaxprefix.plugins import Finder, describe_error, name_of
+from jaxprefix.rollouts.calls import event_loop
 from jaxprefix.rollouts.reward_files import RewardFunction, find_rewards
 from jaxprefix.rollouts.reward_model import RewardModel
 from jaxprefix.sharding import any_process, broadcast_from_first
@@ -37,12 +36,27 @@ class Rewarded(NamedTuple):
         each: Each function's rewards, with NaN where it returned None.
         metrics: The statistics of the rewards, and the means of what was given to `log_metric`.
         extras: The columns that were given to `log_extra`.
+        names: Those of the functions.
     """
 
     total: Float[np.ndarray, " B"]
     each: Float[np.ndarray, "functions B"]
     metrics: dict[str, float]
     extras: dict[str, list[Any]]
+    names: list[str]
+
+    @classmethod
+    def joined(cls, batches: Sequence[Self]) -> Self:
+        """The rewards of several batches, as if they had been one, but without their `extras`."""
+        total = np.concatenate([batch.total for batch in batches])
+        each = np.concatenate([batch.each for batch in batches], axis=1)
+        logged: dict[str, list[float]] = collections.defaultdict(list)
+        for batch in batches:
+            for name, value in batch.metrics.items():
+                logged[name] += [value] * len(batch.total)
+        metrics = {name: float(np.mean(values)) for name, values in logged.items()}
+        names = batches[0].names
+        return cls(total, each, metrics | _all_statistics(names, each, total), {}, names)
 
 
 class _Batch(NamedTuple):
@@ -65,6 +79,7 @@ class Rewards:
         weights: A weight for each entry; by default 1.
         timeout: The most seconds for one call of a function. A reward model has no limit.
         bf16, chat_template_kwargs: The run's settings, which reward models follow.
+        finder: The run's, if other keys may name the same files.
     """
 
     def __init__(
@@ -75,6 +90,7 @@ class Rewards:
         *,
         bf16: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        finder: Finder | None = None,
     ) -> None:
         if timeout and not is_main_thread():
             raise UnsupportedError("reward_timeout needs jp.train to run on the main thread, which alone gets signals.")
@@ -83,7 +99,9 @@ class Rewards:
         self._names: list[str] = []
         self._functions: dict[str, RewardFunction] = {}
         self._models: dict[str, RewardModel] = {}
-        for index, reward in enumerate(find_rewards(functions, bf16=bf16, chat_template_kwargs=chat_template_kwargs)):
+        finder = finder or Finder("reward_funcs")
+        found = find_rewards(functions, finder, bf16=bf16, chat_template_kwargs=chat_template_kwargs)
+        for index, reward in enumerate(found):
             name = reward.name if isinstance(reward, RewardModel) else name_of(reward)
             while name in self._names:
                 name = f"{name}_{index}"
@@ -104,8 +122,20 @@ class Rewards:
                     columns.add(parameter.name)
         return columns - _SUPPLIED
 
-    def __call__(self, examples: list[Example], completions: list[Completion], trainer_state: object) -> Rewarded:
-        """Score each completion, given its example."""
+    def __call__(
+        self,
+        examples: list[Example],
+        completions: list[Completion],
+        trainer_state: object,
+        own: Mapping[str, Sequence[float | None]] | None = None,
+        owners: Int[np.ndarray, " B"] | None = None,
+    ) -> Rewarded:
+        """Score each completion, given its example.
+
+        Args:
+            own: The rewards that environments have given the completions, by name. Each has the weight 1.
+            owners: The completion of each row of the result, or -1 for a row without one. By default, each in turn.
+        """
         logged: dict[str, list[float]] = collections.defaultdict(list)
         extras: dict[str, list[Any]] = collections.defaultdict(list)
         hooks = {
@@ -113,20 +143,23 @@ class Rewards:
             "log_metric": lambda name, value: logged[name].append(float(np.mean(value))),
             "log_extra": lambda column, values: extras[column].extend(values),
         }
-        # The processes run a model together, so the models go first, before a function can fail in only one process.
-        by_name: dict[str, Any] = {name: model.score(examples, completions) for name, model in self._models.items()}
-        by_name |= self._call_functions(_Batch(examples, completions, hooks))
+        by_name: dict[str, Any] = {name: [] for name in self._names}
+        if completions:
+            # The processes run a model together, so the models go first, before a function can fail in only one.
+            by_name |= {name: model.score(examples, completions) for name, model in self._models.items()}
+            by_name |= self._call_functions(_Batch(examples, completions, hooks))
+        for name, rewards in (own or {}).items():
+            by_name[f"{name}_{len(by_name)}" if name in by_name else name] = rewards
         # A function need not be repeatable, and processes that disagreed about the rewards would plan different trees.
-        each = broadcast_from_first(np.array([by_name[name] for name in self._names], np.float64))
+        each = broadcast_from_first(np.array(list(by_name.values()), np.float64))
+        if owners is not None:
+            each = np.pad(each, [(0, 0), (0, 1)], constant_values=np.nan)[:, owners]
+            extras = {name: [dict(enumerate(values)).get(row) for row in owners] for name, values in extras.items()}
 
-        is_unscored = np.isnan(each).all(axis=0)
-        total = np.where(is_unscored, np.nan, self._weights @ np.nan_to_num(each))
+        weights = np.pad(self._weights, (0, len(own or ())), constant_values=1)
+        total = np.where(np.isnan(each).all(axis=0), np.nan, weights @ np.nan_to_num(each))
         metrics = {name: float(np.mean(values)) for name, values in logged.items()}
-        for name, rewards in zip(self._names, each, strict=True):
-            metrics |= _statistics(rewards, f"rewards/{name}/mean", f"rewards/{name}/std")
-        metrics |= _statistics(total, "reward", "reward_std")
-        metrics["num_unscored"] = int(is_unscored.sum())
-        return Rewarded(total, each, metrics, dict(extras))
+        return Rewarded(total, each, metrics | _all_statistics(list(by_name), each, total), dict(extras), list(by_name))
 
     def _call_functions(self, batch: _Batch) -> dict[str, list[float]]:
         """Each function's rewards. If one process fails, all raise the same kind of error, and so can save together."""
@@ -170,6 +203,15 @@ class Rewards:
             raise RewardError(f"{place}: the reward function {name} raised {describe_error(error)}") from error
 
 
+def _all_statistics(
+    names: list[str], each: Float[np.ndarray, "functions B"], total: Float[np.ndarray, " B"]
+) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for name, rewards in zip(names, each, strict=True):
+        metrics |= _statistics(rewards, f"rewards/{name}/mean", f"rewards/{name}/std")
+    return metrics | _statistics(total, "reward", "reward_std") | {"num_unscored": int(np.isnan(total).sum())}
+
+
 def _statistics(rewards: Float[np.ndarray, " B"], mean_name: str, std_name: str) -> dict[str, float]:
     """The mean and the standard deviation of the rewards that are not NaN, if there are any."""
     if np.isnan(rewards).all():
@@ -180,9 +222,12 @@ def _statistics(rewards: Float[np.ndarray, " B"], mean_name: str, std_name: str)
 
 def _call(function: RewardFunction, batch: _Batch) -> Any:
     # The arguments are copied, so that a function which edits them cannot change what is trained on.
-    result = function(**copy.deepcopy(_arguments(batch)) | batch.hooks)
+    arguments = copy.deepcopy(_arguments(batch)) | batch.hooks
+    if batch.completions[0].environment is not None:
+        arguments["environments"] = [completion.environment for completion in batch.completions]
+    result = function(**arguments)
     if inspect.iscoroutine(result):
-        future = asyncio.run_coroutine_threadsafe(result, _event_loop())
+        future = asyncio.run_coroutine_threadsafe(result, event_loop())
         try:
             result = future.result()
         finally:
@@ -201,15 +246,13 @@ def _arguments(batch: _Batch) -> dict[str, list[Any]]:
     arguments["prompts"] = [example.prompt for example in batch.examples]
     arguments["completion_ids"] = [completion.ids for completion in batch.completions]
     pairs = zip(batch.examples, batch.completions, strict=True)
-    arguments["completions"] = [_like_prompt(example.prompt, completion.text) for example, completion in pairs]
+    arguments["completions"] = [_like_prompt(example.prompt, completion) for example, completion in pairs]
     return arguments
 
 
-def _like_prompt(prompt: Prompt, completion: str) -> Prompt:
-    """The completion of a text is text, and that of a chat is a list of one message."""
-    if isinstance(prompt, str):
-        return completion
-    return [{"role": "assistant", "content": completion}]
+def _like_prompt(prompt: Prompt, completion: Completion) -> Prompt:
+    """The completion of a text is text, and that of a chat is a list of messages."""
+    return completion.text if isinstance(prompt, str) else completion.as_messages
 
 
 def _as_list(result: Any) -> Any:
@@ -228,17 +271,6 @@ def _first_failing_row(function: RewardFunction, batch: _Batch, kind: type[Excep
             if type(error) is kind:
                 return example.place
     return None
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """The one loop on which all async rewards run, since an async client stays tied to the loop that it first used.
-
-    The loop has a thread of its own, because a notebook already runs a loop on the main thread.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
 
 
 def _as_number(reward: Any, name: str, place: str) -> float:

@@ -32,7 +32,7 @@ from jaxprefix.sampling.storage import Storage
 from jaxprefix.sampling.tokens import as_temperature
 from jaxprefix.sharding import lane_count, to_host
 
-__all__ = ["PrefixCache", "Turn", "open_cache", "prefix_cache", "reserve", "with_given_turn"]
+__all__ = ["PrefixCache", "Turn", "open_cache", "prefix_cache", "replay_of", "reserve", "rows_of", "with_given_turn"]
 
 
 class Turn(NamedTuple):
@@ -319,6 +319,15 @@ def with_given_turn(cache: PrefixCache, turns: Sequence[Sequence[int]], filters:
     with storage.in_use():
         records = score_turn(storage, cache._rows, turns, cache._shared.temperature, filters)
     return cache._next(cache._rows.with_records(records, counts), cache._dropped)
+
+
+def rows_of(cache: PrefixCache) -> Rows:
+    return cache._rows
+
+
+def replay_of(cache: PrefixCache, rows: Rows, model: Model) -> Replay:
+    """The replay of `rows` that were sampled in the cache's storage, in place of its own."""
+    return dataclasses.replace(cache, _rows=rows).replay(model)
 
 
 def _prefill(storage: Storage, rows: Rows) -> None:

@@ -37,6 +37,7 @@ class Request:
         inputs: Each row's tokens so far, from `as_inputs`.
         limits: The most tokens that each row may draw.
         progress: Is told, now and then, how many rows have ended.
+        numbers, first_steps: Where each row reads the sampler's random numbers. By default, at its own number, from 0.
     """
 
     inputs: Sequence[Int[np.ndarray, " _"]]
@@ -44,6 +45,8 @@ class Request:
     limits: Int[np.ndarray, " R"]
     stops: Stops
     progress: Callable[[int], None] | None = None
+    numbers: Int[np.ndarray, " R"] | None = None
+    first_steps: Int[np.ndarray, " R"] | None = None
 
 
 class Drawn(NamedTuple):
@@ -78,7 +81,7 @@ def sample_turn(storage: Storage, request: Request, sampler: Sampler) -> Drawn:
         width = min(width for width in widths if width >= max(map(len, chosen)))
         draws = _draws(chosen, width)
         runs = [queue.last_tokens(branches) for queue, branches in zip(queues, chosen, strict=True)]
-        fields = storage.step(runs, draws, sampler)
+        fields = storage.step(runs, _renumbered(draws, request), sampler)
         _record(records, draws, fields)
         tokens = fields["id"].reshape(len(queues), width, -1).tolist()
         for queue, branches, own_tokens in zip(queues, chosen, tokens, strict=True):
@@ -109,6 +112,14 @@ def _draws(chosen: Sequence[Sequence[_Branch]], width: int) -> Draws:
     return Draws(slots.ravel(), steps.ravel(), rows.reshape(-1, _DRAWS))  # type: ignore[arg-type]
 
 
+def _renumbered(draws: Draws, request: Request) -> Draws:
+    """The draws as the sampler knows them."""
+    if request.numbers is None or request.first_steps is None:
+        return draws
+    steps = draws.steps + request.first_steps[draws.rows[:, 0]]
+    return draws._replace(steps=steps.astype(np.int32), rows=request.numbers[draws.rows].astype(np.int32))
+
+
 def _record(records: Shaped[np.ndarray, "R N"], draws: Draws, fields: dict[str, np.ndarray]) -> None:
     places, numbers = np.nonzero(draws.rows >= 0)
     where = draws.rows[places, numbers], draws.steps[places]
@@ -131,7 +142,8 @@ class _Queue:
         self.waiting = collections.deque[_Branch]()
         alike = collections.defaultdict(list)
         for row in np.flatnonzero((request.lanes == lane) & (request.limits > 0)).tolist():
-            alike[request.inputs[row].tobytes()].append(row)
+            first_step = 0 if request.first_steps is None else request.first_steps[row]
+            alike[request.inputs[row].tobytes(), first_step].append(row)
         for _, rows in sorted(alike.items()):
             self.waiting.extend(_Branch(rows[start : start + _DRAWS], []) for start in range(0, len(rows), _DRAWS))
 

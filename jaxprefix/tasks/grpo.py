@@ -10,14 +10,14 @@ from jaxprefix.language.candidates import CandidateConfig
 from jaxprefix.language.cotangents import differentiate
 from jaxprefix.objectives import PolicyLoss
 from jaxprefix.programs import Replay
-from jaxprefix.rollouts.config import GroupConfig
+from jaxprefix.rollouts.agent_config import AgentConfig
 from jaxprefix.settings import fields_from
-from jaxprefix.tasks.rollouts import RolloutTask
+from jaxprefix.tasks.episodes import EpisodeTask
 
 __all__ = ["GRPO"]
 
 
-class GRPOConfig(GroupConfig, CandidateConfig):
+class GRPOConfig(AgentConfig, CandidateConfig):
     task: Literal["grpo"] = "grpo"
     """What to train."""
     loss_type: Literal["grpo", "dapo", "dr_grpo", "cispo"] = "dapo"
@@ -31,6 +31,8 @@ class GRPOConfig(GroupConfig, CandidateConfig):
     """Clip probability ratios above `1 + epsilon_high`; by default `epsilon`. `cispo` caps them at this, or at 5."""
     use_bias_correction_kl: bool = True
     """Weight each token's KL estimate by its probability ratio."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """The weight of a bonus for the mean entropy at the sampled tokens."""
     num_iterations: PositiveInt = 1
     """The optimizer steps on each rollout."""
 
@@ -39,21 +41,31 @@ class GRPOConfig(GroupConfig, CandidateConfig):
         unsupported = list(self.filters)
         if self.share_latent == "none":
             unsupported.append("share_latent=none")
+        if self.entropy_coef:
+            unsupported.append("entropy_coef")
+        if self.plays_episodes:
+            unsupported.append("An episode with tools or an environment")
         if unsupported and (self.choices or self.choices_file or self.choices_column):
             raise ValueError(f"{unsupported[0]} is not implemented for rollouts within a set of choices.")
         return self
 
 
-class GRPO(RolloutTask):
+class GRPO(EpisodeTask):
     """The clipped policy gradient on group-relative advantages."""
 
     Config = GRPOConfig
+    config: GRPOConfig
 
     def __init__(self, config: GRPOConfig, model_files: Path | None) -> None:
-        super().__init__(
-            config, model_files, iterations=config.num_iterations, choices=config, regularized=config.beta > 0
-        )
+        regularized = config.beta + config.entropy_coef > 0
+        super().__init__(config, model_files, iterations=config.num_iterations, choices=config, regularized=regularized)
         self._loss = fields_from(PolicyLoss, config)
 
     def _objective(self, replay: Replay, **constants: Any) -> tuple[dict[str, float], dict]:
-        return differentiate(self._loss, {"logprobs": replay.logprobs}, **constants)
+        metrics, cotangents = differentiate(self._loss, {"logprobs": replay.logprobs}, **constants)
+        if self.config.entropy_coef:
+            mask = constants["mask"]
+            cotangents["entropy"] = -self.config.entropy_coef * mask / max(mask.sum(), 1)
+            metrics["policy_loss"] = metrics["loss"]
+            metrics["loss"] += float((cotangents["entropy"] * replay.entropy).sum())
+        return metrics, cotangents

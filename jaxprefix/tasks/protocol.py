@@ -1,6 +1,6 @@
 """What the training loop asks of a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -17,10 +17,14 @@ State = dict[str, Any]
 
 
 class Report(NamedTuple):
-    """Numbers to log, and the rows behind them: samples from a step, or an evaluation's predictions."""
+    """Numbers to log, and the rows behind them: samples from a step, or an evaluation's predictions.
+
+    `trajectories` are a step's lines of `trajectories.jsonl`.
+    """
 
     metrics: dict[str, Any]
     rows: list[dict[str, Any]]
+    trajectories: Sequence[dict[str, Any]] = ()
 
 
 class Trainable(Protocol):

@@ -9,14 +9,14 @@ from jaxprefix.errors import UnsupportedError
 from jaxprefix.language.cotangents import differentiate
 from jaxprefix.objectives import TrajectoryLoss
 from jaxprefix.programs import Replay
-from jaxprefix.rollouts.config import GroupConfig
+from jaxprefix.rollouts.agent_config import AgentConfig
 from jaxprefix.settings import fields_from
-from jaxprefix.tasks.rollouts import RolloutTask
+from jaxprefix.tasks.episodes import EpisodeTask
 
 __all__ = ["RLTT"]
 
 
-class RLTTConfig(GroupConfig):
+class RLTTConfig(AgentConfig):
     task: Literal["rltt"] = "rltt"
     """What to train."""
     depth_weighting: Literal["uniform", "progressive", "exit_distribution"] = "uniform"
@@ -31,7 +31,7 @@ class RLTTConfig(GroupConfig):
     """Average over all the step's tokens, or within each response first."""
 
 
-class RLTT(RolloutTask):
+class RLTT(EpisodeTask):
     """Completions are sampled from the last depth."""
 
     Config = RLTTConfig

@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, load_examples
+from jaxprefix.data.prompts import as_messages
 from jaxprefix.language.candidates import CandidateCompiler, CandidateConfig, Question, largest_sizes
 from jaxprefix.language.completer import Completer, Completion, length_metrics
 from jaxprefix.language.order import Batches
@@ -18,11 +19,13 @@ from jaxprefix.language.scorer import Scorer
 from jaxprefix.models import Conditioning
 from jaxprefix.objectives import group_advantages
 from jaxprefix.objectives.advantages import mean_and_std
+from jaxprefix.plugins import Finder
 from jaxprefix.programs import Replay, pad_rows
 from jaxprefix.rollouts.config import RolloutConfig
 from jaxprefix.rollouts.policies import Asked, ConstrainedPolicy, FreePolicy, ScoreCompletions
 from jaxprefix.rollouts.rewards import Rewarded, Rewards
 from jaxprefix.rollouts.sampler import RolloutSampler
+from jaxprefix.rollouts.trajectories import Episode, Turn
 from jaxprefix.tasks.language import LanguageTask
 from jaxprefix.tasks.protocol import Progress, Report, State
 
@@ -35,14 +38,18 @@ class Rollout(NamedTuple):
     Attributes:
         examples: The training example of each group.
         completions: Their ids; none for one that is masked out of the loss.
+        advantages: One for each completion, or in episodes, one for each token.
         old_logprobs: Under the model that drew them. The first iteration fills them in.
+        turns, paths: In episodes, each turn's start and sampled ids, and the numbers of each completion's turns.
     """
 
     examples: list[int]
     completions: list[list[int]]
-    advantages: list[float]
+    advantages: Any
     old_logprobs: Any = None
     reference_logprobs: Any = None
+    turns: Any = None
+    paths: Any = None
 
     def as_json(self) -> dict[str, Any]:
         return {name: x.tolist() if isinstance(x, np.ndarray) else x for name, x in self._asdict().items()}
@@ -68,6 +75,8 @@ class RolloutTask(LanguageTask, abc.ABC):
         all_depths: bool = False,
         regularized: bool,
     ) -> None:
+        self.config = config
+        self._finder = Finder("reward_funcs")
         self._iterations = iterations
         self._all_depths = all_depths
         self._regularized = regularized
@@ -77,20 +86,22 @@ class RolloutTask(LanguageTask, abc.ABC):
             config.reward_timeout,
             bf16=config.uses_bf16,
             chat_template_kwargs=config.chat_template_kwargs,
+            finder=self._finder,
         )
 
         needed = self._rewards.columns(required=True)
         if choices.choices_column:
             needed.add(choices.choices_column)
-        train, held_out = load_examples(config.data, needed, self._rewards.columns(required=False))
+        train, held_out = self._load_examples(needed, self._rewards.columns(required=False))
         self._examples = train + held_out
         self._eval = list(range(len(train), len(self._examples)))
         lists = choices.candidates_of(self._examples)
         texts = [config.data.target_delimiter, *config.stop_strings, *set().union(*lists)] if lists else []
-        super().__init__(config, model_files, train, held_out, texts)
+        super().__init__(config, model_files, train, held_out, [*texts, *self._more_texts()])
 
         self._policy: FreePolicy | ConstrainedPolicy
         self._questions, self._policy = self._constrained_policy(lists) if lists else self._free_policy()
+        self._length = self._policy.length if lists else config.max_completion_length
         prompts = [question.ids for question in self._questions]
         size = config.prompts_per_step
         self._batches = Batches(config, prompts[: len(train)], prompts, size, repeats=iterations, full_only=True)
@@ -105,8 +116,7 @@ class RolloutTask(LanguageTask, abc.ABC):
         scorer = self._scorer(model, all_depths=self._all_depths, **self._distribution)
         if state["rollout"]:
             rollout = Rollout(**state["rollout"])
-            asked = self._asked(rollout.examples, step)
-            replay, saved = self._policy.score(scorer, asked, self._with_gradient(rollout))
+            replay, saved = self._score_again(scorer, rollout, step)
             report = Report({}, [])
             tokens = 0
         else:
@@ -119,14 +129,14 @@ class RolloutTask(LanguageTask, abc.ABC):
             old_logprobs=np.asarray(rollout.old_logprobs, np.float32),
             reference_logprobs=np.asarray(rollout.reference_logprobs, np.float32) if self.config.beta else None,
             advantages=np.array(rollout.advantages, np.float32),
-            mask=pad_rows(rollout.completions, self._policy.length)[1],
+            mask=pad_rows(rollout.completions, self._length)[1],
         )
         grads = replay.backward(model, cotangents.pop("logprobs"), **cotangents)
 
         state, totals = self._counted(state, tokens, step)
         is_used_up = (step + 1) % self._iterations == 0
         state |= {"rollout": None if is_used_up else rollout.as_json()}
-        return grads, state, Report(report.metrics | metrics | {"tokens_saved": saved} | totals, report.rows)
+        return grads, state, report._replace(metrics=report.metrics | metrics | {"tokens_saved": saved} | totals)
 
     def evaluate(self, model: Model, state: State, step: int, progress: Progress) -> Report:
         if not self._eval:
@@ -156,6 +166,13 @@ class RolloutTask(LanguageTask, abc.ABC):
     def _distribution(self) -> dict[str, Any]:
         """The options under which completions are drawn, and so are scored."""
         return {"temperature": self.config.temperature, **self.config.filters}
+
+    def _load_examples(self, needed: set[str], optional: set[str]) -> tuple[list[Example], list[Example]]:
+        return load_examples(self.config.data, needed, optional)
+
+    def _more_texts(self) -> list[str]:
+        """Any texts besides the examples' that a new character tokenizer must be able to write."""
+        return []
 
     def _free_policy(self) -> tuple[list[Question], FreePolicy]:
         config = self.config
@@ -211,12 +228,40 @@ class RolloutTask(LanguageTask, abc.ABC):
         metrics["entropy"] = sum(each.entropy for each in completions) / sum(len(each.ids) for each in completions)
         first_group = self._rows(examples[:group], completions, rewarded)
         samples = [row | {"advantage": rollout.advantages[number]} for number, row in enumerate(first_group)]
-        return rollout, score, Report(metrics, samples), tokens
+        is_logged = config.log_completions and isinstance(self._policy, FreePolicy)
+        lines = self._trajectories(rollout, completions, score, rewarded, step) if is_logged else []
+        return rollout, score, Report(metrics, samples, lines), tokens
+
+    def _score_again(self, scorer: Scorer, rollout: Rollout, step: int) -> tuple[Replay, float]:
+        """Score a rollout that an earlier step has sampled."""
+        return self._policy.score(scorer, self._asked(rollout.examples, step), self._with_gradient(rollout))
+
+    def _trajectories(
+        self, rollout: Rollout, completions: list[Completion], score: ScoreCompletions, rewarded: Rewarded, step: int
+    ) -> list[dict[str, Any]]:
+        """Each completion as an episode of one turn."""
+        replay, _ = score([completion.ids for completion in completions])
+        logprobs = np.asarray(replay.logprobs[-1] if self._all_depths else replay.logprobs)
+        lines = []
+        for row, completion in enumerate(completions):
+            group = row // self.config.num_generations
+            index = rollout.examples[group]
+            turn = Turn(
+                prompt_ids=self._questions[index].ids.tolist(),
+                output_ids=completion.ids,
+                logprobs=logprobs[row, : len(completion.ids)].tolist(),
+                advantage=rollout.advantages[row],
+                weight=float(bool(rollout.completions[row])),
+            )
+            reward = None if np.isnan(rewarded.total[row]) else float(rewarded.total[row])
+            messages = [*as_messages(self._examples[index].prompt, "user"), *completion.as_messages]
+            lines.append(Episode(step=step + 1, group=group, reward=reward, messages=messages, turns=[turn]).as_json())
+        return lines
 
     def _with_gradient(self, rollout: Rollout) -> list[list[int]]:
         """A completion that has no gradient counts in the averages, but is left out of the backward pass."""
         pairs = zip(rollout.completions, rollout.advantages, strict=True)
-        return [ids if advantage or self._regularized else [] for ids, advantage in pairs]
+        return [ids if np.any(advantage) or self._regularized else [] for ids, advantage in pairs]
 
     def _likeliest_completions(self, model: Model, progress: Progress) -> list[Completion]:
         policy = self._policy

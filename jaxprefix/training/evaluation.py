@@ -28,7 +28,7 @@ def evaluate(source: str, config: str | Path | Mapping[str, Any], *overrides: st
     """
     settings = load_config(config, overrides)
     data = dict(settings)["data"]
-    if data.eval is None and not dict(data).get("hold_out"):
+    if data.eval is None and data.train is not None and not dict(data).get("hold_out"):
         raise InputError("The config has no rows to evaluate on. Set data.eval.")
     with on_mesh(settings.mesh):
         of_source = _starting_from(settings, source).resolved(None)

@@ -1,4 +1,4 @@
-"""A run's files of metrics, samples and predictions."""
+"""A run's files of metrics, samples, trajectories and predictions."""
 
 import contextlib
 import json
@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jaxprefix.rollouts.trajectories import TRAJECTORIES
 from jaxprefix.run_config import RunConfig
 from jaxprefix.training.trackers import open_trackers
 
@@ -27,7 +28,7 @@ class Logs(contextlib.ExitStack):
         config: The config whose `report_to` chooses the trackers. Without one, the only tracker is TensorBoard.
     """
 
-    FILES = (_METRICS, _SAMPLES, _PREDICTIONS)
+    FILES = (_METRICS, _SAMPLES, _PREDICTIONS, TRAJECTORIES)
 
     def __init__(self, folder: Path, first_step: int, config: RunConfig | None = None) -> None:
         super().__init__()
@@ -39,6 +40,8 @@ class Logs(contextlib.ExitStack):
         """Drop the lines of the steps after `step`. Unless `keep_its_metrics`, drop the metrics of `step` too."""
         _truncate(folder / _METRICS, step + 1 if keep_its_metrics else step)
         _truncate(folder / _SAMPLES, step + 1)
+        if (folder / TRAJECTORIES).exists():
+            _truncate(folder / TRAJECTORIES, step + 1)
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         line = {"step": step, **metrics}
@@ -49,6 +52,9 @@ class Logs(contextlib.ExitStack):
 
     def samples(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         _write(self._folder / _SAMPLES, "a", ({**row, "step": step} for row in rows))
+
+    def trajectories(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        _write(self._folder / TRAJECTORIES, "a", lines)
 
     def predictions(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Replace the predictions of the previous evaluation."""

@@ -79,6 +79,8 @@ class Reporter(contextlib.ExitStack):
         skipped = int(not metrics.pop("applied"))
         self._metrics = metrics | {"skipped": skipped, "step_time": step_time}
         self._health.observe(step, self._metrics)
+        if report.trajectories:
+            self._logs.trajectories(report.trajectories)
         if report.rows and (step == 1 or step % self._logging_steps == 0):
             self._logs.samples(step, report.rows)
             if self._config.log_completions:
