@@ -21,6 +21,7 @@ class Batches:
         size: The examples in a batch.
         repeats: The steps that train on each batch.
         full_only: Leave out an epoch's last batch if it would be smaller, as TRL does when it samples.
+        groups: Numbers from 0 for the examples that belong in one batch. By default, those that share much.
 
     Attributes:
         rows: The argument of that name.
@@ -36,13 +37,16 @@ class Batches:
         *,
         repeats: int = 1,
         full_only: bool = False,
+        groups: np.ndarray | None = None,
     ) -> None:
         self.rows = rows
         self._lengths = np.array([len(row) for row in rows])
         self._size = size
         self._repeats = repeats
         self._seed = config.seed if config.shuffle_dataset else None
-        self._groups = prefix_groups(rows) if config.group_by_prefix else None
+        self._groups = None
+        if config.group_by_prefix:
+            self._groups = prefix_groups(rows) if groups is None else groups
 
         self._per_epoch: int | None = len(rows) // size if full_only else math.ceil(len(rows) / size)
         if config.spans_epochs or not self._per_epoch:

@@ -7,6 +7,7 @@ from jaxprefix.tasks.choice import Choice
 from jaxprefix.tasks.distill import Distill
 from jaxprefix.tasks.dpo import DPO
 from jaxprefix.tasks.grpo import GRPO
+from jaxprefix.tasks.policy_gradient import PolicyGradient
 from jaxprefix.tasks.protocol import Report, State, Trainable
 from jaxprefix.tasks.rloo import RLOO
 from jaxprefix.tasks.rltt import RLTT
@@ -20,6 +21,7 @@ TASKS: dict[str, type[Trainable]] = {
     "grpo": GRPO,
     "rloo": RLOO,
     "rltt": RLTT,
+    "policy_gradient": PolicyGradient,
     "distill": Distill,
     "sft": SFT,
     "dpo": DPO,

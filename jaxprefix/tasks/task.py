@@ -144,7 +144,9 @@ class Task(LanguageTask):
         all_rows = [rows for _, rows in self._train + self._eval]
         self._width = max(len(row.ids) for rows in all_rows for row in rows)
         first_rows = [rows[0].ids for _, rows in self._train]
-        self._batches = Batches(config, first_rows, prompts_of(all_rows), config.rows_per_step)
+        self._batches = Batches(
+            config, first_rows, prompts_of(all_rows), config.rows_per_step, groups=self._batch_groups()
+        )
         self._differentiate = compiled()(self._value_and_grad)
         if not type(self).__module__.startswith("jaxprefix."):
             # A resumed run calls `rows` again, and a user's may draw at random or read a file.
@@ -202,6 +204,10 @@ class Task(LanguageTask):
             answer = checked_prompt(answer, example.place, "the answer")
         options = self._template_options(example)
         return encode_answer(self._tokenizer, example.prompt, answer, example.place, max_length, **options)
+
+    def _batch_groups(self) -> np.ndarray | None:
+        """The `groups` of `Batches`, for a task that knows which of its training examples belong together."""
+        return None
 
     def _is_usable(self, has_answers: Iterable[object]) -> bool:
         """Whether an example is kept, given which of its rows still have a token to score."""
