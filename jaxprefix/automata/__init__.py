@@ -6,6 +6,7 @@ from jaxprefix.automata.automaton import Automaton, stack
 from jaxprefix.automata.best_path import viterbi
 from jaxprefix.automata.ctc import ctc_loss
 from jaxprefix.automata.drawing import draw
+from jaxprefix.automata.expected import entropy, expected_cost
 from jaxprefix.automata.full_sum import forward_backward
 from jaxprefix.automata.i6 import from_i6
 from jaxprefix.automata.k2 import read_k2
@@ -22,7 +23,9 @@ __all__ = [
     "ctc_graph",
     "ctc_loss",
     "draw",
+    "entropy",
     "estimate_ngram",
+    "expected_cost",
     "forward_backward",
     "from_i6",
     "hmm_graph",

@@ -1,15 +1,18 @@
 """The sum over the paths of an acyclic graph, with no frames to score."""
 
 import graphlib
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxprefix.automata import wide
 from jaxprefix.automata.automaton import PADDING, Automaton
 from jaxprefix.automata.checks import check_weights, readable, sanitized_weights
+from jaxprefix.automata.indexing import segment_sum, take
 from jaxprefix.automata.sharding import batch_sharded
 from jaxprefix.automata.wide import Wide
 from jaxprefix.errors import InputError
@@ -82,58 +85,90 @@ def _log_totals(weights: Float[Array, "batch arcs"], graph: Automaton) -> Float[
     return totals * jnp.where(is_valid, 1, jnp.nan)
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def _total(weights: Array, initial: Array, final: Array, sources: Array, targets: Array) -> Float[Array, ""]:
-    total, _ = _forward(weights, initial, final, sources, targets)
+    total, _ = _total_and_posteriors(weights, initial, final, sources, targets)
     return total
 
 
-def _forward(weights: Array, initial: Array, final: Array, sources: Array, targets: Array) -> tuple[Array, tuple]:
-    arcs = wide.exp(weights)
-    starts = wide.exp(initial)
-    ends = wide.exp(final)
+@_total.defjvp
+def _total_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    total, posteriors = _total_and_posteriors(*primals)
+    derivative = sum(jnp.sum(share * tangent) for share, tangent in zip(posteriors, tangents[:3], strict=True))
+    return total, jnp.where(total == -jnp.inf, 0, derivative)
 
+
+def _total_and_posteriors(
+    weights: Array, initial: Array, final: Array, sources: Array, targets: Array
+) -> tuple[Array, list[Array]]:
     # alpha sums the paths from an initial state to each state, and beta the paths from each state to a final one.
-    alpha, is_acyclic = _path_sums(starts, arcs, sources, targets)
-    beta, _ = _path_sums(ends, arcs, targets, sources)
-    total = alpha.times(ends).sum()
+    alpha, depth = _path_sums(initial, weights, sources, targets)
+    beta, _ = _path_sums(final, weights, targets, sources)
+    through_arcs = alpha.take(sources).times(wide.exp(weights)).times(beta.take(targets))
+    through_starts = wide.exp(initial).times(beta)
+    through_ends = alpha.times(wide.exp(final))
+    total = through_ends.sum()
 
     # The derivative with respect to a weight is the share of the total that passes through that weight.
-    through_arcs = alpha.take(sources).times(arcs).times(beta.take(targets))
-    through_starts = starts.times(beta)
-    through_ends = alpha.times(ends)
-    result = jnp.where(is_acyclic, total.log(), jnp.nan)
-    is_impossible = total.is_zero()
-    posteriors = [mass.share_of(total) for mass in (through_arcs, through_starts, through_ends)]
-    return result, (is_impossible, posteriors)
+    posteriors = [_share(mass, total) for mass in (through_arcs, through_starts, through_ends)]
+    is_acyclic = depth <= len(initial)
+    return jnp.where(is_acyclic, total.log(), jnp.nan), posteriors
 
 
-def _backward(saved: tuple, cotangent: Float[Array, ""]) -> tuple:
-    is_impossible, posteriors = saved
-    gradients = [jnp.where(is_impossible, 0, cotangent * posterior) for posterior in posteriors]
-    return *gradients, None, None
+@jax.custom_jvp
+def _path_sums(start: Array, weights: Array, sources: Array, targets: Array) -> tuple[Wide, Int[Array, ""]]:
+    """Sum the weights of the paths into each state, and count the states on the longest path.
 
-
-_total.defvjp(_forward, _backward)
-
-
-def _path_sums(start: Wide, arcs: Wide, sources: Array, targets: Array) -> tuple[Wide, Bool[Array, ""]]:
-    """Sum the weights of the paths into each state, and say whether every path came to an end.
-
-    The frontier holds the paths of exactly `length` arcs. In an acyclic graph a path has fewer arcs than the graph has
-    states, so a frontier that is still not zero by then shows a cycle.
+    The frontier holds the paths of exactly `length` arcs. A path with more states than the graph has shows a cycle, so
+    the count stops there.
     """
-    num_states = len(start.mantissa)
+    num_states = len(start)
+    arcs = wide.exp(weights)
 
-    def has_longer_paths(carry: tuple[int, Wide, Wide]) -> Bool[Array, ""]:
+    def has_longer_paths(carry: tuple[Array, Wide, Wide]) -> Bool[Array, ""]:
         length, frontier, _ = carry
-        return (length < num_states) & ~frontier.is_zero().all()
+        return (length <= num_states) & ~frontier.is_zero().all()
 
-    def lengthen(carry: tuple[int, Wide, Wide]) -> tuple[int, Wide, Wide]:
+    def lengthen(carry: tuple[Array, Wide, Wide]) -> tuple[Array, Wide, Wide]:
         length, frontier, sums = carry
         along_arcs = frontier.take(sources).times(arcs)
         frontier = along_arcs.segment_sum(targets, num_states).normalized()
         return length + 1, frontier, wide.add(sums, frontier).normalized()
 
-    _, frontier, sums = jax.lax.while_loop(has_longer_paths, lengthen, (0, start, start))
-    return sums, frontier.is_zero().all()
+    starts = wide.exp(start)
+    depth, _, sums = jax.lax.while_loop(has_longer_paths, lengthen, (jnp.int32(0), starts, starts))
+    return sums, depth
+
+
+@_path_sums.defjvp
+def _path_sums_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    """Differentiate by a linear solve, since reverse mode cannot pass through a loop of unknown length.
+
+    The relative change of a state's sum is the mean, by their shares, of the relative changes of the terms that enter
+    it. Substituting once for each state on the longest path solves these equations exactly.
+    """
+    start, weights, sources, targets = primals
+    start_tangent, weights_tangent, _, _ = tangents
+    sums, depth = _path_sums(*primals)
+    arc_shares = _share(sums.take(sources).times(wide.exp(weights)), sums.take(targets))
+
+    def mean_over_entering(values: Float[Array, " arcs"]) -> Float[Array, " states"]:
+        return segment_sum(arc_shares * values, targets, len(start))
+
+    def without_inherited(changes: Array) -> Array:
+        return changes - mean_over_entering(take(changes, sources))
+
+    def substitute(product: Callable[[Array], Array], right_side: Array) -> Any:
+        return jax.lax.fori_loop(0, depth, lambda _, x: x + (right_side - product(x)), right_side)
+
+    own_changes = _share(wide.exp(start), sums) * start_tangent + mean_over_entering(weights_tangent)
+    changes = jax.lax.custom_linear_solve(without_inherited, own_changes, substitute, substitute)
+    sums_tangent = Wide(sums.mantissa * changes, jnp.zeros_like(changes))
+    return (sums, depth), (sums_tangent, np.zeros((), jax.dtypes.float0))
+
+
+def _share(part: Wide, total: Wide) -> Array:
+    """Divide `part` by `total`, or return 0 where the total is zero."""
+    # The exponents of two zeros can differ by any amount, so their quotient is not even computed.
+    is_zero = total.is_zero()
+    return jnp.where(is_zero, 0, wide.where(is_zero, total, part).share_of(total))

@@ -126,21 +126,31 @@ def _ctc_loss(
     return loss * jnp.where(is_valid, 1, jnp.nan)
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def _sequence_loss(
     logits: Float[Array, "frames classes"],
     is_frame: Bool[Array, " frames"],
     columns: Int[Array, " positions"],
     num_labels: Int[Array, ""],
 ) -> Float[Array, ""]:
-    loss, _ = _forward(logits, is_frame, columns, num_labels)
+    loss, _ = _loss_and_gradient(logits, is_frame, columns, num_labels)
     return loss
 
 
-def _forward(logits: Array, is_frame: Array, columns: Array, num_labels: Array) -> tuple[Array, Any]:
+@_sequence_loss.defjvp
+def _sequence_loss_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    _, is_frame, _, _ = primals
+    loss, gradient = _loss_and_gradient(*primals)
+    has_gradient = is_frame & (loss != jnp.inf)
+    return loss, jnp.sum(gradient * jnp.where(has_gradient[:, None], tangents[0], 0))
+
+
+def _loss_and_gradient(logits: Array, is_frame: Array, columns: Array, num_labels: Array) -> tuple[Array, Array]:
     peak = finite_peak(logits)
-    exponentials = jnp.exp(logits - peak[:, None])
+    exponentials = jnp.exp(jnp.where(is_frame[:, None], logits - peak[:, None], 0))
+    # A norm is at least one, unless all logits of its frame are -inf.
     norms = exponentials.sum(-1)
+    norms = jnp.where(norms == 0, 1, norms)
 
     used_logits, slots, places = used_columns(logits, columns)
     repeats_next = columns == jnp.roll(columns, -1)
@@ -152,18 +162,7 @@ def _forward(logits: Array, is_frame: Array, columns: Array, num_labels: Array) 
 
     # A logit of NaN or +inf must give NaN, so that `zero_infinity` does not hide it.
     has_overflowed = ~(log_norm < jnp.inf)
-    is_impossible = (log_total == -jnp.inf) & ~has_overflowed
+    loss = jnp.where(log_total == -jnp.inf, jnp.inf, loss)
     loss = jnp.where(has_overflowed, jnp.nan, loss)
-    loss = jnp.where(is_impossible, jnp.inf, loss)
-    has_gradient = is_frame & ~is_impossible
-    return loss, (exponentials, norms, posteriors, places, has_gradient)
-
-
-def _backward(saved: Any, cotangent: Float[Array, ""]) -> tuple[Array, None, None, None]:
-    exponentials, norms, posteriors, places, has_gradient = saved
     softmax = exponentials * (1 / norms)[:, None]
-    gradient = softmax - all_columns(posteriors, places)
-    return jnp.where(has_gradient[:, None], cotangent * gradient, 0), None, None, None
-
-
-_sequence_loss.defvjp(_forward, _backward)
+    return loss, softmax - all_columns(posteriors, places)

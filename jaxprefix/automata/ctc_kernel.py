@@ -24,8 +24,9 @@ from jaxprefix.automata.wide import Wide, finite_peak
 
 __all__ = ["sum_alignments"]
 
-# The most frames between two normalisations. A mantissa grows at most sixfold in a frame, so it stays below 2**84.
-_BLOCK = 32
+# The most frames between two normalisations. A mantissa grows at most sixfold in a frame, so it stays below 2**42,
+# and the derivative of a share, which squares it, stays in range.
+_BLOCK = 16
 
 
 class _WidePair(NamedTuple):

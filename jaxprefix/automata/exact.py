@@ -64,8 +64,7 @@ class _ArcList:
         arrived = terms.segment_sum(self.graph.targets, self.graph.num_states)
         # The shares are saved undivided, so that `retreat` divides once for each state instead of once for each arc.
         numerators = terms.in_units(take(arrived.exponent, self.graph.targets))
-        denominators = jnp.maximum(arrived.mantissa, 1e-30)  # The sum is 0 at a state that no arc enters.
-        return arrived, (numerators, denominators)
+        return arrived, (numerators, arrived.mantissa)
 
     def retreat(self, occupancy: Occupancy, shares: Any) -> tuple[Occupancy, Array, Array]:
         """Return the occupancy one frame earlier, the flow through each arc, and the flow that reads each label."""

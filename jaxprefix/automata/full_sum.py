@@ -2,22 +2,22 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Float, Int
 
 from jaxprefix.automata import exact, scaled
 from jaxprefix.automata.automaton import Automaton
 from jaxprefix.automata.checks import check_batch, sanitized_batch
+from jaxprefix.automata.derivatives import is_perturbed
 from jaxprefix.automata.exact import Expectations, Options
 from jaxprefix.automata.layouts import Dense, Sparse
 from jaxprefix.automata.sharding import batch_sharded
 from jaxprefix.errors import InputError
 
-__all__ = ["FullSum", "forward_backward"]
+__all__ = ["FullSum", "directional_derivative", "expectations", "forward_backward"]
 
 
 class FullSum(NamedTuple):
@@ -26,7 +26,7 @@ class FullSum(NamedTuple):
     Attributes:
         log_total: The logarithm of the summed weight of each sequence's paths, or `-inf` if no path fits.
         posteriors: The probability that a path reads each column in each frame. It is zero past a sequence's length,
-            and it carries no gradient.
+            and it carries no gradient. To differentiate a weighted sum of posteriors, use `expected_cost`.
 
     Example:
         >>> scores = np.log([[[0.9, 0.1], [0.2, 0.8]]])
@@ -50,8 +50,8 @@ def forward_backward(
 ) -> FullSum:
     """Sum over all paths through a graph for each sequence, in float32.
 
-    The result's `log_total` has first derivatives with respect to the scores and to the graph's arc, initial and final
-    weights. If no path fits a sequence, its total is `-inf` and its gradient is zero.
+    The result's `log_total` has first and second derivatives with respect to the scores and to the graph's arc, initial
+    and final weights. If no path fits a sequence, its total is `-inf` and its gradient is zero.
 
     Args:
         graph: One graph for the whole batch, or a stack with one graph for each sequence.
@@ -87,7 +87,7 @@ def _forward_backward(scores: Array, lengths: Array, graph: Automaton, *, option
     return FullSum(log_total, jax.lax.stop_gradient(posteriors[:, :frames]))
 
 
-def _expectations(options: Options, graph: Automaton, scores: Array, lengths: Array, is_valid: Array) -> Expectations:
+def expectations(options: Options, graph: Automaton, scores: Array, lengths: Array, is_valid: Array) -> Expectations:
     """Run the kernel that suits the graph's layout, and turn the results of invalid sequences into NaN."""
     if isinstance(graph.layout, Dense | Sparse):
         result = scaled.expectations(graph, scores, lengths, options)
@@ -95,49 +95,39 @@ def _expectations(options: Options, graph: Automaton, scores: Array, lengths: Ar
         graph_axis = 0 if graph.is_stack else None
         one_sequence = functools.partial(exact.expectations, options=options)
         result = jax.vmap(one_sequence, in_axes=(graph_axis, 0, 0))(graph, scores, lengths)
-    return jax.tree.map(lambda x: jnp.where(_per_sequence(is_valid, x), x, jnp.nan), result)
+    # Multiplying by NaN, unlike selecting it, also makes the derivatives NaN.
+    factors = jnp.where(is_valid, 1, jnp.float32(jnp.nan))
+    return jax.tree.map(lambda x: x * jnp.expand_dims(factors, range(1, x.ndim)), result)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def directional_derivative(
+    gradients: Expectations, graph_tangent: Automaton, scores_tangent: Array, lengths: Array
+) -> Float[Array, " batch"]:
+    """Multiply each sequence's gradients by the tangents, of which any may be a symbolic zero, and add them up."""
+    derivative = jnp.zeros_like(gradients.log_total)
+    if is_perturbed(scores_tangent):
+        is_frame = jnp.arange(scores_tangent.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
+        derivative += jnp.sum(gradients.scores * jnp.where(is_frame[..., None], scores_tangent, 0), axis=(1, 2))
+    for name in ("weights", "initial", "final"):
+        tangent = getattr(graph_tangent, name)
+        if is_perturbed(tangent):
+            derivative += jnp.sum(getattr(gradients, name) * jnp.atleast_2d(tangent), axis=1)
+    return derivative
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _full_sum(options: Options, graph: Automaton, scores: Array, lengths: Array, is_valid: Array) -> tuple:
-    """The kernels compute the derivatives along with the total, so the backward rule only has to scale them."""
-    result = _expectations(options, graph, scores, lengths, is_valid)
+    result = expectations(options, graph, scores, lengths, is_valid)
     return result.log_total, result.scores
 
 
-def _forward(options: Options, graph: Any, *batch: Any) -> tuple[tuple[Array, Array], Any]:
+@functools.partial(_full_sum.defjvp, symbolic_zeros=True)
+def _full_sum_jvp(options: Options, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    """The kernels compute the gradients along with the total. A second derivative differentiates the kernels."""
+    _, _, lengths, _ = primals
+    graph_tangent, scores_tangent, _, _ = tangents
     # Counting the arcs costs as much as everything else, so it is done only if their weights are being differentiated.
-    options = options._replace(count_arcs=graph.weights.perturbed)
-    graph, *batch = custom_vjp_primal_tree_values((graph, *batch))
-    result = _expectations(options, graph, *batch)
-    return (result.log_total, result.scores), (graph, result)
-
-
-def _backward(options: Options, saved: tuple[Automaton, Expectations], cotangents: tuple) -> tuple:
-    graph, result = saved
-    cotangent, _ = cotangents  # The posteriors carry no gradient.
-    if isinstance(cotangent, SymbolicZero):
-        return None, None, None, None
-    cotangent = jnp.where(result.log_total == -jnp.inf, 0, cotangent)
-    gradients = jax.tree.map(lambda x: x * _per_sequence(cotangent, x), result)
-    graph_gradient = Automaton(
-        sources=None,
-        targets=None,
-        labels=None,
-        outputs=None,
-        weights=gradients.weights,
-        initial=gradients.initial,
-        final=gradients.final,
-        layout=None,
-    )
-    if not graph.is_stack:
-        graph_gradient = jax.tree.map(lambda x: x.sum(0), graph_gradient)
-    return graph_gradient, gradients.scores, None, None
-
-
-_full_sum.defvjp(_forward, _backward, symbolic_zeros=True)
-
-
-def _per_sequence(values: Array, like: Array) -> Array:
-    """Add trailing axes to one value for each sequence, so that the values broadcast against `like`."""
-    return jnp.expand_dims(values, range(1, like.ndim))
+    result = expectations(options._replace(count_arcs=is_perturbed(graph_tangent.weights)), *primals)
+    derivative = directional_derivative(result, graph_tangent, scores_tangent, lengths)
+    derivative = jnp.where(result.log_total == -jnp.inf, 0, derivative)
+    return (result.log_total, result.scores), (derivative, jnp.zeros_like(result.scores))

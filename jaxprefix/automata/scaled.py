@@ -5,6 +5,7 @@ underflow silently, so a small floor is added to each of them, which makes them 
 share of the total that is due to the floors. If that share could matter, the exact kernel computes the sequence again.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxprefix.automata import exact
 from jaxprefix.automata.automaton import Automaton
+from jaxprefix.automata.derivatives import sparse_jvp
 from jaxprefix.automata.exact import Expectations, Options
 from jaxprefix.automata.indexing import by_slot, segment_sum, take
 from jaxprefix.automata.layouts import Dense, Rows, Sparse
@@ -29,6 +31,7 @@ Batched = Float[Array, "n batch"]
 Product = Callable[[Batched], Batched]
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def expectations(
     graph: Automaton, scores: Float[Array, "batch frames columns"], lengths: Int[Array, " batch"], options: Options
 ) -> Expectations:
@@ -47,6 +50,26 @@ def expectations(
 
     result, _ = jax.lax.while_loop(any_untrusted, recompute_one, attempt(graph, scores, lengths, options))
     return result
+
+
+@functools.partial(expectations.defjvp, symbolic_zeros=True)
+def _expectations_jvp(options: Options, primals: tuple, tangents: tuple) -> tuple[Expectations, Expectations]:
+    """Differentiate a loop over all sequences, since reverse mode cannot pass through a loop of unknown length.
+
+    That loop does not serve `expectations` itself, because under `vmap` it would recompute every sequence.
+    """
+
+    def run(graph: Automaton, scores: Array, lengths: Array) -> Expectations:
+        @jax.checkpoint
+        def keep_or_recompute(sequence: tuple) -> Expectations:
+            attempted, is_trusted, scores, length = sequence
+            recompute = functools.partial(exact.expectations, graph, scores, length, options)
+            return jax.lax.cond(is_trusted, lambda: attempted, recompute)
+
+        attempted, is_trusted = attempt(graph, scores, lengths, options)
+        return jax.lax.map(keep_or_recompute, (attempted, is_trusted, scores, lengths))
+
+    return sparse_jvp(run, primals, tangents)
 
 
 class _Forward(NamedTuple):
@@ -79,8 +102,8 @@ def attempt(
 
     # Every factor is scaled to at most one. The logarithms of the scales are added back to the total at the end.
     is_frame = jnp.arange(frames, dtype=jnp.int32)[None] < lengths[:, None]
-    emissions, frame_scales = _scaled_exp(scores)
-    emissions = jnp.where(is_frame[..., None], emissions, 1).transpose(1, 2, 0)  # [frames, columns, batch]
+    emissions, frame_scales = _scaled_exp(jnp.where(is_frame[..., None], scores, 0))
+    emissions = emissions.transpose(1, 2, 0)  # [frames, columns, batch]
     weights, weight_scale = _scaled_exp(graph.weights)
     (initial, final), end_scales = _scaled_exp(jnp.stack([graph.initial, graph.final]))
     initial = initial[:, None]
@@ -116,7 +139,7 @@ def attempt(
         return _Forward(alpha, scale), (entered, leaked if options.count_arcs else None)
 
     def turn(carry: _Forward) -> _Backward:
-        inverse_total = 1 / total_at_end(carry.alpha)
+        inverse_total = _inverse(total_at_end(carry.alpha))
         beta = jnp.broadcast_to(final, carry.alpha.shape)
         counts = jnp.zeros((len(weights), batch), jnp.float32) if count_in_scan else None
         return _Backward(beta_before_leak(beta), inverse_total, beta * inverse_total[None], counts)
@@ -128,7 +151,7 @@ def attempt(
         # Each frame is normalised by its own total, so the scales of alpha and beta cancel. Padding gets zero.
         entry_beta = beta if entries.states is None else take(beta, entries.states)
         column_mass = segment_sum(entered * entry_beta, entries.labels, columns)
-        inverse_total = jnp.where(t < lengths, 1 / column_mass.sum(0), 0)[None]
+        inverse_total = jnp.where(t < lengths, _inverse(column_mass.sum(0)), 0)[None]
         posteriors = column_mass * inverse_total
 
         onward = entry_beta * take(emissions[t], entries.labels)
@@ -154,18 +177,18 @@ def attempt(
         by_entry_and_source = jnp.einsum("teb,tsb->bes", *count_factors, precision="highest")
         arc_counts = by_entry_and_source[:, entries.of_arc, graph.sources] * weights[None]
 
-    start_total = jnp.sum(initial * backward.beta, axis=0)
+    inverse_start_total = _inverse(jnp.sum(initial * backward.beta, axis=0))
     end_total = total_at_end(forward.alpha)
     log_scales = end_scales.sum() + jnp.where(is_frame, frame_scales + weight_scale, 0).sum(1)
     result = Expectations(
         log_total=forward.scale.log() + jnp.log(end_total) + log_scales,
         scores=posteriors.transpose(2, 0, 1),
         weights=arc_counts,
-        initial=(initial * backward.beta / start_total[None] + jump * backward.landings).T,
-        final=(alpha_after_leak(forward.alpha) * final / end_total[None]).T,
+        initial=(initial * backward.beta * inverse_start_total[None] + jump * backward.landings).T,
+        final=(alpha_after_leak(forward.alpha) * final * _inverse(end_total)[None]).T,
     )
     # A floor adds about `_FLOOR` to its frame's total, so a frame with a tiny total may owe much of it to the floors.
-    floor_share = _FLOOR * (1 + jump.sum()) * (backward.inverse_totals + 1 / start_total)
+    floor_share = _FLOOR * (1 + jump.sum()) * (backward.inverse_totals + inverse_start_total)
     return result, floor_share < _TOLERATED_SHARE
 
 
@@ -178,7 +201,15 @@ def _scaled_exp(x: Float[Array, "*rest n"]) -> tuple[Float[Array, "*rest n"], Fl
 def _rescaled(x: Batched) -> tuple[Batched, Float[Array, " batch"]]:
     """Add the floor to `x` and divide by the sum. Return the result and that sum."""
     total = x.sum(0) + len(x) * _FLOOR
-    return (x + _FLOOR) * (1 / total)[None], total
+    return (x + _FLOOR) * _inverse(total)[None], total
+
+
+def _inverse(total: Float[Array, " batch"]) -> Float[Array, " batch"]:
+    """Compute `1 / total` such that it and its derivatives are finite. A total below the floor is never trusted."""
+    total = jnp.where(total < _FLOOR, _FLOOR, total)
+    # JAX's derivative of a quotient squares the divisor, which would underflow, so the divisor is brought to one first.
+    scale = 1 / jax.lax.stop_gradient(total)
+    return scale / (total * scale)
 
 
 def _products(graph: Automaton, layout: Dense | Sparse, weights: Float[Array, " arcs"]) -> tuple[Product, Product]:

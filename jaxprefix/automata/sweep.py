@@ -1,5 +1,6 @@
 """A scan forward over the frames and then back again. Every recursion over frames in this package has this form."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,11 @@ def sweep(
         The last forward carry, the last backward carry, and the stacked outputs of `retreat`.
     """
 
+    # Only a second derivative in reverse mode passes through these scans. It keeps just their carries.
+    recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+    advance = recomputed(advance)
+
+    @recomputed
     def retreat_step(carry: Any, step: tuple[Frame, Any]) -> tuple[Any, Any]:
         t, saved = step
         return retreat(carry, t, saved)
@@ -55,10 +61,12 @@ def sweep(
         carry, _ = advance(carry, t)
         return carry, None
 
+    @recomputed
     def advance_block(checkpoint: Any, times: Array) -> tuple[Any, Any]:
         carry, _ = jax.lax.scan(advance_without_saving, checkpoint, times)
         return carry, checkpoint
 
+    @recomputed
     def retreat_block(carry: Any, block: tuple[Array, Any]) -> tuple[Any, Any]:
         times, checkpoint = block
         _, saved = jax.lax.scan(advance, checkpoint, times)

@@ -2,6 +2,9 @@
 
 Probabilities that are rescaled once in each frame underflow on ordinary inputs, and logarithms lose a digit each time
 they grow tenfold. A mantissa with a separate exponent does neither, and it can be added without `exp` or `log`.
+
+An exponent is piecewise constant, so a number's derivative lies in its mantissa. Every operation therefore changes a
+mantissa by arithmetic alone, and never through its bits, which JAX would differentiate as a constant.
 """
 
 import functools
@@ -52,12 +55,10 @@ class Wide(NamedTuple):
 
     def normalized(self) -> "Wide":
         """Return the same number with its mantissa in [1, 2). A recursion needs this to keep mantissas in range."""
-        # The mantissa is itself a float. Its own exponent bits are moved to `exponent`, and replaced by those of 1.0.
-        bits = jax.lax.bitcast_convert_type(self.mantissa, jnp.int32)
-        fraction_bits = bits & (2**_MANTISSA_BITS - 1)
-        mantissa_bits = fraction_bits | (_BIAS << _MANTISSA_BITS)
-        own_exponent = ((bits >> _MANTISSA_BITS) - _BIAS).astype(jnp.float32)
-        return Wide(jax.lax.bitcast_convert_type(mantissa_bits, jnp.float32), self.exponent + own_exponent)
+        # The mantissa is itself a float. Its own exponent is divided out of it, and added to `exponent`.
+        biased = jax.lax.bitcast_convert_type(self.mantissa, jnp.int32) >> _MANTISSA_BITS
+        inverse_power = jax.lax.bitcast_convert_type((2 * _BIAS - biased) << _MANTISSA_BITS, jnp.float32)
+        return Wide(self.mantissa * inverse_power, self.exponent + (biased - _BIAS).astype(jnp.float32))
 
     def shifted(self, by: int) -> "Wide":
         """Move a vector by `by` places towards higher indices, and fill the gap with zeros."""
@@ -71,7 +72,9 @@ class Wide(NamedTuple):
         """Sum a vector into `count` segments, each in units of its own largest exponent."""
         largest = jnp.full(count, ZERO_EXPONENT, jnp.float32).at[segments].max(self.exponent, **IN_BOUNDS)
         terms = self.in_units(take(largest, segments))
-        return Wide(segment_sum(terms, segments, count), largest)
+        sums = segment_sum(terms, segments, count)
+        # The exponent alone marks an empty segment as zero, so that every mantissa can be divided by.
+        return Wide(jnp.where(sums > 0, sums, 1), largest)
 
     def is_zero(self) -> Bool[Array, "..."]:
         return self.exponent < ZERO_EXPONENT / 2
@@ -108,7 +111,7 @@ def where(condition: Bool[Array, "..."], x: Wide, y: Wide) -> Wide:
 
 def finite_peak(x: Float[Array, "*rest n"]) -> Float[Array, "*rest"]:
     """Return a scale to subtract before `exp`: the maximum over the last axis, or 0 where that is not finite."""
-    peak = jnp.max(x, axis=-1)
+    peak = jnp.max(jax.lax.stop_gradient(x), axis=-1)
     return jnp.where(jnp.isfinite(peak), peak, 0)
 
 

@@ -40,6 +40,20 @@ def enumerated(graph, scores):
     return total, posteriors, counts, starts, ends
 
 
+def path_counts(graph, scores, length):
+    """Each accepted path's log-probability, and how often it uses each score, arc, initial weight and final weight."""
+    found = list(scored_paths(graph, scores[:length]))
+    counts = [np.zeros((len(found), *x.shape)) for x in (scores, graph.weights, graph.initial, graph.final)]
+    for index, (first, path, last, _) in enumerate(found):
+        for t, arc in enumerate(path):
+            counts[0][index, t, graph.labels[arc]] = 1
+            counts[1][index, arc] += 1
+        counts[2][index, first] = 1
+        counts[3][index, last] = 1
+    path_scores = np.array([path[-1] for path in found])
+    return path_scores - np.logaddexp.reduce(path_scores, initial=-np.inf), counts
+
+
 def recursed(graph, scores, leak=0.0):
     """The same five results by the textbook recursion in logarithms, for inputs too long to enumerate."""
     sources = graph.sources
