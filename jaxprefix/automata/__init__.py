@@ -9,12 +9,12 @@ from jaxprefix.automata.drawing import draw
 from jaxprefix.automata.expected import entropy, expected_cost
 from jaxprefix.automata.full_sum import forward_backward
 from jaxprefix.automata.i6 import from_i6
+from jaxprefix.automata.intersection import intersect, restrict
 from jaxprefix.automata.k2 import read_k2
 from jaxprefix.automata.lexicon import pronounce, read_lexicon
 from jaxprefix.automata.lfmmi import lfmmi_loss
 from jaxprefix.automata.ngrams import estimate_ngram
 from jaxprefix.automata.openfst import read_openfst, read_symbols, write_openfst, write_symbols
-from jaxprefix.automata.reachable import restrict
 from jaxprefix.automata.topologies import ctc_graph, hmm_graph
 from jaxprefix.automata.tries import trie
 
@@ -29,6 +29,7 @@ __all__ = [
     "forward_backward",
     "from_i6",
     "hmm_graph",
+    "intersect",
     "lfmmi_loss",
     "log_total",
     "pronounce",

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxprefix.automata import wide
+from jaxprefix.automata.arrays import readable
 from jaxprefix.automata.automaton import PADDING, Automaton
-from jaxprefix.automata.checks import check_weights, readable, sanitized_weights
+from jaxprefix.automata.checks import check_weights, sanitized_weights
 from jaxprefix.automata.indexing import segment_sum, take
 from jaxprefix.automata.sharding import batch_sharded
 from jaxprefix.automata.wide import Wide

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ MAX_ARCS = 10_000_000
 MAX_LABEL = 2**31 - 2
 MAX_STATE = 2**53 - 1  # Arcs pass through a float64 table, which holds integers exactly up to here.
 MAX_WEIGHT = float(np.finfo(np.float32).max)
+
+_AnyArc = TypeVar("_AnyArc", bound=tuple)  # Its first field is its source.
 
 _INTEGER_RANGES = {
     "source": (0, MAX_STATE),
@@ -65,11 +67,11 @@ def tabulate(arcs: Iterable[tuple]) -> np.ndarray:
     return table
 
 
-def by_source(arcs: Iterable[Arc]) -> dict[int, list[Arc]]:
+def by_source(arcs: Iterable[_AnyArc]) -> dict[int, list[_AnyArc]]:
     """Group arcs by the state that they leave. Looking up a state that no arc leaves gives an empty list."""
     leaving = collections.defaultdict(list)
     for arc in arcs:
-        leaving[arc.source].append(arc)
+        leaving[arc[0]].append(arc)
     return leaving
 
 

@@ -10,21 +10,20 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxprefix.automata.arcs import EPSILON, MAX_STATE, MAX_WEIGHT, Arc, tabulate
+from jaxprefix.automata.arrays import AnyArray, namespace
 from jaxprefix.automata.buckets import bucket
 from jaxprefix.automata.epsilons import remove_epsilons
-from jaxprefix.automata.layouts import Layout, plan_shared, plan_stacked
+from jaxprefix.automata.layouts import Layout, plan_shared, plan_stacked, plan_switched
+from jaxprefix.automata.origins import NONE, Origins, Weights
 from jaxprefix.errors import InputError
 
-__all__ = ["PADDING", "Automaton", "stack"]
+__all__ = ["PADDING", "Automaton", "origins_of", "stack", "weights_of"]
 
 # The label of an arc that only pads an array to its size.
 PADDING = -1
 _ARC_PADDING = {"sources": 0, "targets": 0, "labels": PADDING, "outputs": 0, "weights": -np.inf}
 # If every state number is below this, the numbers are kept even where most of them are unused.
 _KEPT_STATE_NUMBERS = 2**16
-
-# A graph holds NumPy arrays on the host, where it is built, and JAX arrays inside a transformation.
-AnyArray = Any
 
 
 @jax.tree_util.register_dataclass
@@ -47,6 +46,8 @@ class Automaton:
         initial: The weight of starting in each state, or `-inf` if the state is not initial.
         final: The weight of ending in each state, or `-inf` if the state is not final.
         layout: Index tables for the kernels, which are planned when the graph is built.
+        origins: The map back to the graphs that this one was built from, which `reweighted` follows, or None.
+            `origins.arcs[k]` holds the arc of original `k` whose weight each arc takes, or -1 if it takes none.
 
     Example:
         >>> graph = automata.Automaton.from_arcs([(0, 0, 1, -0.5), (0, 1, 2)], initial={0: 0.0}, final={1: 0.0})
@@ -64,6 +65,7 @@ class Automaton:
     initial: Float[AnyArray, "*batch states"]
     final: Float[AnyArray, "*batch states"]
     layout: Layout
+    origins: Origins | None = None
 
     @classmethod
     def from_arcs(cls, arcs: Iterable[tuple], initial: Mapping[int, float], final: Mapping[int, float]) -> "Automaton":
@@ -127,6 +129,8 @@ class Automaton:
     ) -> "Automaton":
         """Return the same graph with other weights, which may be traced and differentiated.
 
+        The result is an original: a graph that is built from it leads back to it, and no further.
+
         Args:
             weights: New arc weights, in the shape of the present ones. None keeps the present ones.
             initial, final: New initial and final weights, likewise.
@@ -144,7 +148,38 @@ class Automaton:
             if np.shape(values) != shape:
                 raise InputError(f"{name} must have shape {shape}, but it has shape {np.shape(values)}.")
             changes[name] = values
+        if self.origins is not None:
+            changes["origins"] = self.origins.outdated()
         return dataclasses.replace(self, **changes)
+
+    def reweighted(self, *originals: "Automaton") -> "Automaton":
+        """Return the graph that the builders would have made if its originals had had other weights.
+
+        `ctc_graph`, `hmm_graph`, `restrict`, `intersect` and `stack` keep a map back to the originals, which are the
+        graphs that they started from. This method only follows that map, so it works under `jax.jit` and `jax.grad`.
+        It cannot bring in a state that was not initial when the graph was built, or that only such a state leads to.
+
+        Args:
+            originals: The originals with their new weights, in the order in which the builders took them. For a stack,
+                each is one graph that all sequences share, or a stack of each sequence's own.
+
+        Raises:
+            InputError: The graphs do not have the number or the sizes of the originals. If `jax.jit` traces this
+                graph, a wrong size makes the weights NaN instead.
+
+        Example:
+            >>> model = automata.estimate_ngram([[1], [2]])
+            >>> graph = automata.ctc_graph(automata.restrict(model, [2]))
+            >>> def total(weights):
+            ...     reweighted = graph.reweighted(model.replace(weights=weights))
+            ...     return automata.forward_backward(reweighted, np.zeros((1, 1, 3)), [1]).log_total[0]
+            >>> jax.grad(total)(model.weights).tolist()  # The only path takes the model's second arc.
+            [0.0, 1.0]
+        """
+        if self.origins is None:
+            raise InputError("This graph was not built from other graphs. Give it new weights with replace.")
+        weights = self.origins.weights_from([weights_of(original) for original in originals])
+        return dataclasses.replace(self, **weights._asdict())
 
     def to_arcs(self) -> tuple[list[Arc], dict[int, float], dict[int, float]]:
         """Return the arcs, the initial weights and the final weights of a single graph, as `from_arcs` takes them.
@@ -174,7 +209,8 @@ def stack(graphs: Sequence[Automaton], *, min_states: int = 0, min_arcs: int = 0
     Args:
         graphs: One or more single graphs.
         min_states, min_arcs: The least numbers of states and arcs to pad to. Set them to the size of your largest
-            graph, and every batch is padded to the same size.
+            graph, and every batch has the same shape. The kernel is then chosen at run time, so the one program takes
+            longer to compile.
 
     Example:
         >>> automata.stack([automata.ctc_graph([1]), automata.ctc_graph([1, 2])])
@@ -185,20 +221,34 @@ def stack(graphs: Sequence[Automaton], *, min_states: int = 0, min_arcs: int = 0
     num_states = _padded_size(max(min_states, *(graph.num_states for graph in graphs)))
     num_arcs = _padded_size(max(min_arcs, *(len(graph.sources) for graph in graphs)))
 
+    origins = [origins_of(graph) for graph in graphs]
+    num_originals = max(len(each.sizes) for each in origins)
+
     rows = []
     structures = []
-    for graph in graphs:
+    for graph, graph_origins in zip(graphs, origins, strict=True):
         row = _padded_arcs({name: getattr(graph, name) for name in _ARC_PADDING}, num_arcs)
-        row["initial"] = _padded(graph.initial, num_states, -np.inf)
-        row["final"] = _padded(graph.final, num_states, -np.inf)
-        rows.append(row)
         is_arc = row["labels"] != PADDING
         structures.append((row["sources"][is_arc], row["targets"][is_arc], row["labels"][is_arc]))
+        row["initial"] = _padded(graph.initial, [num_states], -np.inf)
+        row["final"] = _padded(graph.final, [num_states], -np.inf)
+        rows.append(row | {"origins": _padded_origins(graph_origins, num_originals, num_arcs, num_states)})
 
-    fields = {}
-    for name in rows[0]:
-        fields[name] = np.stack([row[name] for row in rows])
-    return Automaton(**fields, layout=plan_stacked(structures, num_states))
+    fields = jax.tree.map(lambda *values: namespace(*values).stack(values), *rows)
+    plan = plan_switched if min_states or min_arcs else plan_stacked
+    return Automaton(**fields, layout=plan(structures, num_states))
+
+
+def weights_of(graph: Automaton) -> Weights:
+    """Return a graph's arc, initial and final weights."""
+    return Weights(graph.weights, graph.initial, graph.final)
+
+
+def origins_of(graph: Automaton) -> Origins:
+    """Return the map from a single graph back to its originals. An original leads back to itself."""
+    if graph.origins is None or (np.asarray(graph.origins.sizes) == NONE).all():
+        return Origins.identity(weights_of(graph))
+    return graph.origins
 
 
 def _check_state_weights(kind: str, weights: Mapping[int, float]) -> None:
@@ -245,10 +295,28 @@ def _padded_size(size: int) -> int:
     return 8 * bucket(math.ceil(size / 8), per_doubling=4, smallest=1)
 
 
-def _padded(values: AnyArray, size: int, fill: float) -> np.ndarray:
-    values = np.asarray(values)
-    return np.concatenate([values, np.full(size - len(values), fill, values.dtype)])
+def _padded(values: AnyArray, shape: Sequence[int], fill: float) -> AnyArray:
+    xp = namespace(values)
+    values = xp.asarray(values)
+    for axis, size in enumerate(shape):
+        missing = (*values.shape[:axis], size - values.shape[axis], *values.shape[axis + 1 :])
+        values = xp.concatenate([values, np.full(missing, fill, values.dtype)], axis)
+    return values
 
 
-def _padded_arcs(fields: Mapping[str, AnyArray], size: int) -> dict[str, np.ndarray]:
-    return {name: _padded(values, size, _ARC_PADDING[name]) for name, values in fields.items()}
+def _padded_arcs(fields: Mapping[str, AnyArray], size: int) -> dict[str, AnyArray]:
+    return {name: _padded(values, [size], _ARC_PADDING[name]) for name, values in fields.items()}
+
+
+def _padded_origins(origins: Origins, num_originals: int, num_arcs: int, num_states: int) -> Origins:
+    own = Weights(
+        weights=_padded(origins.own.weights, [num_arcs], -np.inf),
+        initial=_padded(origins.own.initial, [num_states], -np.inf),
+        final=_padded(origins.own.final, [num_states], -np.inf),
+    )
+    return Origins(
+        arcs=_padded(origins.arcs, [num_originals, num_arcs], NONE),
+        states=_padded(origins.states, [num_originals, num_states], NONE),
+        sizes=_padded(origins.sizes, [num_originals], 0),
+        own=own,
+    )

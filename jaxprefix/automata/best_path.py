@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxprefix.automata.automaton import Automaton
 from jaxprefix.automata.checks import check_batch, sanitized_batch
+from jaxprefix.automata.dispatch import dispatch
 from jaxprefix.automata.indexing import IN_BOUNDS, by_slot, shift, take, take_from_row
 from jaxprefix.automata.layouts import Banded
 from jaxprefix.automata.sharding import batch_sharded
@@ -135,7 +136,8 @@ def _viterbi(scores: Array, lengths: Array, graph: Automaton, *, low_memory: boo
     frames = scores.shape[1]
     graph_axis = 0 if graph.is_stack else None
     best_paths = jax.vmap(functools.partial(_best_path, low_memory), in_axes=(graph_axis, 0, 0, 0))
-    best = best_paths(*sanitized_batch(graph, scores, lengths))
+    graph, *batch = sanitized_batch(graph, scores, lengths)
+    best = dispatch(lambda graph: best_paths(graph, *batch), graph)
     # `sanitized_batch` adds a frame to a batch that has none.
     return BestPath(best.score, best.labels[:, :frames], best.outputs[:, :frames], best.states[:, :frames])
 

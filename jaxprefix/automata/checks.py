@@ -7,37 +7,22 @@ sequence's result into NaN.
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxprefix.automata.arrays import as_array, readable
 from jaxprefix.automata.automaton import PADDING, Automaton
-from jaxprefix.automata.layouts import Banded, Dense, Sparse
+from jaxprefix.automata.layouts import Banded, Dense, Sparse, Switched
 from jaxprefix.errors import InputError, UnsupportedError
 
 __all__ = [
-    "as_array",
     "check_batch",
     "check_scores",
     "check_weights",
-    "readable",
     "sanitized_batch",
     "sanitized_weights",
 ]
-
-
-def readable(*arrays: Any) -> bool:
-    """Say whether the host can read these arrays, which it cannot if they are traced or span several processes."""
-    for array in arrays:
-        if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
-            return False
-    return True
-
-
-def as_array(values: Any) -> Any:
-    """Leave a JAX array where it is, and make anything else a NumPy array, which stays readable under `jax.jit`."""
-    return values if isinstance(values, jax.Array) else np.asarray(values)
 
 
 def check_scores(name: str, shape: tuple[int, ...]) -> None:
@@ -89,7 +74,7 @@ def sanitized_weights(graph: Automaton) -> tuple[Automaton, Bool[Array, "*batch"
     weights = jnp.where(graph.labels == PADDING, -jnp.inf, weights)
     all_weights = jnp.concatenate([weights, initial, final], axis=-1)
     is_valid = jnp.all(all_weights < jnp.inf, axis=-1)
-    return graph.replace(weights=weights, initial=initial, final=final), is_valid
+    return dataclasses.replace(graph, weights=weights, initial=initial, final=final, origins=None), is_valid
 
 
 def sanitized_batch(
@@ -134,7 +119,7 @@ def _with_labels_below(graph: Automaton, columns: int) -> Automaton:
         return jnp.clip(labels, 0, columns - 1)
 
     layout = graph.layout
-    if isinstance(layout, Banded):
+    if isinstance(layout, Banded | Switched):
         layout = layout._replace(labels=clipped(layout.labels))
     elif isinstance(layout, Dense | Sparse):
         entries = layout.entries._replace(labels=clipped(layout.entries.labels))

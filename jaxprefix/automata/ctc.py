@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxprefix.automata.checks import as_array, check_scores, readable
+from jaxprefix.automata.arrays import as_array, readable
+from jaxprefix.automata.checks import check_scores
 from jaxprefix.automata.ctc_kernel import sum_alignments
 from jaxprefix.automata.indexing import all_columns, used_columns
 from jaxprefix.automata.sharding import batch_sharded

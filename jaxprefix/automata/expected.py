@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxprefix.automata.arrays import as_array
 from jaxprefix.automata.automaton import Automaton
-from jaxprefix.automata.checks import as_array, check_batch, sanitized_batch
+from jaxprefix.automata.checks import check_batch, sanitized_batch
 from jaxprefix.automata.derivatives import is_perturbed
 from jaxprefix.automata.exact import Expectations, Options
 from jaxprefix.automata.full_sum import directional_derivative, expectations

@@ -12,6 +12,7 @@ from jaxprefix.automata import exact, scaled
 from jaxprefix.automata.automaton import Automaton
 from jaxprefix.automata.checks import check_batch, sanitized_batch
 from jaxprefix.automata.derivatives import is_perturbed
+from jaxprefix.automata.dispatch import dispatch
 from jaxprefix.automata.exact import Expectations, Options
 from jaxprefix.automata.layouts import Dense, Sparse
 from jaxprefix.automata.sharding import batch_sharded
@@ -94,7 +95,8 @@ def expectations(options: Options, graph: Automaton, scores: Array, lengths: Arr
     else:
         graph_axis = 0 if graph.is_stack else None
         one_sequence = functools.partial(exact.expectations, options=options)
-        result = jax.vmap(one_sequence, in_axes=(graph_axis, 0, 0))(graph, scores, lengths)
+        all_sequences = jax.vmap(one_sequence, in_axes=(graph_axis, 0, 0))
+        result = dispatch(lambda graph: all_sequences(graph, scores, lengths), graph)
     # Multiplying by NaN, unlike selecting it, also makes the derivatives NaN.
     factors = jnp.where(is_valid, 1, jnp.float32(jnp.nan))
     return jax.tree.map(lambda x: x * jnp.expand_dims(factors, range(1, x.ndim)), result)

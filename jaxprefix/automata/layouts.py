@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-__all__ = ["Banded", "Dense", "Layout", "Rows", "Sparse", "plan_shared", "plan_stacked"]
+__all__ = ["Banded", "Dense", "Layout", "Rows", "Sparse", "Switched", "plan_shared", "plan_stacked", "plan_switched"]
 
 # Bands come in only two widths, so that batches of similar graphs compile to the same program.
 _BAND_WIDTHS = (3, 8)
@@ -34,6 +34,24 @@ class Banded(NamedTuple):
 
     arcs: Int[np.ndarray, "width states"]
     labels: Int[np.ndarray, " states"]
+
+
+class Switched(NamedTuple):
+    """The layout of a stack that has the same shape whether its graphs are banded or not.
+
+    Attributes:
+        arcs, labels: The tables of `Banded` for each graph, at the greatest width.
+        choice: The index of the first of the `alternatives` that suits each graph.
+    """
+
+    arcs: Int[np.ndarray, "batch width states"]
+    labels: Int[np.ndarray, "batch states"]
+    choice: Int[np.ndarray, " batch"]
+
+    def alternatives(self) -> list[Banded | None]:
+        """Return the layouts to choose from. Each suits more graphs than the one before it, and is slower."""
+        bands = [Banded(self.arcs[..., :width, :], self.labels) for width in _BAND_WIDTHS]
+        return [*bands, None]
 
 
 class Entries(NamedTuple):
@@ -80,7 +98,7 @@ class Sparse(NamedTuple):
     by_source: Rows
 
 
-Layout = Banded | Dense | Sparse | None
+Layout = Banded | Switched | Dense | Sparse | None
 
 
 def plan_shared(sources: Indices, targets: Indices, labels: Indices, num_states: int) -> Layout:
@@ -103,23 +121,28 @@ def plan_stacked(graphs: Sequence[Sequence[Indices]], num_states: int) -> Banded
 
     Each graph is given as its sources, its targets and its labels.
     """
-    distances = np.concatenate([targets - sources for sources, targets, _ in graphs])
-    longest = distances.max(initial=0)
-    if distances.min(initial=0) < 0 or longest >= max(_BAND_WIDTHS):
-        return None
-    width = min(width for width in _BAND_WIDTHS if width > longest)
+    switched = plan_switched(graphs, num_states)
+    return switched.alternatives()[switched.choice.max()]
 
-    arcs = np.full((len(graphs), width, num_states), -1, np.int32)
+
+def plan_switched(graphs: Sequence[Sequence[Indices]], num_states: int) -> Switched:
+    """Plan a layout whose shape depends only on the numbers of graphs and of states."""
+    arcs = np.full((len(graphs), max(_BAND_WIDTHS), num_states), -1, np.int32)
     state_labels = np.zeros((len(graphs), num_states), np.int32)
+    choice = np.full(len(graphs), len(_BAND_WIDTHS), np.int32)
     for index, (sources, targets, labels) in enumerate(graphs):
+        distances = targets - sources
+        longest = distances.max(initial=0)
+        if distances.min(initial=0) < 0 or longest >= max(_BAND_WIDTHS):
+            continue
         # Parallel arcs overwrite each other here, and so do different labels into one state. Reading back finds both.
-        arcs[index, targets - sources, targets] = np.arange(len(sources))
+        arcs[index, distances, targets] = np.arange(len(sources))
         state_labels[index, targets] = labels
         has_parallel_arcs = np.count_nonzero(arcs[index] >= 0) < len(sources)
         has_mixed_labels = (state_labels[index, targets] != labels).any()
-        if has_parallel_arcs or has_mixed_labels:
-            return None
-    return Banded(arcs, state_labels)
+        if not has_parallel_arcs and not has_mixed_labels:
+            choice[index] = np.searchsorted(_BAND_WIDTHS, longest, side="right")
+    return Switched(arcs, state_labels, choice)
 
 
 def _entries(targets: Indices, labels: Indices, num_states: int) -> Entries:

@@ -7,11 +7,15 @@ from collections.abc import Iterable, Iterator
 
 from jaxprefix.automata.arcs import Arc, check_size
 from jaxprefix.automata.automaton import Automaton
+from jaxprefix.automata.building import Link, Skeleton, inherit, skeleton
+from jaxprefix.automata.origins import NONE
 from jaxprefix.errors import InputError
 
-__all__ = ["Tokens", "ctc_graph", "hmm_graph", "token_arcs", "token_ids"]
+__all__ = ["Tokens", "ctc_graph", "hmm_graph", "token_arcs", "token_ids", "token_skeleton"]
 
 Tokens = Automaton | Iterable[int]
+# A source, a target, a label, the topology's own weight, and the arc over tokens that this arc begins, if any.
+_FrameArc = tuple[int, int, int, float, Link | None]
 
 
 def ctc_graph(tokens: Tokens, blank_id: int = 0) -> Automaton:
@@ -30,7 +34,7 @@ def ctc_graph(tokens: Tokens, blank_id: int = 0) -> Automaton:
         >>> sorted((arc.source, arc.target, arc.label) for arc in graph.to_arcs()[0])
         [(0, 0, 0), (0, 1, 7), (1, 1, 7), (1, 2, 0), (2, 2, 0)]
     """
-    arcs, initial, final = token_arcs(tokens)
+    arcs, initial, final = token_skeleton(tokens)
     for index, arc in enumerate(arcs):
         if arc.label == blank_id:
             raise InputError(f"Token {index} is the blank, {blank_id}. Check blank_id.")
@@ -43,25 +47,22 @@ def ctc_graph(tokens: Tokens, blank_id: int = 0) -> Automaton:
     check_size(sum(len(last_labels[arc.source]) for arc in arcs))
     numbers = _number_pairs(last_labels)
 
-    def frame_arcs() -> Iterator[tuple]:
+    def frame_arcs() -> Iterator[_FrameArc]:
         # Within a state of `tokens`, a frame repeats the last label or moves on to the blank.
         for (state, label), source in numbers.items():
-            yield source, source, label
+            yield source, source, label, 0.0, None
             if label != blank_id:
-                yield source, numbers[state, blank_id], blank_id
+                yield source, numbers[state, blank_id], blank_id, 0.0, None
         # A new token can follow anything but the same token, with which it would merge.
         for arc in arcs:
             target = numbers[arc.target, arc.label]
             for last_label in last_labels[arc.source]:
                 if last_label != arc.label:
-                    yield numbers[arc.source, last_label], target, arc.label, arc.weight, arc.output
+                    yield numbers[arc.source, last_label], target, arc.label, 0.0, arc
 
-    frame_initial = {numbers[state, blank_id]: weight for state, weight in initial.items()}
-    frame_final = {}
-    for state, weight in final.items():
-        for label in last_labels[state]:
-            frame_final[numbers[state, label]] = weight
-    return Automaton.from_arcs(frame_arcs(), frame_initial, frame_final)
+    frame_initial = {numbers[state, blank_id]: 0.0 for state in initial}
+    frame_final = dict.fromkeys(numbers.values(), 0.0)
+    return _over_frames(tokens, numbers, frame_arcs(), frame_initial, frame_final)
 
 
 def hmm_graph(tokens: Tokens, states_per_token: int = 1, loop_probability: float = 0.5) -> Automaton:
@@ -85,7 +86,8 @@ def hmm_graph(tokens: Tokens, states_per_token: int = 1, loop_probability: float
         raise InputError(f"states_per_token must be at least 1, but it is {states_per_token}.")
     if not 0 < loop_probability < 1:
         raise InputError(f"loop_probability must be between 0 and 1, but it is {loop_probability}.")
-    arcs, initial, final = token_arcs(tokens)
+    arcs, initial, final = token_skeleton(tokens)
+    initial_states = set(initial)
     loop_weight = math.log(loop_probability)
     leave_weight = math.log1p(-loop_probability)
 
@@ -101,37 +103,44 @@ def hmm_graph(tokens: Tokens, states_per_token: int = 1, loop_probability: float
     # that column is None.
     last_columns: dict[int, list[int | None]] = {}
     for state, labels in entering.items():
-        last_columns[state] = [None] if state in initial else []
+        last_columns[state] = [None] if state in initial_states else []
         for label in labels:
             last_columns[state].extend(columns_of(label))
     numbers = _number_pairs(last_columns)
 
     def exits(state: int) -> Iterator[tuple[int, float]]:
         """Yield each state of the result from which a path can leave `state`, with the weight of leaving."""
-        if state in initial:
+        if state in initial_states:
             yield numbers[state, None], 0.0
         for label in entering[state]:
             yield numbers[state, columns_of(label)[-1]], leave_weight
 
-    def frame_arcs() -> Iterator[tuple]:
+    def frame_arcs() -> Iterator[_FrameArc]:
         # The states of one HMM have consecutive numbers.
         for (_, column), target in numbers.items():
             if column is None:
                 continue
-            yield target, target, column, loop_weight
+            yield target, target, column, loop_weight, None
             if column % states_per_token != 0:
-                yield target - 1, target, column, leave_weight
+                yield target - 1, target, column, leave_weight, None
         for arc in arcs:
             column = columns_of(arc.label)[0]
             for source, exit_weight in exits(arc.source):
-                yield source, numbers[arc.target, column], column, exit_weight + arc.weight, arc.output
+                yield source, numbers[arc.target, column], column, exit_weight, arc
 
-    frame_initial = {numbers[state, None]: weight for state, weight in initial.items()}
-    frame_final = {}
-    for state, weight in final.items():
-        for source, exit_weight in exits(state):
-            frame_final[source] = exit_weight + weight
-    return Automaton.from_arcs(frame_arcs(), frame_initial, frame_final)
+    frame_initial = {numbers[state, None]: 0.0 for state in initial}
+    frame_final: dict[int, float] = {}
+    for state in entering:
+        frame_final.update(exits(state))
+    return _over_frames(tokens, numbers, frame_arcs(), frame_initial, frame_final)
+
+
+def token_skeleton(tokens: Tokens) -> Skeleton:
+    """Return the structure of a graph, or of the chain that spells a sequence."""
+    if isinstance(tokens, Automaton):
+        return skeleton(tokens)
+    arcs = [Link(index, index + 1, token, index + 1, index) for index, token in enumerate(token_ids(tokens))]
+    return Skeleton(arcs, initial=[0], final=[len(arcs)])
 
 
 def token_arcs(tokens: Tokens) -> tuple[list[Arc], dict[int, float], dict[int, float]]:
@@ -156,7 +165,31 @@ def token_ids(tokens: Iterable[int], what: str = "tokens") -> list[int]:
     return ids
 
 
-def _entering_labels(arcs: list[Arc], other_states: list[int]) -> dict[int, list[int]]:
+def _over_frames(
+    tokens: Tokens,
+    numbers: dict[tuple, int],
+    frame_arcs: Iterable[_FrameArc],
+    initial: dict[int, float],
+    final: dict[int, float],
+) -> Automaton:
+    """Build a topology's graph from its own weights, and add those of `tokens`. Any state of `tokens` may be final."""
+    token_states = [state for state, _ in numbers]
+    taken = []
+
+    def arcs() -> Iterator[tuple]:
+        for source, target, label, weight, token_arc in frame_arcs:
+            taken.append(token_arc.number if token_arc else NONE)
+            yield source, target, label, weight, token_arc.output if token_arc else 0
+
+    if isinstance(tokens, Automaton):
+        graph = Automaton.from_arcs(arcs(), initial, final)
+        return inherit(graph, [tokens], [taken], [token_states])
+    # A sequence has no weights, and only its last state is final.
+    at_end = {state: weight for state, weight in final.items() if token_states[state] == token_states[-1]}
+    return Automaton.from_arcs(arcs(), initial, at_end)
+
+
+def _entering_labels(arcs: list[Link], other_states: list[int]) -> dict[int, list[int]]:
     """Return the labels on the arcs into each state. The states are in order, so that a chain stays banded."""
     states = set(other_states)
     labels = collections.defaultdict(set)

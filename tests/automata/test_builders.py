@@ -8,7 +8,7 @@ import pytest
 from jaxprefix import automata
 from jaxprefix.automata import Automaton
 from jaxprefix.errors import InputError, UnsupportedError
-from tests.automata.references import language, paths, random_graph
+from tests.automata.references import enumerated, language, paths, random_graph, scored_paths
 
 LEXICON = {"a": [["x"], ["y", "x"]], "b": [["z"]]}
 PHONES = {"sil": 0, "x": 1, "y": 2, "z": 3}
@@ -50,7 +50,28 @@ def test_chains_are_banded_and_similar_stacks_share_a_shape():
     one, other = (automata.stack([automata.ctc_graph([1, 2] * n), automata.ctc_graph([1])]) for n in (34, 36))
     assert "banded" in repr(one)
     assert jax.tree.map(np.shape, jax.tree.leaves(one)) == jax.tree.map(np.shape, jax.tree.leaves(other))
-    assert automata.stack([automata.ctc_graph([1])], min_states=64, min_arcs=128).layout.arcs.shape == (1, 3, 64)
+
+
+def test_least_sizes_give_one_program_whose_kernel_suits_each_stack():
+    narrow = automata.ctc_graph([1, 2])
+    wide = Automaton.from_arcs([(0, 0, 0), (0, 5, 1), (5, 5, 1)], {0: 0}, {5: 0})
+    tangled = automata.hmm_graph(random_graph("arc list", 0))
+    scores = np.float32(np.random.default_rng(0).normal(size=(2, 4, 3)))
+    lengths = np.array([4, 4])
+
+    def run(graphs):
+        return automata.forward_backward(graphs, scores, lengths), automata.viterbi(graphs, scores, lengths).score
+
+    stacks = [automata.stack([narrow, each], min_states=32, min_arcs=64) for each in (narrow, wide, tangled)]
+    compiled = jax.jit(run).lower(stacks[0]).compile()  # It refuses arguments of any other structure or shape.
+    for choice, (graph, stack) in enumerate(zip([narrow, wide, tangled], stacks, strict=True)):
+        assert stack.layout.choice.tolist() == [0, choice]
+        result, best = jax.device_get(compiled(stack))
+        for b, each in enumerate([narrow, graph]):
+            total, posteriors, *_ = enumerated(each, scores[b])
+            np.testing.assert_allclose(result.log_total[b], total, rtol=1e-5)
+            np.testing.assert_allclose(result.posteriors[b], posteriors, atol=1e-5)
+            np.testing.assert_allclose(best[b], max(path[-1] for path in scored_paths(each, scores[b])), rtol=1e-5)
 
 
 def test_a_transcript_has_every_pronunciation_and_optional_silence():

@@ -16,9 +16,10 @@ def fused(logits, labels):
 
 
 def general(logits, labels):
-    graph = automata.stack([automata.ctc_graph(labels)], min_arcs=16)
-    scores = jax.nn.log_softmax(logits.astype(jnp.float32))[None]
-    return -automata.forward_backward(graph, scores, [len(logits)]).log_total[0]
+    """The second graph is the largest, which gives all cases one shape."""
+    graph = automata.stack([automata.ctc_graph(labels), automata.ctc_graph([1, 2])])
+    scores = jnp.stack([jax.nn.log_softmax(logits.astype(jnp.float32))] * 2)
+    return -automata.forward_backward(graph, scores, [len(logits)] * 2).log_total[0]
 
 
 def loss_and_gradient(loss, logits, *args):
