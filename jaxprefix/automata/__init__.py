@@ -1,10 +1,11 @@
-"""Weighted automata and the losses that sum over their paths: CTC, HMMs and LF-MMI."""
+"""Weighted automata and the losses that sum over their paths: CTC, transducers, HMMs and LF-MMI."""
 
 from jaxprefix.automata.acyclic import log_total
 from jaxprefix.automata.arpa import read_arpa
 from jaxprefix.automata.automaton import Automaton, stack
 from jaxprefix.automata.best_path import viterbi
 from jaxprefix.automata.ctc import ctc_loss
+from jaxprefix.automata.ctc_alignment import ctc_align
 from jaxprefix.automata.drawing import draw
 from jaxprefix.automata.expected import entropy, expected_cost
 from jaxprefix.automata.full_sum import forward_backward
@@ -15,11 +16,13 @@ from jaxprefix.automata.lexicon import pronounce, read_lexicon
 from jaxprefix.automata.lfmmi import lfmmi_loss
 from jaxprefix.automata.ngrams import estimate_ngram
 from jaxprefix.automata.openfst import read_openfst, read_symbols, write_openfst, write_symbols
+from jaxprefix.automata.rnnt import rnnt_joiner_loss, rnnt_loss
 from jaxprefix.automata.topologies import ctc_graph, hmm_graph
 from jaxprefix.automata.tries import trie
 
 __all__ = [
     "Automaton",
+    "ctc_align",
     "ctc_graph",
     "ctc_loss",
     "draw",
@@ -39,6 +42,8 @@ __all__ = [
     "read_openfst",
     "read_symbols",
     "restrict",
+    "rnnt_joiner_loss",
+    "rnnt_loss",
     "stack",
     "trie",
     "viterbi",

@@ -1,20 +1,16 @@
-"""The CTC loss: its checks, its softmax and its gradient. The recursion over the frames is in `ctc_kernel`."""
-
-import functools
-from typing import Any
+"""The CTC loss: its softmax and its gradient. The recursion over the frames is in `ctc_kernel`."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxprefix.automata.arrays import as_array, readable
+from jaxprefix.automata.arrays import as_array
 from jaxprefix.automata.checks import check_scores
 from jaxprefix.automata.ctc_kernel import sum_alignments
 from jaxprefix.automata.indexing import all_columns, used_columns
 from jaxprefix.automata.sharding import batch_sharded
+from jaxprefix.automata.transcripts import check_transcripts, finished_loss, sanitized_labels
 from jaxprefix.automata.wide import finite_peak
-from jaxprefix.errors import InputError
 
 __all__ = ["ctc_loss"]
 
@@ -54,48 +50,9 @@ def ctc_loss(
         0.82
     """
     logits = as_array(logits)
-    logit_paddings = as_array(logit_paddings)
-    labels = as_array(labels)
-    label_paddings = as_array(label_paddings)
-    _check_shapes(logits, logit_paddings, labels, label_paddings)
-    _check_labels(labels, label_paddings, blank_id, classes=logits.shape[2])
-    return _ctc_loss(logits, logit_paddings, labels, label_paddings, blank_id, zero_infinity)
-
-
-def _check_shapes(logits: Any, logit_paddings: Any, labels: Any, label_paddings: Any) -> None:
     check_scores("logits", logits.shape)
-    batch, frames, _ = logits.shape
-    if logit_paddings.shape != (batch, frames):
-        raise InputError(f"logit_paddings must have shape {(batch, frames)}, but it has shape {logit_paddings.shape}.")
-    if labels.ndim != 2 or len(labels) != batch or label_paddings.shape != labels.shape:
-        raise InputError(
-            f"labels and label_paddings must share a shape [{batch}, labels], "
-            f"but they have shapes {labels.shape} and {label_paddings.shape}."
-        )
-
-
-def _check_labels(labels: Any, label_paddings: Any, blank_id: int, classes: int) -> None:
-    if readable(blank_id) and not 0 <= blank_id < classes:
-        raise InputError(f"blank_id is {blank_id}, but logits has classes 0 to {classes - 1}.")
-    if not readable(labels, label_paddings, blank_id):
-        return
-    labels = np.asarray(labels)
-    is_label = np.asarray(label_paddings) == 0
-    for cause, is_faulty in _label_faults(labels, is_label, int(blank_id), classes).items():
-        if is_faulty.any():
-            sequence, position = np.argwhere(is_faulty)[0]
-            raise InputError(f"In sequence {sequence}, position {position}: label {labels[sequence, position]} {cause}")
-
-
-def _label_faults(labels: Any, is_label: Any, blank_id: Any, classes: int) -> dict[str, Any]:
-    """Map the end of each error message to a mask of the labels that it applies to, in NumPy or in JAX."""
-    is_no_class = (labels < 0) | (labels >= classes) | (labels % 1 != 0)
-    follows_padding = (~is_label).cumsum(-1) > 0
-    return {
-        f"is not among the classes 0 to {classes - 1}.": is_label & is_no_class,
-        "is the blank. Check blank_id and label_paddings.": is_label & (labels == blank_id),
-        "follows padding, but labels must be padded on the right.": is_label & follows_padding,
-    }
+    transcripts = check_transcripts(logits.shape, logit_paddings, labels, label_paddings, blank_id)
+    return _ctc_loss(logits, *transcripts, blank_id, zero_infinity)
 
 
 @jax.jit
@@ -104,14 +61,11 @@ def _ctc_loss(
     logits: Array, logit_paddings: Array, labels: Array, label_paddings: Array, blank_id: Array, zero_infinity: Array
 ) -> Array:
     batch, frames, classes = logits.shape
-    is_label = ~label_paddings.astype(bool)
-    faults = _label_faults(labels.astype(jnp.float32), is_label, jnp.float32(blank_id), classes)
-    is_faulty = functools.reduce(jnp.logical_or, faults.values())
-    is_valid = ~is_faulty.any(-1) & (blank_id >= 0) & (blank_id < classes)
+    labels, num_labels, is_valid = sanitized_labels(labels, label_paddings, blank_id, classes)
 
     # Position 0 reads the blank, and the labels follow it. The kernel does not check bounds, hence the clip.
     blanks = jnp.full((batch, 1), blank_id, jnp.int32)
-    columns = jnp.concatenate([blanks, labels.astype(jnp.int32)], axis=1).clip(0, classes - 1)
+    columns = jnp.concatenate([blanks, labels], axis=1).clip(0, classes - 1)
     columns = jnp.pad(columns, [(0, 0), (0, -columns.shape[1] % _VECTOR_WIDTH)])
 
     logits = logits.astype(jnp.float32)
@@ -121,10 +75,8 @@ def _ctc_loss(
         logits = jnp.pad(logits, [(0, 0), (0, 1), (0, 0)])
         is_frame = jnp.pad(is_frame, [(0, 0), (0, 1)])
 
-    loss = jax.vmap(_sequence_loss)(logits, is_frame, columns, is_label.sum(-1, jnp.int32))
-    loss = jnp.where(jnp.logical_and(zero_infinity, loss == jnp.inf), 0, loss)
-    # Multiplying by NaN, unlike selecting it, also makes the gradient of an invalid sequence NaN.
-    return loss * jnp.where(is_valid, 1, jnp.nan)
+    loss = jax.vmap(_sequence_loss)(logits, is_frame, columns, num_labels)
+    return finished_loss(loss, is_valid, zero_infinity)
 
 
 @jax.custom_jvp

@@ -17,12 +17,12 @@ def is_perturbed(tangent: Any) -> bool:
 def sparse_jvp(function: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     """Compute `jax.jvp`, but treat each leaf whose tangent is a symbolic zero as a constant."""
     leaves, structure = jax.tree.flatten(primals)
-    tangent_leaves = structure.flatten_up_to(tangents)
+    tangent_leaves = jax.tree.leaves(tangents)
     perturbed = {index: tangent for index, tangent in enumerate(tangent_leaves) if is_perturbed(tangent)}
 
     def of_perturbed(values: dict[int, Any]) -> Any:
         merged = [values.get(index, leaf) for index, leaf in enumerate(leaves)]
-        return function(*structure.unflatten(merged))
+        return function(*jax.tree.unflatten(structure, merged))
 
     values = {index: leaves[index] for index in perturbed}
     return jax.jvp(of_perturbed, (values,), (perturbed,))

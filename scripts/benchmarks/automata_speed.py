@@ -1,6 +1,6 @@
 """Time the automaton losses, value and gradient, against their peers in the same run.
 
-    python scripts/benchmarks/automata_speed.py [ctc] [sparse] [dense] [scaling] --denominator den_fsm_wsj.txt
+    python scripts/benchmarks/automata_speed.py [ctc] [rnnt] [sparse] [dense] [expected] [scaling] --denominator den_fsm_wsj.txt
 
 The denominator is `misc/benchmark/den_fsm_wsj.txt` of github.com/FAST-ASR/MarkovModels.jl.
 """
@@ -38,6 +38,12 @@ def megabytes(run):
     return f"{scratch_bytes(run.func, *run.args) / 1e6:.1f}" if isinstance(run, functools.partial) else "-"
 
 
+@jax.jit
+def agree(ours, theirs):
+    """Compare on the device, since NumPy would copy a transducer's gradient several times."""
+    return jnp.allclose(ours, theirs, rtol=1e-3, atol=5e-3)
+
+
 def compare(ours, peers, repeats=15):
     """One row for each pair of ours and theirs, after checking that they compute the same thing."""
     seconds = median_seconds(ours | peers, repeats)
@@ -45,7 +51,8 @@ def compare(ours, peers, repeats=15):
         value, gradient = run()
         peer_value, peer_gradient = peer_run()
         np.testing.assert_allclose(value, peer_value, rtol=1e-4)
-        jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=5e-3), gradient, peer_gradient)
+        assert all(jax.tree.leaves(jax.tree.map(agree, gradient, peer_gradient))), f"{work} differs from {peer}."
+        del gradient, peer_gradient
         times = f"{seconds[work] * 1e3:.1f}", f"{seconds[peer] * 1e3:.1f}", f"{seconds[peer] / seconds[work]:.2f}"
         yield work, peer, *times, megabytes(run), megabytes(peer_run)
 
@@ -72,6 +79,69 @@ def ctc(_):
             ),
         }
         yield from compare(ours, peers)
+
+
+def plain_rnnt(logits, labels):
+    """The transducer as one would write it for autodiff: a log-softmax, and then one scan over the diagonals."""
+    batch, frames, positions, _ = logits.shape
+    logprobs = jax.nn.log_softmax(logits)
+    blank = logprobs[..., 0]
+    label = jnp.take_along_axis(logprobs, jnp.pad(labels, [(0, 0), (0, 1)])[:, None, :, None], -1)[..., 0]
+
+    def by_diagonal(x):
+        times = np.arange(frames + positions - 1)[:, None] - np.arange(positions)
+        cells = x[:, times.clip(0, frames - 1), np.arange(positions)]
+        return jnp.where((times >= 0) & (times < frames), cells, -1e30).swapaxes(0, 1)
+
+    def step(alpha, diagonal):
+        blank, label = diagonal
+        by_label = jnp.pad((alpha + label)[:, :-1], [(0, 0), (1, 0)], constant_values=-1e30)
+        return jnp.logaddexp(alpha + blank, by_label), None
+
+    start = jnp.full((batch, positions), -1e30).at[:, 0].set(0)
+    alpha, _ = jax.lax.scan(step, start, (by_diagonal(blank), by_diagonal(label)))
+    return -alpha[:, -1]
+
+
+def transducer_loss(logits, labels):
+    return automata.rnnt_loss(logits, np.zeros(logits.shape[:2]), labels, np.zeros(labels.shape))
+
+
+def join(matrix, encoded, predicted):
+    return jnp.tanh(encoded + predicted) @ matrix
+
+
+def whole_logits(loss, inputs, labels):
+    matrix, encoded, predicted = inputs
+    return loss(join(matrix, encoded[:, :, None], predicted[:, None]), labels)
+
+
+def joiner_loss(inputs, labels):
+    matrix, encoded, predicted = inputs
+    transcripts = np.zeros(encoded.shape[:2]), labels, np.zeros(labels.shape)
+    return automata.rnnt_joiner_loss(functools.partial(join, matrix), encoded, predicted, *transcripts)
+
+
+def rnnt(_):
+    batch, frames, length, width = 8, 400, 80, 64
+    for classes in (32, 1024):
+        labels = RANDOM.integers(1, classes, (batch, length))
+        logits = jax.random.normal(jax.random.key(0), (batch, frames, length + 1, classes))
+        shape = f"B{batch} T{frames} U{length} V{classes}"
+        ours = {f"`rnnt_loss`, {shape}": differentiated(transducer_loss, logits, labels)}
+        peers = {"autodiff": differentiated(plain_rnnt, logits, labels)}
+        yield from compare(ours, peers, repeats=15 if classes == 32 else 3)
+    del logits, ours, peers
+
+    inputs = normal(width, classes, deviation=0.1), normal(batch, frames, width), normal(batch, length + 1, width)
+    ours = {f"`rnnt_joiner_loss`, {shape}": differentiated(joiner_loss, inputs, labels)}
+    peers = {
+        "the joiner, then `rnnt_loss`": differentiated(
+            functools.partial(whole_logits, transducer_loss), inputs, labels
+        ),
+        "the joiner, then autodiff": differentiated(functools.partial(whole_logits, plain_rnnt), inputs, labels),
+    }
+    yield from compare(ours, peers, repeats=3)
 
 
 def log_domain_scan(scores, graph, wrap=lambda step: step):
@@ -111,6 +181,22 @@ def sparse(arguments):
     extreme = normal(32, 150, 84, deviation=30)
     ours = {"The same, scores of deviation 30": differentiated(full_sum, extreme, graph)}
     yield from compare(ours, {"autodiff": differentiated(log_domain_scan, extreme, graph)}, repeats=3)
+
+
+def expected(_):
+    graph = random_graph(3033, 51_022)
+    scores = normal(8, 150, 84)
+    costs = normal(8, 150, 84)
+
+    def ours(scores, graph, costs):
+        return automata.expected_cost(graph, scores, np.full(8, 150), costs)
+
+    def theirs(scores, graph, costs):
+        total = functools.partial(log_domain_scan, graph=graph, wrap=jax.checkpoint)
+        return jax.jvp(total, (scores,), (costs,))[1]
+
+    runs = {"`expected_cost`, 51,022 arcs, B8 T150": differentiated(ours, scores, graph, costs)}
+    yield from compare(runs, {"autodiff, checkpointed": differentiated(theirs, scores, graph, costs)}, repeats=3)
 
 
 def dense(_):
@@ -177,7 +263,7 @@ def scaling(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (ctc, sparse, dense, scaling)}
+    parts = {part.__name__: part for part in (ctc, rnnt, sparse, dense, expected, scaling)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=list(parts))
     parser.add_argument(

@@ -14,7 +14,7 @@ BATCH = (
     np.float32(np.random.default_rng(0).normal(size=(4, 6, COLUMNS)) * np.array([1, 1, 1, 300])[:, None, None]),
     np.array([6, 5, 4, 6]),
     LABELS,
-    automata.stack([automata.ctc_graph(row) for row in LABELS]),
+    automata.stack([automata.ctc_graph(row) for row in LABELS], min_states=8),
     automata.stack([automata.trie([row, [1]])[0] for row in LABELS]),
 )
 
@@ -25,6 +25,12 @@ def step(scores, lengths, labels, graphs, tries):
         each += automata.ctc_loss(scores, 0 * scores[..., 0], labels, 0 * labels)
         each += automata.viterbi(graphs, scores, lengths).score
         each += automata.log_total(tries.replace(weights=scores.reshape(len(scores), -1)[:, :8]))
+        each += automata.expected_cost(SHARED.replace(weights=weights), scores, lengths, jax.numpy.tanh(scores))
+        each += automata.entropy(graphs, scores, lengths)
+        each += automata.ctc_align(scores, 0 * scores[..., 0], labels, 0 * labels).score
+        transcripts = 0 * scores[..., 0], labels, 0 * labels
+        each += automata.rnnt_loss(scores[:, :, None] + scores[:, None, :3], *transcripts)
+        each += automata.rnnt_joiner_loss(jax.numpy.add, scores, scores[:, :3], *transcripts, frames_per_block=4)
         return each.sum(), each
 
     (by_scores, by_weights), each = jax.grad(loss, (0, 1), has_aux=True)(scores, SHARED.weights)

@@ -182,6 +182,10 @@ def test_every_kernel_traces_with_64_bit_types_enabled(kind):
         each += automata.viterbi(graph, scores, LENGTHS).score + automata.ctc_loss(
             scores, np.zeros((4, 5)), labels, 0 * labels
         )
+        each += automata.entropy(graph, scores, LENGTHS) + automata.expected_cost(graph, scores, LENGTHS, scores)
+        transcripts = np.zeros((4, 5)), labels, 0 * labels
+        each += automata.rnnt_joiner_loss(jnp.add, scores, scores[:, :2], *transcripts)
+        each += automata.ctc_align(scores, *transcripts).score
         return each.sum()
 
     with jax.enable_x64():
