@@ -1,6 +1,6 @@
 """Time the automaton losses, value and gradient, against their peers in the same run.
 
-    python scripts/benchmarks/automata_speed.py [ctc] [rnnt] [sparse] [dense] [expected] [scaling] --denominator den_fsm_wsj.txt
+    python scripts/benchmarks/automata_speed.py ctc rnnt sparse dense expected scaling [--denominator FILE]
 
 The denominator is `misc/benchmark/den_fsm_wsj.txt` of github.com/FAST-ASR/MarkovModels.jl.
 """
