@@ -16,7 +16,7 @@ from jaxprefix.checkpoints.huggingface import Readers, blame, open_tensors, read
 from jaxprefix.compiling import is_rehearsal
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models import Decoder, Lora, from_hf_tensors, init_adapter, to_hf_tensors
-from jaxprefix.models.architecture import refuse_unless
+from jaxprefix.models.config_keys import refuse_unless
 from jaxprefix.models.lora import present_targets
 from jaxprefix.sharding import blank_weights, place_weight, to_host
 from jaxprefix.text import user_path

@@ -1,8 +1,9 @@
 """The sizes and switches of a decoder, read from a Hugging Face config."""
 
 import dataclasses
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -11,38 +12,12 @@ from jaxtyping import Bool, Int
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.products import Arithmetic
-from jaxprefix.models.rope import Rope
+from jaxprefix.models.blocks import Block
+from jaxprefix.models.config_keys import check_options, head_size, positive
 
-__all__ = ["Architecture", "Lora", "positive", "refuse_unless"]
+__all__ = ["Architecture", "Lora"]
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-
-# Options that would change the forward pass, each with the values at which it has no effect.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "attention_dropout": (0,),
-    "attn_logit_softcapping": (),
-    "final_logit_softcapping": (),
-    "attention_chunk_size": (),
-    "is_causal": (True,),
-    "per_layer_config": ({},),
-    "quantization_config": (),
-    "rope_interleaved": (False,),
-}
-
-
-def refuse_unless(config: Mapping[str, Any], **neutral: tuple[object, ...]) -> None:
-    """Raise an error that names any option of `config` whose value is neither None nor one of its `neutral` ones."""
-    for option, values in neutral.items():
-        if config.get(option) not in (None, *values):
-            raise UnsupportedError(f"{option}={config[option]!r} is not implemented.")
-
-
-def positive(config: Mapping[str, Any], key: str) -> int:
-    """Read a key that must be a positive integer."""
-    if not isinstance(config.get(key), int) or config[key] < 1:
-        raise InputError(f"{key} must be a positive integer, got {config.get(key)!r}.")
-    return config[key]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +43,14 @@ class Architecture:
 
     Attributes:
         hf_config: The config that this was read from, as JSON. It is kept for export.
-        sliding_window: The window of any layer that has one. Longer sequences are refused, so it never takes effect.
-        qkv_bias, output_bias, mlp_bias: Whether those linear maps have a bias.
-        qk_norm: Whether each head's queries and keys are normalised, as in Qwen3.
-        qk_bias: Whether queries and keys get a bias that is a parameter of its own, as in Huginn.
-        second_norms: Gives a layer two more norms: on the outputs of attention and the MLP ("branch"), or on their sums
-            with the residual stream ("sum").
-        fused_projections: Whether one matrix gives queries, keys and values, and another gives both of the MLP's
-            hidden activations.
+        blocks: The description of each layer.
+        first_norms: Whether the input of each branch of a layer is normalised.
+        second_norms: Gives a layer two more norms: on the outputs of its branches ("branch"), or on their sums with the
+            residual stream ("sum").
+        norm_offset: Whether a norm multiplies by one plus its weight, as in Gemma.
+        embedding_scale, branch_scale, logit_scale: The factors on the embeddings, on the output of each branch of a
+            layer, and on the logits.
+        logit_cap: If it is set, a logit `x` becomes `logit_cap * tanh(x / logit_cap)`.
         depth: The config's number of loops; None for a model that is not looped.
         norm_between_loops: Whether the next loop reads the output of the final norm, or its input.
         exit_threshold: The config's `early_exit_threshold`; None for a model that has no exit gate.
@@ -94,18 +69,18 @@ class Architecture:
     head_dim: int
     rms_norm_eps: float
     initializer_range: float
-    rope: Rope
     tie_word_embeddings: bool
     max_position_embeddings: int
     hf_config: str = dataclasses.field(repr=False)
-    sliding_window: int | None = None
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    qk_bias: bool = False
+    # Every call of a compiled function hashes the architecture, and `hf_config` already tells blocks apart.
+    blocks: tuple[Block, ...] = dataclasses.field(repr=False, hash=False)
+    first_norms: bool = True
     second_norms: Literal["branch", "sum"] | None = None
-    fused_projections: bool = False
+    norm_offset: bool = False
+    embedding_scale: float = 1.0
+    branch_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
     depth: int | None = None
     norm_between_loops: bool = True
     exit_threshold: float | None = None
@@ -115,33 +90,40 @@ class Architecture:
     platform: Platform = dataclasses.field(default_factory=Platform.current)
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], **switches: Any) -> Self:
-        """Read the keys that all families share. `switches` sets the fields that depend on the family."""
-        refuse_unless(config, **_NEUTRAL)
-        other_layer_types = set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}
-        if other_layer_types:
-            raise UnsupportedError(f"layer_types {sorted(other_layer_types)} are not implemented.")
+    def from_config(
+        cls,
+        config: Mapping[str, Any],
+        blocks: Mapping[str, Block],
+        pattern: Sequence[str] = ("full_attention",),
+        implemented: Collection[str] = (),
+        **switches: Any,
+    ) -> Self:
+        """Read the keys that all families share.
+
+        Args:
+            blocks: The block for each name that the config's `layer_types` may hold. Any other name is refused.
+            pattern: The types of the layers if the config lists none. It is repeated, or cut off, to cover them all.
+            implemented: The keys that the family reads itself, among those that are otherwise refused.
+            switches: The fields that depend on the family.
+        """
+        check_options(config, implemented)
         sizes: dict[str, Any] = {size: positive(config, size) for size in _SIZES}
         if switches.get("depth") and _scales_rope(config):
             raise UnsupportedError("rope_scaling, also as rope_parameters, is not implemented for a looped model.")
         heads = config["num_attention_heads"]
         kv_heads = config.get("num_key_value_heads") or heads
-        head_dim = config.get("head_dim") or config["hidden_size"] // heads
-        if heads % kv_heads or head_dim % 2 or head_dim < 2:
-            raise InputError(
-                f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads}), "
-                f"and head_dim ({head_dim}) must be even and positive."
-            )
+        if heads % kv_heads:
+            raise InputError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads}).")
         return cls(
             **sizes,
             num_key_value_heads=kv_heads,
-            head_dim=head_dim,
+            head_dim=head_size(config),
             rms_norm_eps=float(config.get("rms_norm_eps", 1e-6)),
             initializer_range=float(config.get("initializer_range", 0.02)),
-            rope=Rope.from_config(config, head_dim),
             tie_word_embeddings=bool(config.get("tie_word_embeddings")),
             max_position_embeddings=config["max_position_embeddings"],
             hf_config=json.dumps(config, sort_keys=True),
+            blocks=_listed_blocks(config, blocks, pattern),
             **switches,
         )
 
@@ -152,16 +134,24 @@ class Architecture:
     @property
     def max_length(self) -> int:
         """The largest number of tokens that a sequence may have."""
-        return min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
+        limits = [block.rope.max_length for block in self.blocks if block.rope]
+        return min(limits, default=self.max_position_embeddings)
 
     def check_length(self, length: int, what: str) -> None:
         """Raise an error if `length` tokens are too many for the model. The message calls the sequence `what`."""
-        if length <= self.max_length:
+        most = self.max_length
+        if length <= most:
             return
-        if self.max_length == self.max_position_embeddings:
-            limit = f"max_position_embeddings={self.max_length}"
+        if most == self.max_position_embeddings:
+            limit = f"max_position_embeddings={most}"
+        elif most > self.max_position_embeddings:
+            limit = f"context, which YaRN lengthens to {most}"
         else:
-            limit = f"sliding_window={self.max_length}, and sliding attention is not implemented"
+            limit = (
+                f"original_max_position_embeddings={most}. Past that length, LongRoPE turns the entire sequence by "
+                "other angles, so no prefix could be shared. To use those angles at every length, set short_factor to "
+                "the values of long_factor in config.json"
+            )
         raise UnsupportedError(f"{what} has {length} tokens, more than the model's {limit}.")
 
     def check_tokens(
@@ -176,6 +166,17 @@ class Architecture:
                 f"Row {first_row + row}, position {position}: the token id {tokens[row, position]} is outside "
                 f"the model's vocabulary, 0 to {self.vocab_size - 1}."
             )
+
+
+def _listed_blocks(config: Mapping[str, Any], blocks: Mapping[str, Block], pattern: Sequence[str]) -> tuple[Block, ...]:
+    count = config["num_hidden_layers"]
+    layer_types = config.get("layer_types") or list(itertools.islice(itertools.cycle(pattern), count))
+    unknown = sorted(set(layer_types) - set(blocks))
+    if unknown:
+        raise UnsupportedError(f"layer_types {unknown} are not implemented for this family; these are: {list(blocks)}.")
+    if len(layer_types) < count:
+        raise InputError(f"layer_types lists {len(layer_types)} layers, but num_hidden_layers is {count}.")
+    return tuple(blocks[layer_type] for layer_type in layer_types[:count])
 
 
 def _scales_rope(config: Mapping[str, Any]) -> bool:

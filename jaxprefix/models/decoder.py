@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.core import FrozenDict
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxprefix.compiling import compiled, is_traced
@@ -21,8 +22,9 @@ from jaxprefix.models.depths import DepthOptions, Depths
 from jaxprefix.models.layers import init_layers
 from jaxprefix.models.layout import DenseLayout, Layout
 from jaxprefix.models.leaves import rms_norm
+from jaxprefix.models.patterns import Stack, cycles_of
 from jaxprefix.models.scan import ordered_scan
-from jaxprefix.models.stacks import layer_stack, per_token, unstacked
+from jaxprefix.models.stacks import layer_stacks, per_token, unstacked
 from jaxprefix.parameters import module_spec
 
 __all__ = ["Decoder", "Initializer", "as_tokens", "module_initializer"]
@@ -49,9 +51,21 @@ class Decoder:
 
     `states` stops at the final norm. The caller applies the `head`, at only the positions that it needs. A family
     whose structure differs from Llama's overrides methods of this class.
+
+    Attributes:
+        hf_names: Hugging Face's name for each module whose name is not Llama's, such as `{"down_proj": "mlp.w2"}`. It
+            is given from the layer, or for a module outside the layers from "model".
+        lora_targets: The linear maps that LoRA adapts by default.
     """
 
     arch: Architecture
+    _: dataclasses.KW_ONLY
+    hf_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    lora_targets: tuple[str, ...] = ("q_proj", "v_proj")
+
+    def __post_init__(self) -> None:
+        # A module is a static argument of compiled functions, so it must be hashable.
+        object.__setattr__(self, "hf_names", FrozenDict(self.hf_names))
 
     def with_arch(self, **changes: Any) -> Self:
         return dataclasses.replace(self, arch=dataclasses.replace(self.arch, **changes))
@@ -64,8 +78,11 @@ class Decoder:
         """Compute the states that the head reads, at each depth that is read, and what `layout` keeps of each stage."""
         arch = self.arch
         x = self.embed(params, tokens)
-        layers = layer_stack(arch, params["layers"], layout)
+        layers = layer_stacks(arch, cycles_of(arch.blocks), params, layout)
         norm = per_token(rms_norm(arch), params["norm"], layout)
+
+        def memory_of(loops: str) -> dict[str, PyTree]:
+            return {name: layout.memory(f"{loops}/{name}") for name in self.stacks}
 
         def loop(x: Array, memory: PyTree) -> tuple[Array, PyTree]:
             x, kept = layers(x, memory)
@@ -76,7 +93,11 @@ class Decoder:
         def norm_one_depth(carry: None, weights: None, memory: None, x: Array) -> tuple[None, Array]:
             return None, norm(x)
 
-        states, kept = depths.repeat(loop, x, layout)
+        states, kept_of_loops = depths.repeat(loop, x, memory_of)
+        # Each stack is a stage of its own, because stacks differ in what they keep.
+        kept = {}
+        for loops, by_stack in kept_of_loops.items():
+            kept.update({f"{loops}/{name}": by_stack[name] for name in self.stacks})
         if not arch.norm_between_loops:
             _, states = ordered_scan(norm_one_depth, None, activations=states)
         return self.select(params, states, depths), kept
@@ -87,8 +108,8 @@ class Decoder:
             rows = jnp.asarray(params["embedding"]).at[tokens].get(mode="fill", wrap_negative_indices=False)
             if self.arch.bf16 and rows.dtype == jnp.float32:
                 # The rows are rounded as every matrix is, so that a table held in bfloat16 gives the same values.
-                return dithered(rows)
-            return widened(rows)
+                rows = dithered(rows)
+            return widened(rows) * self.arch.embedding_scale
 
     def select(
         self, params: PyTree, states: Float[Array, "R *tokens D"], depths: Depths
@@ -108,7 +129,8 @@ class Decoder:
 
     def head(self, params: PyTree) -> Head:
         """Get what turns states into logits. A tied model's matrix is its embedding."""
-        return Head(params["head"] if "head" in params else params["embedding"])
+        matrix = params["head"] if "head" in params else params["embedding"]
+        return Head(matrix, self.arch.logit_scale, self.arch.logit_cap)
 
     def logits(
         self,
@@ -128,9 +150,9 @@ class Decoder:
     # The parameters.
 
     @property
-    def stack_sizes(self) -> dict[str, int]:
-        """The number of layers in each stack, by the stack's name among the parameters."""
-        return {"layers": self.arch.num_hidden_layers}
+    def stacks(self) -> dict[str, Stack]:
+        """The stacks of layers, by their names among the parameters."""
+        return {stack.name: stack for cycle in cycles_of(self.arch.blocks) for stack in cycle}
 
     def initializers(self) -> dict[str, Initializer]:
         """List how each top-level entry of the parameters is drawn.
@@ -138,11 +160,11 @@ class Decoder:
         An entry's key depends on its place in this order, so a change of the order changes what a seed gives.
         """
         arch = self.arch
-        return {
-            **self.table_initializers(),
-            "layers": functools.partial(init_layers, arch, arch.num_hidden_layers),
-            "norm": module_initializer(rms_norm(arch), arch.hidden_size),
-        }
+        initializers = self.table_initializers()
+        for name, stack in self.stacks.items():
+            initializers[name] = functools.partial(init_layers, arch, stack)
+        initializers["norm"] = module_initializer(rms_norm(arch), arch.hidden_size)
+        return initializers
 
     def table_initializers(self) -> dict[str, Initializer]:
         """List the `initializers` of the embedding and, unless it is tied, of the head."""
@@ -168,7 +190,7 @@ class Decoder:
         arithmetic = self.arch.arithmetic
         head = self.head(params).matrix
         prepared_head = _prepared_head(head, arithmetic) if arithmetic.bf16 else Prepared(head)
-        stacks = {name: params[name] for name in self.stack_sizes}
+        stacks = {name: params[name] for name in self.stacks}
         return {**params, **unstacked(stacks, arithmetic), "head": prepared_head}
 
     # Hugging Face's files.
@@ -179,12 +201,12 @@ class Decoder:
             return "model.embed_tokens"
         if path[0] == "head":
             return "lm_head"
-        if path[0] not in self.stack_sizes:
-            return f"model.{path[0]}"
+        if path[0] not in self.stacks:
+            return "model." + self.hf_names.get(path[0], path[0])
         module = path[-1]
         parent = module_spec(module).hf_parent
         within_layer = f"{parent}.{module}" if parent else module
-        return "model.layers.{}." + within_layer
+        return "model.layers.{}." + self.hf_names.get(module, within_layer)
 
     def usual_name(self, stored: str) -> str | None:
         """Give the name that a stored tensor goes by here, or None for one that is not read, such as RoPE's tables."""

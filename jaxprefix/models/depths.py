@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models.architecture import Architecture
-from jaxprefix.models.layout import Layout
 from jaxprefix.models.scan import ordered_scan
 
 __all__ = ["DepthOptions", "Depths", "Loop"]
@@ -92,7 +91,11 @@ class Depths:
         return cls(depth, min(backprop_depth, depth), all_depths, readout, threshold)
 
     def repeat(
-        self, loop: Loop, x: Float[Array, "*tokens D"], layout: Layout, feed: Callable[[Array], Array] = lambda x: x
+        self,
+        loop: Loop,
+        x: Float[Array, "*tokens D"],
+        memory_of: Callable[[str], PyTree],
+        feed: Callable[[Array], Array] = lambda x: x,
     ) -> tuple[Array, dict[str, PyTree]]:
         """Apply `loop(x, memory)` `depth` times.
 
@@ -100,6 +103,7 @@ class Depths:
         last `backprop_depth` loops. A stage that has no loops is left out.
 
         Args:
+            memory_of: Gives the memory of a stage by its name, as `Layout.memory` does.
             feed: Is applied to `x` before each stage, to put into it an activation that every loop reads. `loop` must
                 not close over such an activation; see `ordered_scan`.
 
@@ -127,7 +131,7 @@ class Depths:
         for stage, count in loop_counts.items():
             if count == 0:
                 continue
-            result = run_stage(feed(x), layout.memory(stage), count)
+            result = run_stage(feed(x), memory_of(stage), count)
             if stage == "settled":
                 result = lax.stop_gradient(result)
             x, (stage_states, kept[stage]) = result

@@ -13,11 +13,24 @@ from jaxprefix.models.layout import PROJECTED
 __all__ = ["Linear", "rms_norm"]
 
 
-def rms_norm(arch: Architecture, name: str | None = None) -> nn.RMSNorm:
+def rms_norm(arch: Architecture, name: str | None = None) -> nn.Module:
     """Make a norm. With a `name` it belongs to the Flax module that is running, and without one it stands alone."""
+    norm = _OffsetRmsNorm if arch.norm_offset else nn.RMSNorm
     if name is None:
-        return nn.RMSNorm(epsilon=arch.rms_norm_eps, parent=None)
-    return nn.RMSNorm(epsilon=arch.rms_norm_eps, name=name)
+        return norm(epsilon=arch.rms_norm_eps, parent=None)
+    return norm(epsilon=arch.rms_norm_eps, name=name)
+
+
+class _OffsetRmsNorm(nn.Module):
+    """Normalises, and multiplies by one plus the weight. The weight is stored without the one, as Gemma stores it."""
+
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*tokens D"]) -> Float[Array, "*tokens D"]:
+        scale = self.param("scale", nn.initializers.zeros, x.shape[-1:])
+        normed = nn.RMSNorm(epsilon=self.epsilon, use_scale=False)(x)
+        return normed * jnp.broadcast_to(1 + scale, x.shape)
 
 
 class Linear(nn.Module):

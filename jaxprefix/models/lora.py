@@ -61,7 +61,7 @@ def add_lora(
     if r < 1:
         raise InputError(f"The rank r must be at least 1, got {r}.")
     if target_modules is None:
-        target_modules = ["Wqkv"] if model.module.arch.fused_projections else ["q_proj", "v_proj"]
+        target_modules = model.module.lora_targets
     targets = target_modules if isinstance(target_modules, str) else tuple(sorted(target_modules))
     module = model.module.with_arch(lora=Lora(r, lora_alpha, targets, use_rslora))
     return Model.create(module, _placed_adapter(module, key), frozen=model.params).with_role(model.role)
@@ -78,7 +78,7 @@ def init_adapter(module: Decoder, key: PRNGKeyArray) -> PyTree:
     assert lora
 
     shapes = _adaptable_shapes(module)
-    names = {owner: names_by_layer(module.tensor_name(owner), shape) for owner, shape in shapes.items()}
+    names = {owner: names_by_layer(module, owner, module.tensor_name(owner), shape) for owner, shape in shapes.items()}
     targeted = _targeted_names(lora.target_modules, set().union(*names.values()))
 
     adapter = {}
@@ -98,7 +98,7 @@ def present_targets(module: Decoder, targets: Sequence[str]) -> tuple[str, ...]:
     """Keep the `targets` that name a matrix of `module` that can be adapted."""
     names = set()
     for owner, shape in _adaptable_shapes(module).items():
-        names.update(names_by_layer(module.tensor_name(owner), shape))
+        names.update(names_by_layer(module, owner, module.tensor_name(owner), shape))
     return tuple(target for target in targets if _matching(_ending_in(target), names))
 
 

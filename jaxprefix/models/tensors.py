@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree
 
 from jaxprefix.binding import Model
 from jaxprefix.errors import InputError
+from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.families import Module
 from jaxprefix.parameters import param_spec
 from jaxprefix.sharding import Place, place_weight
@@ -47,7 +48,7 @@ def to_hf_tensors(model: Model, tree: PyTree | None = None) -> dict[str, Array]:
         if param_spec(path).is_transposed_in_hf:
             leaf = leaf.mT
         if _is_stacked(template):
-            tensors.update(zip(names_by_layer(template, leaf.shape), leaf, strict=True))
+            tensors.update(zip(names_by_layer(model.module, path, template, leaf.shape), leaf, strict=True))
         else:
             tensors[template] = leaf
     return tensors
@@ -75,9 +76,8 @@ def from_hf_tensors(
     """
     leaves = traverse_util.flatten_dict(shapes)
     templates = {path: _name_template(module, path) for path in leaves}
-    wanted = set()
-    for path, leaf in leaves.items():
-        wanted.update(names_by_layer(templates[path], leaf.shape))
+    names_of = {path: names_by_layer(module, path, templates[path], leaf.shape) for path, leaf in leaves.items()}
+    wanted = set().union(*names_of.values())
 
     missing = sorted(wanted - set(names))
     if missing:
@@ -96,28 +96,32 @@ def from_hf_tensors(
 
     params = {}
     for path, leaf in leaves.items():
-        params[path] = place("/".join(path), _assembled(path, leaf.shape, templates[path], read))
+        parameter = _assembled(path, leaf.shape, templates[path], names_of[path], read)
+        params[path] = place("/".join(path), parameter)
     return traverse_util.unflatten_dict(params)
 
 
-def names_by_layer(template: str, shape: tuple[int, ...]) -> list[str]:
+def names_by_layer(module: Module, path: Path, template: str, shape: tuple[int, ...]) -> list[str]:
     """Fill in `template` for each layer of a stacked parameter of this `shape`. Any other parameter has one name."""
-    if _is_stacked(template):
-        return [template.format(layer) for layer in range(shape[0])]
-    return [template]
+    if not _is_stacked(template):
+        return [template]
+    layers = module.stacks[path[0]].layers if isinstance(module, Decoder) else range(shape[0])
+    return [template.format(layer) for layer in layers]
 
 
 def _is_stacked(template: str) -> bool:
     return "{}" in template
 
 
-def _assembled(path: Path, shape: tuple[int, ...], template: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
+def _assembled(
+    path: Path, shape: tuple[int, ...], template: str, names: list[str], read: Callable[[str], np.ndarray]
+) -> np.ndarray:
     """Read one parameter, by writing each of its tensors into a view that has Hugging Face's layout."""
     parameter = np.empty(shape, np.float32)
     view = parameter if _is_stacked(template) else parameter[None]
     if param_spec(path).is_transposed_in_hf:
         view = view.mT
-    for name, layer in zip(names_by_layer(template, shape), view, strict=True):
+    for name, layer in zip(names, view, strict=True):
         tensor = read(name)
         if tensor.shape != layer.shape:
             raise InputError(f"{name} has the shape {tensor.shape}, but the config implies {layer.shape}.")

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import jaxprefix as jp
+from tests.models.families import tiny_config
 from tests.tiny import tiny_model
 
 TOKENS = np.arange(12)[None]
@@ -17,7 +18,12 @@ def test_both_spellings_of_rope_theta_mean_the_same():
 @pytest.mark.parametrize(
     ("option", "named"),
     [
-        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma2", "hidden_activation": "gelu"}, "hidden_activation"),
+        ({"model_type": "granitemoehybrid"}, "num_local_experts=8"),
+        ({"model_type": "granitemoehybrid", "num_local_experts": 0}, "mamba"),
+        ({"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
         ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"hidden_act": "gelu"}, "hidden_act"),
@@ -33,14 +39,21 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(option, named):
         tiny_model(**option)
 
 
-def test_a_sliding_window_is_refused_only_once_a_sequence_passes_it():
-    model = tiny_model(model_type="mistral", sliding_window=11)
-    scored = TOKENS > 0
-    np.testing.assert_array_equal(model.logits(TOKENS[:, :11]), tiny_model().logits(TOKENS[:, :11]))
-    for run in (lambda: model.logits(TOKENS), lambda: jp.score(model, TOKENS, scored)):
-        with pytest.raises(jp.UnsupportedError, match=r"12 tokens.*sliding_window=11"):
-            run()
+def test_dropout_is_left_out_with_one_warning(caplog):
+    for _ in range(2):
+        tiny_model(attention_dropout=0.123)
+    assert caplog.text.count("attention_dropout=0.123 is not applied") == 1
 
 
-def test_a_window_that_qwen_leaves_switched_off_sets_no_limit():
-    assert tiny_model(model_type="qwen2", sliding_window=3, use_sliding_window=False).module.arch.max_length == 1024
+@pytest.mark.parametrize(
+    ("config", "most", "named"),
+    [
+        ({"max_position_embeddings": 8, "rope_scaling": {"type": "yarn", "factor": 4.0}}, 32, "YaRN lengthens to 32"),
+        (tiny_config("phi3"), 64, "original_max_position_embeddings=64.*set short_factor"),
+    ],
+)
+def test_a_scaled_rope_sets_the_longest_sequence(config, most, named):
+    arch = tiny_model(**config).module.arch
+    arch.check_length(most, "The row")
+    with pytest.raises(jp.UnsupportedError, match=named):
+        arch.check_length(most + 1, "The row")

@@ -7,8 +7,8 @@ from flax import traverse_util
 
 from jaxprefix.models import build_module, draw_params
 from jaxprefix.parameters import UNDECLARED, param_spec
-from tests.models.families import ACOUSTIC, LOOPED, PLAIN
-from tests.tiny import CONFIG, tiny_looped, tiny_model
+from tests.models.families import ACOUSTIC, LOOPED, PLAIN, tiny_config
+from tests.tiny import tiny_looped, tiny_model
 
 ACOUSTIC_SIZES = {
     "vocab_size": 6,
@@ -27,7 +27,7 @@ ACOUSTIC_SIZES = {
 def module_of(family):
     if family in LOOPED:
         return tiny_looped(family).module
-    sizes = CONFIG if family in PLAIN else ACOUSTIC_SIZES
+    sizes = tiny_config(family) if family in PLAIN else ACOUSTIC_SIZES
     return build_module(sizes | {"model_type": family})
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxprefix.models.acoustic.model import AcousticModel, Acoustics, frame_mask
-from jaxprefix.models.architecture import positive
+from jaxprefix.models.config_keys import positive
 
 _DILATIONS = (1, 2, 4, 8)
 

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxprefix.models.acoustic.model import AcousticModel, Acoustics, frame_mask
-from jaxprefix.models.architecture import positive, refuse_unless
+from jaxprefix.models.config_keys import positive, refuse_unless
 
 _gelu = functools.partial(nn.gelu, approximate=False)
 _layer_norm = functools.partial(nn.LayerNorm, use_fast_variance=False)

@@ -1,6 +1,7 @@
 """The model families, by their Hugging Face `model_type`.
 
-A family is a Python module with a function `build(config)`. A looped family also has `sized(depth, **sizes)`, which
+A family is a Python module with a function `build(config)`. It has a `CLASS_NAME` if its class in transformers is not
+named like `LlamaForCausalLM`. A looped family also has `sized(depth, **sizes)`, which
 translates a depth, and sizes that have Llama's names, into the family's own config keys.
 """
 
@@ -13,7 +14,23 @@ from jaxprefix.compiling import compiled
 from jaxprefix.errors import UnsupportedError
 from jaxprefix.models.acoustic import AcousticModel, tdnn, wav2vec2
 from jaxprefix.models.decoder import Decoder
-from jaxprefix.models.families import huginn, llama, mistral, nanbeige, ouro, qwen2, qwen3
+from jaxprefix.models.families import (
+    gemma2,
+    gemma3_text,
+    granite,
+    granitemoehybrid,
+    huginn,
+    llama,
+    mistral,
+    nanbeige,
+    olmo2,
+    olmo3,
+    ouro,
+    phi3,
+    qwen2,
+    qwen3,
+    smollm3,
+)
 from jaxprefix.sharding import as_weights
 
 __all__ = ["FAMILIES", "Module", "build_module", "draw_params", "resized"]
@@ -27,6 +44,14 @@ FAMILIES = {
     "mistral": mistral,
     "qwen2": qwen2,
     "qwen3": qwen3,
+    "gemma2": gemma2,
+    "gemma3_text": gemma3_text,
+    "granite": granite,
+    "granitemoehybrid": granitemoehybrid,
+    "olmo2": olmo2,
+    "olmo3": olmo3,
+    "phi3": phi3,
+    "smollm3": smollm3,
     "ouro": ouro,
     "nanbeige": nanbeige,
     "huginn": huginn,
@@ -40,7 +65,7 @@ def build_module(config: dict[str, Any]) -> Any:
     """Build the `Module` that a Hugging Face config describes, refusing by name any option that is not implemented."""
     family = _family(config)
     # Some tools choose a model's code by the name of its class in transformers, so an export must have one.
-    class_name = f"{config['model_type'].capitalize()}ForCausalLM"
+    class_name = getattr(family, "CLASS_NAME", f"{config['model_type'].capitalize()}ForCausalLM")
     return family.build({"architectures": [class_name], **config})
 
 

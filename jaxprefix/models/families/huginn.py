@@ -12,13 +12,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxprefix.errors import InputError
-from jaxprefix.models.architecture import Architecture, positive, refuse_unless
+from jaxprefix.models.architecture import Architecture
+from jaxprefix.models.attention import Attention
+from jaxprefix.models.blocks import Block
 from jaxprefix.models.conditioning import Conditioning
+from jaxprefix.models.config_keys import positive, refuse_unless
 from jaxprefix.models.decoder import Decoder, Initializer, module_initializer
 from jaxprefix.models.depths import Depths
 from jaxprefix.models.layers import init_layers
 from jaxprefix.models.layout import Layout
 from jaxprefix.models.leaves import Linear, rms_norm
+from jaxprefix.models.mlp import GatedMlp
+from jaxprefix.models.patterns import Stack
+from jaxprefix.models.rope import Rope
 from jaxprefix.models.scan import ordered_scan
 from jaxprefix.models.stacks import layer_stack, per_token
 
@@ -80,14 +86,14 @@ class Huginn(Decoder):
         arch = self.arch
         width = arch.hidden_size
 
-        x = self.embed(params, tokens) * math.sqrt(width)
-        prelude = layer_stack(arch, params.get("prelude"), layout)
+        x = self.embed(params, tokens)
+        prelude = layer_stack(arch, self.stacks.get("prelude"), params, layout)
         embedded, prelude_kept = prelude(x, layout.memory("prelude"))
         start = conditioning.initial_state(layout.positions, width)
 
         adapter = per_token(self._adapter(), params["adapter"], layout)
-        core = layer_stack(arch, params["core_block"], layout)
-        coda = layer_stack(arch, params.get("coda"), layout)
+        core = layer_stack(arch, self.stacks["core_block"], params, layout)
+        coda = layer_stack(arch, self.stacks.get("coda"), params, layout)
         norm = per_token(rms_norm(arch), params["norm"], layout)
 
         # Every loop reads `embedded`, and a scan must not close over an activation. So the carry holds the state and
@@ -106,7 +112,7 @@ class Huginn(Decoder):
         def read_one_depth(carry: None, weights: None, memory: PyTree, state: Array) -> tuple[None, PyTree]:
             return None, read(memory, state)
 
-        carries, kept = depths.repeat(loop, start, layout, feed)
+        carries, kept = depths.repeat(loop, start, layout.memory, feed)
         coda_memory = layout.memory("coda")
         if len(carries) == 1:
             last, coda_kept = read(coda_memory, carries[0, ..., :width])
@@ -123,31 +129,34 @@ class Huginn(Decoder):
         return kept
 
     @property
-    def stack_sizes(self) -> dict[str, int]:
+    def stacks(self) -> dict[str, Stack]:
         sizes = {"prelude": self.prelude_layers, "core_block": self.arch.num_hidden_layers, "coda": self.coda_layers}
-        return {name: size for name, size in sizes.items() if size > 0}
+        block = self.arch.blocks[0]
+        return {name: Stack(name, range(size), (block,) * size) for name, size in sizes.items() if size > 0}
 
     def initializers(self) -> dict[str, Initializer]:
         arch = self.arch
         initializers = self.table_initializers()
         if self.prelude_layers:
-            initializers["prelude"] = functools.partial(init_layers, arch, self.prelude_layers)
+            initializers["prelude"] = functools.partial(init_layers, arch, self.stacks["prelude"])
         initializers["adapter"] = module_initializer(self._adapter(), 2 * arch.hidden_size)
-        initializers["core_block"] = functools.partial(init_layers, arch, arch.num_hidden_layers)
+        initializers["core_block"] = functools.partial(init_layers, arch, self.stacks["core_block"])
         if self.coda_layers:
-            initializers["coda"] = functools.partial(init_layers, arch, self.coda_layers)
+            initializers["coda"] = functools.partial(init_layers, arch, self.stacks["coda"])
         initializers["norm"] = module_initializer(rms_norm(arch), arch.hidden_size)
         return initializers
 
     def tensor_name(self, path: Sequence[str]) -> str:
         if path[0] == "head":
             return "lm_head"
-        if path[0] in self.stack_sizes:
+        if path[0] in self.stacks:
             return f"transformer.{path[0]}.{{}}.{_MODULE_NAMES[path[-1]]}"
         return f"transformer.{_MODULE_NAMES[path[0]]}"
 
     def buffers(self, params: PyTree) -> dict[str, Array]:
-        rope_tables = self.arch.rope.tables(jnp.arange(self.arch.max_position_embeddings))
+        rope = self.arch.blocks[0].rope
+        assert rope
+        rope_tables = rope.tables(jnp.arange(self.arch.max_position_embeddings))
         return {"freqs_cis": rope_tables.mT[None, :, None], "lm_head.weight": self.head(params).matrix}
 
     def _adapter(self) -> Linear:
@@ -167,12 +176,14 @@ def build(config: dict[str, Any]) -> Decoder:
     llama_config["vocab_size"] = config.get("padded_vocab_size") or config["vocab_size"]
     llama_config["rope_scaling"] = config.get("rope_scaling")
     llama_config["initializer_range"] = math.sqrt(0.4 / positive(config, "n_embd"))
+    attention = Attention(fused=True, qk_bias=bool(config["qk_bias"]), adjacent_pairs=True)
+    block = Block(attention, GatedMlp(fused=True), Rope.from_config(llama_config))
     arch = Architecture.from_config(
         llama_config,
+        {"full_attention": block},
         depth=positive(config, "mean_recurrence"),
         second_norms="sum",
-        fused_projections=True,
-        qk_bias=bool(config["qk_bias"]),
+        embedding_scale=math.sqrt(config["n_embd"]),
         has_latent=True,
     )
 
@@ -181,9 +192,8 @@ def build(config: dict[str, Any]) -> Decoder:
         "architectures": ["RavenForCausalLM"],
         "n_layers": prelude_layers + arch.num_hidden_layers + coda_layers,
     }
-    rope = dataclasses.replace(arch.rope, adjacent=True)
-    arch = dataclasses.replace(arch, rope=rope, hf_config=json.dumps(exported_config, sort_keys=True))
-    return Huginn(arch, prelude_layers, coda_layers, adapter_bias=bool(config.get("bias")))
+    arch = dataclasses.replace(arch, hf_config=json.dumps(exported_config, sort_keys=True))
+    return Huginn(arch, prelude_layers, coda_layers, adapter_bias=bool(config.get("bias")), lora_targets=("Wqkv",))
 
 
 def sized(depth: int, **sizes: Any) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from jaxprefix.models.architecture import Architecture, positive, refuse_unless
+from jaxprefix.models.architecture import Architecture
+from jaxprefix.models.config_keys import positive, refuse_unless
 from jaxprefix.models.decoder import Decoder
+from jaxprefix.models.families import llama
 
 # The makers' code has these switches too. All of them are off in the published models, and none is implemented here.
 _SWITCHES = (
@@ -30,7 +32,10 @@ def build(config: dict[str, Any]) -> Decoder:
     # If the config has a loss weight for each loop but the last, their number overrides `num_loops`.
     loss_weights = config.get("loop_loss_weights")
     depth = len(loss_weights) + 1 if loss_weights else positive(config, "num_loops")
-    arch = Architecture.from_config(config, depth=depth, norm_between_loops=not config.get("skip_loop_final_norm"))
+    blocks = {"full_attention": llama.block(config)}
+    arch = Architecture.from_config(
+        config, blocks, depth=depth, norm_between_loops=not config.get("skip_loop_final_norm")
+    )
     return Decoder(arch)
 
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jaxprefix.errors import UnsupportedError
-from jaxprefix.models.architecture import Architecture, positive, refuse_unless
+from jaxprefix.models.architecture import Architecture
+from jaxprefix.models.config_keys import positive, refuse_unless
 from jaxprefix.models.decoder import Decoder, Initializer, module_initializer
 from jaxprefix.models.depths import Depths
+from jaxprefix.models.families import llama
 from jaxprefix.models.leaves import Linear
 
 
@@ -56,11 +57,10 @@ class Ouro(Decoder):
 def build(config: dict[str, Any]) -> Decoder:
     config = {"max_position_embeddings": 32_768, "total_ut_steps": 4, **config}
     refuse_unless(config, use_sliding_window=(False,), attention_bias=(False,), mlp_bias=(False,))
-    if "sliding_attention" in (config.get("layer_types") or ()):
-        raise UnsupportedError("sliding_attention in layer_types is not implemented for Ouro.")
     threshold = config.get("early_exit_threshold")
     arch = Architecture.from_config(
         config,
+        {"full_attention": llama.block(config)},
         depth=positive(config, "total_ut_steps"),
         second_norms="branch",
         exit_threshold=1.0 if threshold is None else threshold,
