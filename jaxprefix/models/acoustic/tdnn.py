@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxprefix.models.acoustic import convolutions
 from jaxprefix.models.acoustic.model import AcousticModel, Acoustics, frame_mask
 from jaxprefix.models.config_keys import positive
 
@@ -42,19 +43,12 @@ class TDNN(AcousticModel):
 def _windows(
     x: Float[Array, "B T C"], lengths: Int[Array, " B"], size: int, stride: int = 1, dilation: int = 1
 ) -> Float[Array, "B T2 size*C"]:
-    """Lay the `size` frames around each position side by side, which makes a convolution one matrix product."""
+    """Lay the `size` frames around each position side by side."""
     # A window must read zeros past its row's end, so that the result does not depend on the batch's padding.
     x = jnp.where(frame_mask(x, lengths), x, 0)
     margin = size // 2 * dilation
     x = jnp.pad(x, ((0, 0), (margin, margin), (0, 0)))
-
-    window_width = (size - 1) * dilation + 1
-    last_window_start = (x.shape[1] - window_width) // stride * stride
-    taps = []
-    for tap in range(size):
-        offset = tap * dilation
-        taps.append(x[:, offset : offset + last_window_start + 1 : stride])
-    return jnp.concatenate(taps, axis=-1)
+    return convolutions.windows(x, size, stride, dilation)
 
 
 def build(config: dict[str, Any]) -> AcousticModel:

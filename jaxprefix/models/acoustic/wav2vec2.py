@@ -8,26 +8,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxprefix.models.acoustic import convolutions
 from jaxprefix.models.acoustic.model import AcousticModel, Acoustics, frame_mask
 from jaxprefix.models.config_keys import positive, refuse_unless
 
-_gelu = functools.partial(nn.gelu, approximate=False)
 _layer_norm = functools.partial(nn.LayerNorm, use_fast_variance=False)
 
 _SAMPLING_RATE = 16_000
 # In transformers, the feature encoder's norms have torch's default epsilon, whatever `layer_norm_eps` is.
 _FEATURE_NORM_EPSILON = 1e-5
-_SUM_BLOCK_FRAMES = 256
+# This is finite, so that a row without frames gives no NaN.
+_MASKED_SCORE = -1e30
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sizes:
-    """The keys of transformers' `Wav2Vec2Config` that shape the model, with the same defaults."""
+    """The keys of transformers' `Wav2Vec2Config` and `HubertConfig` that shape the model, with the same defaults."""
 
     hidden_size: int = 768
     intermediate_size: int = 3072
@@ -42,15 +42,20 @@ class _Sizes:
     do_stable_layer_norm: bool = False
     num_conv_pos_embeddings: int = 128
     num_conv_pos_embedding_groups: int = 16
+    feat_proj_layer_norm: bool = True
 
 
 class Wav2Vec2(AcousticModel):
     """A convolutional feature encoder, a transformer and a linear head.
 
     Submodules have the names that they have in transformers, with `__` in place of a dot.
+
+    Attributes:
+        base_name: What the names of all tensors but the head's begin with.
     """
 
     sizes: _Sizes
+    base_name: str
 
     @nn.compact
     def __call__(self, inputs: Float[Array, "B N"], lengths: Int[Array, " B"]) -> Float[Array, "B T V"]:
@@ -58,7 +63,8 @@ class Wav2Vec2(AcousticModel):
         x, num_frames = self._encode_features(inputs, lengths)
         mask = frame_mask(x, num_frames)
 
-        x = _layer_norm(sizes.layer_norm_eps, name="feature_projection__layer_norm")(x)
+        if sizes.feat_proj_layer_norm:
+            x = _layer_norm(sizes.layer_norm_eps, name="feature_projection__layer_norm")(x)
         x = nn.Dense(sizes.hidden_size, name="feature_projection__projection")(x)
         # The positional convolution reaches past a row's end, where it must read zeros.
         x = jnp.where(mask, x, 0)
@@ -87,12 +93,16 @@ class Wav2Vec2(AcousticModel):
         x = inputs[..., None]
         for layer, (kernel, stride) in enumerate(zip(sizes.conv_kernel, sizes.conv_stride, strict=True)):
             name = f"feature_extractor__conv_layers__{layer}"
-            x = _Conv(sizes.conv_dim[layer], kernel, stride, sizes.conv_bias, name=f"{name}__conv")(x)
+            matrix, bias = _Conv(sizes.conv_dim[layer], kernel, sizes.conv_bias, name=f"{name}__conv")(x.shape[-1])
             lengths = _convolved_length(lengths, kernel, stride)
+            if sizes.feat_extract_norm == "group" and layer == 0:
+                # The norm would subtract the convolution's bias again.
+                windows = convolutions.windows(x, kernel, stride)
+                x = _TimeNorm(name=f"{name}__layer_norm")(windows, matrix, frame_mask(windows, lengths))
+            else:
+                x = convolutions.convolve(x, matrix, kernel, stride) + bias[None, None]
             if sizes.feat_extract_norm == "layer":
                 x = _layer_norm(_FEATURE_NORM_EPSILON, name=f"{name}__layer_norm")(x)
-            elif layer == 0:
-                x = _TimeNorm(name=f"{name}__layer_norm")(x, frame_mask(x, lengths))
             x = _gelu(x)
         return x, lengths
 
@@ -109,8 +119,8 @@ class Wav2Vec2(AcousticModel):
         if path[0] == "lm_head":
             return name
         if path[0] == "layers":
-            return "wav2vec2.encoder.layers.{}." + name
-        return "wav2vec2." + name
+            return f"{self.base_name}.encoder.layers.{{}}.{name}"
+        return f"{self.base_name}.{name}"
 
     @nn.nowrap
     def usual_name(self, stored: str) -> str | None:
@@ -130,59 +140,51 @@ def _convolved_length(lengths: Any, kernel: int, stride: int) -> Any:
     return (lengths - kernel) // stride + 1
 
 
-def _convolve(
-    x: Array, weight: Float[Array, "out in taps"], stride: int = 1, padding: tuple[int, int] = (0, 0)
-) -> Array:
-    return lax.conv_general_dilated(x, weight, [stride], [padding], dimension_numbers=("NWC", "OIW", "NWC"))
-
-
-def _time_sum(x: Float[Array, "B T C"]) -> Float[Array, "B 1 C"]:
-    """Sum over time.
-
-    XLA's CPU backend is slow at reducing this axis, so the sum is a product with ones. One product over all frames
-    would lose precision, so each block of frames is summed first.
-    """
-    batch_size, num_frames, channels = x.shape
-    padded = jnp.pad(x, ((0, 0), (0, -num_frames % _SUM_BLOCK_FRAMES), (0, 0)))
-    blocks = padded.reshape(batch_size, -1, _SUM_BLOCK_FRAMES, channels)
-    block_sums = jnp.einsum("t,bntc->bnc", jnp.ones(_SUM_BLOCK_FRAMES), blocks, precision="highest")
-    return block_sums.sum(axis=1, keepdims=True)
+def _gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Compute the exact GELU. `jax.nn.gelu` goes through `erfc`, which takes twice as long on a CPU."""
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
 
 
 class _Conv(nn.Module):
-    """A convolution without padding, whose weight has torch's layout."""
+    """The weights of a convolution. They are stored in torch's layout, and returned as one matrix for all taps."""
 
     features: int
     size: int
-    stride: int
     use_bias: bool
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T C"]) -> Float[Array, "B T2 features"]:
+    def __call__(self, channels: int) -> tuple[Float[Array, "size*C features"], Float[Array, " features"]]:
         initializer = nn.initializers.he_normal(in_axis=1, out_axis=0)
-        weight = self.param("weight", initializer, (self.features, x.shape[-1], self.size))
-        y = _convolve(x, weight, self.stride)
+        weight = self.param("weight", initializer, (self.features, channels, self.size))
+        bias = jnp.zeros(self.features)
         if self.use_bias:
             bias = self.param("bias", nn.initializers.zeros, (self.features,))
-            y += bias[None, None]
-        return y
+        return weight.T.reshape(-1, self.features), bias
 
 
 class _TimeNorm(nn.Module):
-    """Normalises each channel over time, as a group norm with one channel in each group does, but without padding."""
+    """Computes `windows @ matrix` with each channel normalised over time, as a group norm does, but without padding.
+
+    A window of the waveform has far fewer samples than the product has channels. So the statistics are taken from the
+    windows and folded into the matrix, and the model's largest array is written only once.
+    """
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B T C"], mask: Bool[Array, "B T 1"]) -> Float[Array, "B T C"]:
-        channels = x.shape[-1]
+    def __call__(
+        self, windows: Float[Array, "B T K"], matrix: Float[Array, "K C"], mask: Bool[Array, "B T 1"]
+    ) -> Float[Array, "B T C"]:
+        channels = matrix.shape[-1]
         scale = self.param("scale", nn.initializers.ones, (channels,))
         bias = self.param("bias", nn.initializers.zeros, (channels,))
 
-        num_frames = jnp.maximum(mask.sum(axis=1, keepdims=True, dtype=x.dtype), 1)
-        frame_weights = mask.astype(x.dtype) / num_frames
-        centred = x - _time_sum(frame_weights * x)
-        variance = _time_sum(frame_weights * centred**2)
+        num_frames = jnp.maximum(mask.sum(axis=1, keepdims=True, dtype=windows.dtype), 1)
+        frame_weights = mask.astype(windows.dtype) / num_frames
+        centred = windows - (frame_weights * windows).sum(axis=1, keepdims=True)
+        # This is a square root of the windows' covariance, which itself would lose the quiet channels to rounding.
+        root = jnp.linalg.qr(jnp.sqrt(frame_weights) * centred, mode="r")
+        variance = (jnp.matmul(root, matrix, precision="highest") ** 2).sum(axis=1, keepdims=True)
         gain = scale[None, None] * lax.rsqrt(variance + _FEATURE_NORM_EPSILON)
-        return centred * gain + bias[None, None]
+        return centred @ (matrix[None] * gain) + bias[None, None]
 
 
 class _PositionalConv(nn.Module):
@@ -205,9 +207,10 @@ class _PositionalConv(nn.Module):
         # The groups are unrolled in Python, because XLA's CPU backend is slow at the gradient of a grouped
         # convolution, and at any convolution inside a compiled loop.
         padding = (taps // 2, (taps - 1) // 2)
+        layouts = ("NWC", "OIW", "NWC")
         outputs = []
         for group_x, group_weight in zip(jnp.split(x, groups, axis=-1), jnp.split(weight, groups), strict=True):
-            outputs.append(_convolve(group_x, group_weight, padding=padding))
+            outputs.append(lax.conv_general_dilated(group_x, group_weight, [1], [padding], dimension_numbers=layouts))
         return jnp.concatenate(outputs, axis=-1) + bias[None, None]
 
 
@@ -234,8 +237,13 @@ class _Layer(nn.Module):
         q = nn.Dense(width, name="attention__q_proj")(x).reshape(by_head)
         k = nn.Dense(width, name="attention__k_proj")(x).reshape(by_head)
         v = nn.Dense(width, name="attention__v_proj")(x).reshape(by_head)
+        q, k, v = (heads.swapaxes(1, 2) for heads in (q, k, v))
+
         key_mask = mask.mT[:, None]  # [B, 1, 1, T]
-        attended = jax.nn.dot_product_attention(q, k, v, mask=key_mask)
+        scores = (q / math.sqrt(q.shape[-1])) @ k.mT + jnp.where(key_mask, 0.0, _MASKED_SCORE)
+        # The softmax is normalised after its product with the values, which is the smaller array.
+        weights = jnp.exp(scores - lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+        attended = (weights @ v / weights.sum(axis=-1, keepdims=True)).swapaxes(1, 2)
         return nn.Dense(width, name="attention__out_proj")(attended.reshape(x.shape))
 
     def _feed_forward(self, x: Float[Array, "B T D"]) -> Float[Array, "B T D"]:
@@ -245,6 +253,11 @@ class _Layer(nn.Module):
 
 def build(config: dict[str, Any]) -> AcousticModel:
     """Build the model that a `config.json` describes."""
+    return build_named(config, base_name="wav2vec2", class_name="Wav2Vec2ForCTC")
+
+
+def build_named(config: dict[str, Any], base_name: str, class_name: str) -> AcousticModel:
+    """Build a model of this architecture, which transformers knows under these names."""
     refuse_unless(config, hidden_act=("gelu",), feat_extract_activation=("gelu",), feat_extract_norm=("group", "layer"))
     refuse_unless(config, add_adapter=(False,), adapter_attn_dim=())
 
@@ -261,6 +274,6 @@ def build(config: dict[str, Any]) -> AcousticModel:
         sampling_rate=_SAMPLING_RATE,
         num_mel_bins=None,
         hop=math.prod(sizes.conv_stride),
-        hf_config=json.dumps(config | {"architectures": ["Wav2Vec2ForCTC"]}, sort_keys=True),
+        hf_config=json.dumps(config | {"architectures": [class_name]}, sort_keys=True),
     )
-    return Wav2Vec2(arch, sizes)
+    return Wav2Vec2(arch, sizes, base_name)
