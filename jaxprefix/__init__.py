@@ -47,7 +47,7 @@ __all__ = [
 
 # Lightest first, so that a name loads no more than it needs, and `jaxprefix.automata` loads none of them.
 _PACKAGES = ("binding", "models", "programs", "sampling", "checkpoints", "tasks", "training")
-_PUBLIC_MODULES = ("automata", "numerics", "objectives")
+_PUBLIC_MODULES = ("automata", "numerics", "objectives", "speech")
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,7 @@ import pytest
 import jaxprefix as jp
 from jaxprefix import automata, numerics
 from scripts.api_reference import public_names
+from tests.speech.tones import write_example
 from tests.tiny import tiny_model
 
 PUBLIC = {name: value for section in public_names().values() for name, value in section.items()}
@@ -29,6 +30,10 @@ def test_a_function_describes_each_argument(name):
 @pytest.mark.parametrize("name", PUBLIC)
 def test_an_example_gives_what_it_shows(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if name in jp.speech.__all__:
+        write_example(tmp_path)
+    if name == "Hypothesis":
+        pytest.importorskip("flashlight.lib.text.decoder")
     libraries = {"jax": jax, "jnp": jnp, "np": np, "optax": optax, "Path": Path}
     names = libraries | {"jp": jp, "automata": automata, "numerics": numerics, "actor": tiny_model()}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)

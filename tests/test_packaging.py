@@ -30,6 +30,7 @@ def test_every_library_that_the_package_uses_is_declared():
                 imported.add((getattr(node, "module", None) or node.names[0].name).partition(".")[0])
     imported -= {"jaxprefix", *sys.stdlib_module_names}
     providers = importlib.metadata.packages_distributions()
+    providers.setdefault("flashlight", ["flashlight-text"])  # It has no wheels for some versions of Python.
     for modules, declared in (
         (imported, PROJECT["dependencies"]),
         (optional, PROJECT["optional-dependencies"]["speech"]),

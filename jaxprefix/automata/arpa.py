@@ -4,7 +4,7 @@ import collections
 import math
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -53,13 +53,13 @@ class BackoffModel(NamedTuple):
         weights: The log-probability of each n-gram.
         backoffs: The back-off weight of each history. Weights of 0 and those of the highest order have no effect, and
             are left out.
-        unigrams: The line that lists each word.
+        unigrams: The file and the line that list each word.
     """
 
     path: PathLike
     weights: dict[Words, float]
     backoffs: dict[Words, float]
-    unigrams: dict[str, Line]
+    unigrams: dict[str, str]
 
     @classmethod
     def read(cls, path: PathLike, *, for_graph: bool = False) -> Self:
@@ -93,6 +93,13 @@ class BackoffModel(NamedTuple):
                 declared_counts[declared_order] = count
         raise InputError(f"{path}: there is no \\end\\ line, so the file has been cut short.")
 
+    @classmethod
+    def uniform(cls, words: Sequence[str], path: PathLike) -> Self:
+        """Make the model in which all of `words` are equally likely, and a sentence may end anywhere at no cost."""
+        weights: dict[Words, float] = {(word,): -math.log(len(words)) for word in words}
+        weights[END,] = 0.0
+        return cls(path, weights, backoffs={}, unigrams=dict.fromkeys([*words, END], str(path)))
+
     def write(self, path: Path) -> None:
         """Write the model as an ARPA file."""
         by_order = collections.defaultdict(list)
@@ -123,7 +130,7 @@ class BackoffModel(NamedTuple):
         words = [word for word in self.unigrams if word in tokens and word not in (START, END)]
         for word in self.words + words:
             if tokens.get(word, -1) < 0:
-                raise self.unigrams[word].error(f"the word {word!r} has no column in tokens.")
+                raise InputError(f"{self.unigrams[word]}: the word {word!r} has no column in tokens.")
         histories = self.histories()
         self._check_size(len(histories), len(words))
 
@@ -171,7 +178,7 @@ class BackoffModel(NamedTuple):
         if ngram in self.weights:
             raise line.error(f"the n-gram {' '.join(ngram)!r} is listed twice.")
         if order == 1:
-            self.unigrams[ngram[0]] = line
+            self.unigrams[ngram[0]] = line.place
         for word in ngram:
             if word not in self.unigrams:
                 raise line.error(f"the word {word!r} is not among the unigrams.")

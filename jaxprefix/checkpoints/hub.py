@@ -14,7 +14,7 @@ __all__ = ["download"]
 _MODEL_FILES = ["*config.json", "*.py", "model*.safetensors", "model.safetensors.index.json"]
 _ADAPTER_FILES = ["adapter*.safetensors", "jaxprefix-base.json"]
 _TOKENIZER_FILES = ["*token*.json", "tokenizer.model", "vocab.json", "merges.txt", "*.jinja", "chat_template.json"]
-_SPEECH_FILES = ["units.json", "grammar.*.txt"]
+_SPEECH_FILES = ["units.json", "grammar.*.txt", "grammar.json"]
 _WANTED = _MODEL_FILES + _ADAPTER_FILES + _TOKENIZER_FILES + _SPEECH_FILES
 # The only files that are read from a subfolder are the templates in additional_chat_templates/.
 _IN_SUBFOLDERS = ["*/*.json", "*/*.py", "*/*.safetensors"]

@@ -38,7 +38,7 @@ _TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
     "generation_config.json",
 )
-_SPEECH_FILES = ("*processor_config.json", "units.json", "grammar.*.txt")
+_SPEECH_FILES = ("*processor_config.json", "units.json", "grammar.*.txt", "grammar.json")
 
 
 def load_pretrained(source: str | Path, *, step: int | None = None, bf16: bool = False) -> Model:

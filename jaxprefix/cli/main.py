@@ -148,15 +148,20 @@ def transcribe(
     arpa: Annotated[str | None, Option(help="Follow this ARPA model over words.")] = None,
     graph: Annotated[str | None, Option(help="Search this OpenFst text, from the model's columns to words.")] = None,
     lexicon: Lexicon = None,
-    lm_weight: Annotated[float, Option(min=0, help="Scales the words' log-probabilities.")] = 1.0,
+    lm_weight: Annotated[float | None, Option(min=0, help="Scales the words' log-probabilities; 1 by default.")] = None,
+    word_bonus: Annotated[float | None, Option(help="Is added to the score for each word; 0 by default.")] = None,
+    beam: Annotated[
+        int | None, Option(min=0, help="Keep this many hypotheses, or 0 to be exact. A large ARPA model gets 100.")
+    ] = None,
+    n_best: Annotated[int | None, Option(min=1, help="Also print this many hypotheses, with their scores.")] = None,
     best_path: Annotated[bool, Option("--best-path", help="Take each frame's likeliest letter.")] = False,
 ) -> None:
     """Print each recording's text. By default, a run decodes as its evaluation did, and wav2vec2 by the best path."""
     from jaxprefix.speech.commands import transcribe_file
 
-    _print_lines(
-        transcribe_file(model, manifest, lexicon, best_path, words=words, arpa=arpa, graph=graph, lm_weight=lm_weight)
-    )
+    files = {"words": words, "arpa": arpa, "graph": graph}
+    search = {"lm_weight": lm_weight, "word_bonus": word_bonus, "beam": beam}
+    _print_lines(transcribe_file(model, manifest, lexicon, best_path, n_best, **files, **search))
 
 
 @app.command()
@@ -172,11 +177,13 @@ def align(
     plot: Annotated[bool, Option("--plot", help="Also draw each row's words and probabilities.")] = False,
     output_dir: Annotated[Path, Option(help="Where TextGrids and pictures go.")] = Path("alignments"),
     lexicon: Lexicon = None,
+    wildcards: Annotated[bool, Option(help="Time and flag a word that the model cannot spell.")] = True,
+    skip: Annotated[bool, Option(help="Pass over speech that the text lacks.")] = True,
 ) -> None:
     """Print the time and confidence of each word of each recording's text."""
     from jaxprefix.speech.commands import align_file
 
-    _print_lines(align_file(model, manifest, lexicon, form, plot, output_dir))
+    _print_lines(align_file(model, manifest, lexicon, form, plot, output_dir, wildcards=wildcards, skip=skip))
 
 
 class _Formatter(logging.Formatter):

@@ -199,7 +199,7 @@ def _read_and_fingerprint(read: Callable[[Place], PyTree], place: Place) -> tupl
 
 
 def _random_module(wanted: ModelConfig, tokenizer: Tokenizer) -> Decoder:
-    if wanted.family in ("tdnn", "wav2vec2"):
+    if wanted.family in ("tdnn", "wav2vec2", "hubert"):
         raise InputError(f"model.family={wanted.family} is for the speech tasks: ctc, hmm and lfmmi.")
     sizes = wanted.model_dump(exclude={"source", "revision", "family", "depth"})
     sizes["num_key_value_heads"] = wanted.num_key_value_heads or wanted.num_attention_heads

@@ -1,14 +1,15 @@
-"""Read the recordings that a manifest lists."""
+"""Read the recordings that a manifest lists, and those that a caller holds in an array."""
 
 import contextlib
 import hashlib
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import ArrayLike, Float
 
 from jaxprefix.data.columns import Row
 from jaxprefix.data.files import read_rows
@@ -16,9 +17,10 @@ from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.extras import speech_library
 from jaxprefix.text import user_path
 
-__all__ = ["Recording", "read_manifest"]
+__all__ = ["Recording", "Waveform", "read_manifest"]
 
 _MAX_SECONDS = 7200
+_MIN_RATE = 1000
 _FINGERPRINT_BYTES = 4096
 # A file is mixed down this many samples at a time, so that many channels take no more memory than one.
 _BLOCK_SAMPLES = 2**20
@@ -33,6 +35,43 @@ def read_manifest(path: str | Path) -> list["Recording"]:
     return [Recording(row, folder) for row in rows]
 
 
+class Waveform(NamedTuple):
+    """One channel of samples between -1 and 1. `place` and `name` describe it in error messages."""
+
+    values: Float[np.ndarray, " N"]
+    rate: int
+    place: str = "audio"
+    name: str = "the array"
+
+    @classmethod
+    def of(cls, samples: ArrayLike, rate: int | None) -> "Waveform":
+        """Check a caller's array and its sampling rate."""
+        given = np.asarray(samples)
+        values = given.squeeze()
+        # No audio has 64 bits. Such integers come from a list, whose scale is unknown.
+        has_sample_type = values.dtype.kind == "f" or values.dtype in (np.int8, np.int16, np.int32)
+        if values.ndim != 1 or not has_sample_type:
+            raise InputError(
+                f"audio must be a path, or one channel of float, int16 or int32 samples, but it is {given.dtype} of "
+                f"shape {given.shape}. Average several channels, and pass the recordings of a batch one at a time."
+            )
+        if not isinstance(rate, int | np.integer) or rate < _MIN_RATE:
+            raise InputError(f"An array needs its sampling_rate in hertz, such as 16000, but it is {rate!r}.")
+        if len(values) > _MAX_SECONDS * rate:
+            raise UnsupportedError(f"audio is longer than the limit of {_MAX_SECONDS} s. Split it.")
+        if not np.isfinite(values).all():
+            raise InputError("audio has samples that are not finite.")
+        if values.dtype.kind == "i":
+            values = values / -float(np.iinfo(values.dtype).min)
+        return cls(values.astype(np.float32), int(rate))
+
+    def samples(self, rate: int) -> Float[np.ndarray, " M"]:
+        """Return the waveform at `rate`."""
+        if self.rate == rate:
+            return self.values
+        return speech_library("soxr").resample(self.values, self.rate, rate)
+
+
 class Recording(NamedTuple):
     """One row of a manifest. A bad row raises `InputError` only when it is used, so that it stops no other row.
 
@@ -42,6 +81,11 @@ class Recording(NamedTuple):
 
     row: Row
     folder: Path
+
+    @classmethod
+    def of_file(cls, path: str | os.PathLike) -> "Recording":
+        """Make the recording of a whole file that no manifest lists."""
+        return cls(Row("audio", {"audio_filepath": os.fspath(path)}), Path())
 
     @property
     def place(self) -> str:
@@ -93,9 +137,7 @@ class Recording(NamedTuple):
                 raise InputError(
                     f"{self.place}: {self.name} is corrupt: it has no samples, or some that are not finite."
                 )
-            if file.samplerate == rate:
-                return mono
-            return speech_library("soxr").resample(mono, file.samplerate, rate)
+            return Waveform(mono, file.samplerate).samples(rate)
 
     def _path(self) -> Path:
         return self.folder / user_path(self.name)

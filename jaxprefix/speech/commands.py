@@ -1,55 +1,65 @@
 """Transcribe or align the rows of a manifest. A row that fails is reported, and the other rows are still run."""
 
-import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxprefix.checkpoints import load_pretrained, model_files
+from jaxprefix.checkpoints import load_pretrained
 from jaxprefix.errors import InputError
 from jaxprefix.speech import formats
+from jaxprefix.speech.alignment import Transcript
 from jaxprefix.speech.audio import Recording, read_manifest
-from jaxprefix.speech.config import Decoding
-from jaxprefix.speech.grammars import Grammar
+from jaxprefix.speech.beam_search import BeamSearch
+from jaxprefix.speech.building import recognizer_for_decoding, recognizer_with_lexicon
 from jaxprefix.speech.outputs import OutputFolder
-from jaxprefix.speech.recognizer import Recognizer
-from jaxprefix.speech.units import read_lexicon
 from jaxprefix.text import user_path
 
 __all__ = ["align_file", "transcribe_file"]
 
 logger = logging.getLogger(__name__)
 
-# A lexicon's entries for noise, silence and disambiguation start with one of these: <unk>, [noise], !SIL, ++UM++, #0.
-_NON_WORD_PREFIXES = ("<", "[", "!", "+", "#")
-
 
 def transcribe_file(
-    source: str, manifest: Path, lexicon: Path | None, best_path: bool, **grammar: Any
+    source: str, manifest: Path, lexicon: Path | None, best_path: bool, n_best: int | None = None, **grammar: Any
 ) -> Iterator[dict]:
-    """Yield the text of each row of `manifest`.
+    """Yield the text of each row of `manifest`, and with `n_best` also that many hypotheses.
 
     `grammar` holds keys of `Decoding`. If no option chooses a grammar, the one that was saved with the model is used.
     """
-    decode = Decoding.parse(grammar, {})
     recordings = read_manifest(manifest)
-    recognizer = _load_recognizer(source, lexicon)
-    recognizer = _choose_grammar(recognizer, decode, lexicon, best_path)
+    recognizer = recognizer_for_decoding(source, lexicon, best_path, grammar, needs_beam=bool(n_best))
     model = load_pretrained(source)
 
     def transcribe(_: int, recording: Recording) -> dict[str, Any]:
         scores = recognizer.scores(model, recognizer.inputs(recording))
-        return {"audio_filepath": recording.name, "text": recognizer.transcribe(scores)}
+        if not n_best:
+            return {"audio_filepath": recording.name, "text": recognizer.transcribe(scores)}
+        assert isinstance(recognizer.grammar, BeamSearch)
+        hypotheses = [hypothesis._asdict() for hypothesis in recognizer.grammar.n_best(scores, n_best)]
+        return {"audio_filepath": recording.name, "text": hypotheses[0]["text"], "hypotheses": hypotheses}
 
     return _run_each(recordings, transcribe)
 
 
-def align_file(source: str, manifest: Path, lexicon: Path | None, form: str, plot: bool, folder: Path) -> Iterator[Any]:
+def align_file(
+    source: str,
+    manifest: Path,
+    lexicon: Path | None,
+    form: str,
+    plot: bool,
+    folder: Path,
+    *,
+    wildcards: bool = True,
+    skip: bool = True,
+) -> Iterator[Any]:
     """Yield the timed words of each row, as a dictionary or as CTM text. TextGrids and plots go into `folder`."""
     recordings = read_manifest(manifest)
-    recognizer = _load_recognizer(source, lexicon)
+    recognizer = recognizer_with_lexicon(source, lexicon)
     model = load_pretrained(source)
+    # `recording.name` would raise for a row without a path, and that row must fail alone, when it is aligned.
+    paths = [str(recording.row.columns.get("audio_filepath")) for recording in recordings]
+    ctm_names = formats.ctm_names(paths)
     outputs = OutputFolder(user_path(folder))
 
     suffixes = []
@@ -58,22 +68,22 @@ def align_file(source: str, manifest: Path, lexicon: Path | None, form: str, plo
     if form == "textgrid":
         suffixes.append(".TextGrid")
 
-    def output_files(number: int, recording: Recording) -> dict[str, Path]:
-        # `recording.name` would raise for a row without a path, and that row must fail alone, when it is aligned.
-        stem = Path(str(recording.row.columns.get("audio_filepath"))).stem
+    def output_files(number: int) -> dict[str, Path]:
+        stem = Path(paths[number - 1]).stem
         return {suffix: outputs.path / f"{number}_{stem}{suffix}" for suffix in suffixes}
 
-    for number, recording in enumerate(recordings, start=1):
-        outputs.check_overwritable(output_files(number, recording).values())
+    for number in range(1, len(recordings) + 1):
+        outputs.check_overwritable(output_files(number).values())
 
     def align(number: int, recording: Recording) -> Any:
         inputs = recognizer.inputs(recording)
         # Refuse a bad transcript before the model is run, which is the slow part.
-        recognizer.check_fits(recording, recognizer.module.frames(len(inputs)))
+        transcript = Transcript.spell(recognizer.units, recording.text, recording.place, wildcards)
+        transcript.check_fits(recognizer.module.frames(len(inputs)))
         scores = recognizer.scores(model, inputs)
-        words = recognizer.align(recording, scores)
+        words = transcript.align(scores, recording.offset, recognizer.module.arch.frame_seconds, skip)
 
-        files = output_files(number, recording)
+        files = output_files(number)
         if files:
             outputs.path.mkdir(parents=True, exist_ok=True)
         if plot:
@@ -84,35 +94,10 @@ def align_file(source: str, manifest: Path, lexicon: Path | None, form: str, plo
             outputs.record(file)
 
         if form == "ctm":
-            return formats.ctm(Path(recording.name).stem, words)
+            return formats.ctm(ctm_names[recording.name], words)
         return {"audio_filepath": recording.name, "words": [word._asdict() for word in words]}
 
     return _run_each(recordings, align)
-
-
-def _load_recognizer(source: str, lexicon: Path | None) -> Recognizer:
-    recognizer = Recognizer.load(model_files(source))
-    if not lexicon:
-        return recognizer
-    units = dataclasses.replace(recognizer.units, lexicon=read_lexicon(lexicon))
-    return dataclasses.replace(recognizer, units=units)
-
-
-def _choose_grammar(recognizer: Recognizer, decode: Decoding, lexicon: Path | None, best_path: bool) -> Recognizer:
-    """Give `recognizer` the grammar that the options of `transcribe` ask for."""
-    names_grammar = bool(decode.words or decode.arpa)
-    if best_path:
-        if names_grammar or not recognizer.units.spells:
-            raise InputError("--best-path takes no grammar or lexicon, and needs a model that spells with CTC.")
-        return dataclasses.replace(recognizer, grammar=None)
-    if lexicon and not names_grammar:
-        entries = recognizer.units.lexicon or {}
-        words = [word for word in entries if not word.startswith(_NON_WORD_PREFIXES)]
-        word_loop = Grammar.of_words(recognizer.units, words, str(lexicon), decode.lm_weight)
-        return dataclasses.replace(recognizer, grammar=word_loop)
-    if decode.lm_weight != 1 and (decode.graph or not names_grammar):
-        raise InputError("--lm-weight needs --words, --arpa or --lexicon; a graph has its own weights.")
-    return recognizer.decoding(decode)
 
 
 def _run_each(recordings: list[Recording], run: Callable[[int, Recording], Any]) -> Iterator[Any]:

@@ -15,7 +15,7 @@ __all__ = ["Decoding", "Manifests", "SpeechConfig"]
 
 class AcousticConfig(SourceConfig):
     source: str | None = None
-    """The model to start from: a wav2vec2 CTC model's hub id or folder, or a speech run. It sets the model's sizes."""
+    """The model to start from: the hub id or folder of a wav2vec2 or HuBERT CTC model, or a speech run."""
     family: Literal["tdnn"] = "tdnn"
     """The architecture that starts from random weights if `model.source` is not set: a small convolutional encoder."""
     sampling_rate: int = Field(default=16_000, ge=8000, le=96_000, multiple_of=100)
@@ -54,6 +54,10 @@ class Decoding(Section):
     """Decode with the training transcripts' word n-grams of this order. By default 1, or none for CTC on letters."""
     lm_weight: NonNegativeFloat = 1.0
     """The weight of the language model's log-probabilities in decoding, relative to the acoustic model's scores."""
+    word_bonus: float = Field(default=0.0, allow_inf_nan=False)
+    """A score that decoding adds for each word. It offsets the language model's preference for fewer words."""
+    beam: int | None = Field(default=None, ge=0, le=1_000_000)
+    """The hypotheses that a beam search keeps, or 0 for the exact search. By default a large ARPA model gets 100."""
 
     @pydantic.model_validator(mode="after")
     def _names_one_grammar(self) -> Self:
@@ -61,6 +65,8 @@ class Decoding(Section):
         lacks_symbols = self.graph and not self.words
         if len(grammars) > 1 or lacks_symbols:
             raise ValueError("give only one of words, arpa and ngram; a graph goes with words, its symbol table.")
+        if self.beam and (self.graph or self.ngram):
+            raise ValueError("a beam search takes words or arpa. A graph or ngram is always searched exactly.")
         return self
 
 
@@ -85,7 +91,7 @@ class SpeechConfig(RunConfig):
     learning_rate: NonNegativeFloat = 1e-3
     """The peak learning rate."""
     freeze_feature_encoder: bool = False
-    """Leave the convolutional feature encoder of a wav2vec2 model untrained."""
+    """Leave the convolutional feature encoder of a wav2vec2 or HuBERT model untrained."""
     num_masks: NonNegativeInt = 2
     """The number of SpecAugment masks in time, and also in frequency. A waveform is masked only in time."""
     time_mask_share: float = Field(default=0.1, ge=0, le=1)
@@ -102,6 +108,8 @@ class SpeechConfig(RunConfig):
     def _options_apply(self) -> Self:
         if self.task != "lfmmi" and (self.denominator or self.leak):
             raise ValueError("denominator and leak need task=lfmmi.")
+        if self.decode.beam and not (self.decode.words or self.decode.arpa):
+            raise ValueError("decode.beam needs decode.words or decode.arpa.")
         if self.task == "ctc" and self.model.states_per_token > 1:
             raise ValueError("model.states_per_token needs task=hmm or task=lfmmi.")
         return self

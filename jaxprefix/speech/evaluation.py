@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from jaxprefix.binding import Model
 from jaxprefix.extras import speech_library
 from jaxprefix.speech.audio import Recording
+from jaxprefix.speech.normalizing import plain_words
 from jaxprefix.speech.recognizer import Recognizer
 from jaxprefix.speech.skipping import RowSkipper
-from jaxprefix.speech.units import plain_words
 
 __all__ = ["predict", "word_error_rate"]
 
@@ -31,8 +31,8 @@ def predict(
     return skipper.map(predict_one, range(len(recordings)))
 
 
-def word_error_rate(predictions: Sequence[dict[str, str]]) -> float:
+def word_error_rate(predictions: Sequence[dict[str, str]], turkish: bool) -> float:
     """Return the word error rate over all of `predictions`, ignoring case and punctuation."""
-    references = [" ".join(plain_words(row["reference"])) for row in predictions]
-    hypotheses = [" ".join(plain_words(row["text"])) for row in predictions]
+    references = [" ".join(plain_words(row["reference"], turkish)) for row in predictions]
+    hypotheses = [" ".join(plain_words(row["text"], turkish)) for row in predictions]
     return speech_library("jiwer").wer(references, hypotheses)

@@ -1,25 +1,50 @@
 """Write an alignment as CTM, as a Praat TextGrid or as a plot."""
 
+import collections
+import os
+from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxprefix.extras import speech_library
+from jaxprefix.speech.alignment import Word
 from jaxprefix.speech.audio import Recording
-from jaxprefix.speech.recognizer import Recognizer, Word
+from jaxprefix.speech.recognizer import Recognizer
 from jaxprefix.speech.units import Units
 from jaxprefix.text import printable
 
-__all__ = ["ctm", "plot", "write_textgrid"]
+__all__ = ["ctm", "ctm_names", "plot", "write_textgrid"]
 
 _PLOTTED_SECONDS = 30
 
 
+def ctm_names(paths: Sequence[str]) -> dict[str, str]:
+    """Name the recording of each audio file: by the file's stem, or by its whole path where two files share a stem."""
+
+    def without_spaces(name: str) -> str:
+        return "_".join(name.split())  # Spaces separate CTM's fields.
+
+    files = {path: os.path.normpath(path) for path in paths}
+    stems = {file: without_spaces(PurePath(file).stem) for file in files.values()}
+    stem_counts = collections.Counter(stems.values())
+    names: dict[str, str] = {}
+    taken = set(stems.values())
+    for file, stem in stems.items():
+        name = stem
+        if stem_counts[stem] > 1:
+            name = without_spaces(file)
+            while name in taken:
+                name += "_"
+            taken.add(name)
+        names[file] = name
+    return {path: names[file] for path, file in files.items()}
+
+
 def ctm(name: str, words: list[Word]) -> str:
     """Format one line for each word: the recording's name, the channel, start, duration, word and confidence."""
-    # Spaces separate CTM's fields, so the name cannot hold any.
-    name = "_".join(name.split())
     lines = [f"{name} 1 {word.start:.3f} {word.duration:.3f} {word.word} {word.confidence:.3f}\n" for word in words]
     return printable("".join(lines))
 

@@ -1,29 +1,32 @@
-"""Build the graphs that decoding searches, which read frames and write words."""
+"""Build the graphs that the exact search goes through, which read frames and write words."""
 
 import collections
 import itertools
-import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
+from jaxtyping import Float
 
 from jaxprefix import automata
 from jaxprefix.automata import Automaton
 from jaxprefix.automata.arpa import BackoffModel
-from jaxprefix.automata.lines import read_lines
-from jaxprefix.data.files import read_choices
+from jaxprefix.automata.buckets import bucket
 from jaxprefix.errors import InputError
+from jaxprefix.speech.batches import pad_rows
+from jaxprefix.speech.config import Decoding
 from jaxprefix.speech.units import Units
+from jaxprefix.speech.vocabulary import spellable_words, token_sequences
 
-__all__ = ["Grammar"]
-
-logger = logging.getLogger(__name__)
+__all__ = ["Grammar", "best_path"]
 
 _GRAPH_FILE = "grammar.fst.txt"
 _WORDS_FILE = "grammar.words.txt"
+# Above this many frames times states, the search recomputes its backpointers in place of storing them all.
+_MAX_BACKPOINTERS = 2**26
 
 
 class Grammar(NamedTuple):
@@ -38,29 +41,15 @@ class Grammar(NamedTuple):
     words: dict[int, str]
 
     @classmethod
-    def of_words(cls, units: Units, words: Sequence[str], place: str, lm_weight: float) -> Self:
+    def of_words(cls, units: Units, words: Sequence[str], place: str, decode: Decoding) -> Self:
         """Accept any sequence of `words`, all of which are equally likely."""
         words = list(dict.fromkeys(words))
         arcs = [(0, 0, label, -math.log(len(words))) for label in range(len(words))]
         word_loop = Automaton.from_arcs(arcs, {0: 0.0}, {0: 0.0})
-        return cls._of_word_graph(units, word_loop, words, place, lm_weight)
+        return cls._of_word_graph(units, word_loop, words, place, decode)
 
     @classmethod
-    def of_word_list(cls, units: Units, path: str, lm_weight: float) -> Self:
-        """Accept any sequence of the words in a file. A word that cannot be spelled is reported with its line."""
-        words = []
-        for entry in read_choices(path):
-            words += str(entry).split()
-        first_places: dict[str, str] = {}
-        for line in read_lines(path):
-            for word in line.text.split():
-                first_places.setdefault(word, f"{path}:{line.number}")
-        for word in words:
-            _spellings_by_part(units, word, first_places.get(word, path))
-        return cls.of_words(units, words, path, lm_weight)
-
-    @classmethod
-    def of_transcripts(cls, units: Units, transcripts: Sequence[Sequence[str]], order: int, lm_weight: float) -> Self:
+    def of_transcripts(cls, units: Units, transcripts: Sequence[Sequence[str]], order: int, decode: Decoding) -> Self:
         """Follow the unsmoothed word n-grams of `transcripts`."""
         words = sorted(set().union(*transcripts))
         labels = {word: label for label, word in enumerate(words)}
@@ -68,39 +57,18 @@ class Grammar(NamedTuple):
         for transcript in transcripts:
             sentences.append([labels[word] for word in transcript])
         word_graph = automata.estimate_ngram(sentences, order)
-        return cls._of_word_graph(units, word_graph, words, "data.train", lm_weight)
+        return cls._of_word_graph(units, word_graph, words, "data.train", decode)
 
     @classmethod
-    def of_arpa(cls, units: Units, path: str | Path, lm_weight: float) -> Self:
-        """Follow an ARPA model, leaving out the words that `units` cannot spell, such as a marker for noise."""
-        arpa = BackoffModel.read(path, for_graph=True)
-        words = arpa.words
-        word_graph = arpa.graph({word: label for label, word in enumerate(words)})
-
-        errors: dict[int, InputError] = {}
-        for label, word in enumerate(words):
-            try:
-                _spellings_by_part(units, word, arpa.unigrams[word].place)
-            except InputError as error:
-                errors[label] = error
-        if errors:
-            first_error = errors[min(errors)]
-            # If most words cannot be spelled, the ARPA model was probably made for another lexicon or alphabet.
-            if 2 * len(errors) > len(words):
-                raise InputError(
-                    f"{len(errors)} of the {len(words)} words in {path} cannot be spelled with this model's tokens. "
-                    f"The first is at {first_error}"
-                )
-            logger.warning(
-                "Leaving out %d of %d words, which cannot be spelled with this model's tokens. The first is at %s",
-                len(errors),
-                len(words),
-                first_error,
-            )
-
-        is_left_out = np.isin(word_graph.labels, list(errors))
+    def of_arpa(cls, units: Units, model: BackoffModel, decode: Decoding) -> Self:
+        """Follow an ARPA model, leaving out the words that `units` cannot spell."""
+        words = model.words
+        spellable = set(spellable_words(units, model))
+        word_graph = model.graph({word: label for label, word in enumerate(words)})
+        left_out = [label for label, word in enumerate(words) if word not in spellable]
+        is_left_out = np.isin(word_graph.labels, left_out)
         word_graph = word_graph.replace(weights=np.where(is_left_out, -np.inf, word_graph.weights))
-        return cls._of_word_graph(units, word_graph, words, str(path), lm_weight)
+        return cls._of_word_graph(units, word_graph, words, str(model.path), decode)
 
     @classmethod
     def read(cls, units: Units, graph_file: str | Path, words_file: str | Path) -> Self:
@@ -127,9 +95,14 @@ class Grammar(NamedTuple):
             automata.write_openfst(grammar.graph, folder / _GRAPH_FILE)
             automata.write_symbols({word: label for label, word in grammar.words.items()}, folder / _WORDS_FILE)
 
+    def transcribe(self, scores: Float[np.ndarray, "T V"]) -> str:
+        """Return the words of the best path. The text is empty if the graph has no path of this length."""
+        outputs = best_path(self.graph, scores).outputs
+        return " ".join(self.words[output] for output in outputs[outputs > 0].tolist())
+
     @classmethod
     def _of_word_graph(
-        cls, units: Units, word_graph: Automaton, words: list[str], place: str, lm_weight: float
+        cls, units: Units, word_graph: Automaton, words: list[str], place: str, decode: Decoding
     ) -> Self:
         """Replace each arc of `word_graph`, whose labels index `words`, by a chain of arcs for each spelling."""
         word_arcs, initial, final = word_graph.to_arcs()
@@ -146,34 +119,25 @@ class Grammar(NamedTuple):
 
         new_states = itertools.count(word_graph.num_states)
         for (label, target), group in groups.items():
-            for first_token, *later_tokens in _token_sequences(units, words[label], place):
+            for first_token, *later_tokens in token_sequences(units, words[label], place):
                 chain = [next(new_states) for _ in later_tokens]
                 chain.append(target)
                 # The first token's arc carries the word's weight and its output label, which counts from 1.
                 for arc in group:
-                    arcs.append((arc.source, chain[0], first_token, lm_weight * arc.weight, label + 1))
+                    weight = decode.lm_weight * arc.weight + decode.word_bonus
+                    arcs.append((arc.source, chain[0], first_token, weight, label + 1))
                 for position, token in enumerate(later_tokens):
                     arcs.append((chain[position], chain[position + 1], token))
 
-        scaled_final = {state: lm_weight * weight for state, weight in final.items()}
+        scaled_final = {state: decode.lm_weight * weight for state, weight in final.items()}
         token_graph = Automaton.from_arcs(arcs, initial, scaled_final)
         return cls(units.over_frames(token_graph), dict(enumerate(words, start=1)))
 
 
-def _token_sequences(units: Units, word: str, place: str) -> Iterator[list[int]]:
-    """Yield every token sequence that spells `word`: one for each choice of a spelling for each of its parts."""
-    for first_part, *later_parts in itertools.product(*_spellings_by_part(units, word, place)):
-        tokens = list(first_part)
-        for part in later_parts:
-            if units.spells:
-                tokens.append(units.tokens[units.delimiter])
-            tokens += part
-        yield tokens
-
-
-def _spellings_by_part(units: Units, word: str, place: str) -> list[list[list[int]]]:
-    """Return the spellings of each part of `word`, or raise `InputError`. A word such as `ill-bred` has two parts."""
-    parts = units.words(word)
-    if not parts:
-        raise InputError(f"{place}: {word!r} has nothing to pronounce.")
-    return [units.spellings(part, place) for part in parts]
+def best_path(graph: Automaton, scores: Float[np.ndarray, "T V"]) -> Any:
+    """Run `automata.viterbi` on one recording, and return its result on the host, without the batch's axis."""
+    num_frames = len(scores)
+    padded, lengths = pad_rows([scores], 1, bucket(num_frames, per_doubling=2, smallest=64))
+    best = automata.viterbi(graph, padded, lengths, low_memory=num_frames * graph.num_states > _MAX_BACKPOINTERS)
+    score, labels, outputs, states = jax.tree.map(lambda field: np.asarray(field)[0], best)
+    return best._make([score, labels[:num_frames], outputs[:num_frames], states[:num_frames]])

@@ -1,14 +1,12 @@
-"""Run an acoustic model over recordings of any length, to transcribe them or to align their words."""
+"""Run an acoustic model over recordings of any length, and transcribe them."""
 
 import dataclasses
-import itertools
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxprefix import automata
 from jaxprefix.automata.buckets import bucket
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import read_json, read_module, write_json
@@ -17,38 +15,22 @@ from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models.acoustic import AcousticModel
 from jaxprefix.numerics import reduce_log_sum_exp
 from jaxprefix.sharding import to_host
-from jaxprefix.speech.audio import Recording
+from jaxprefix.speech.audio import Recording, Waveform
 from jaxprefix.speech.batches import ceil_div, pad_rows
 from jaxprefix.speech.config import Decoding
 from jaxprefix.speech.features import model_inputs
-from jaxprefix.speech.grammars import Grammar
+from jaxprefix.speech.searches import Search, load_search, named_search, save_search
 from jaxprefix.speech.units import Units
 
-__all__ = ["Recognizer", "Word", "log_probabilities"]
+__all__ = ["Recognizer", "log_probabilities"]
 
 # A recording of more than `_MAX_SINGLE_PASS_FRAMES` is scored in overlapping windows. The frames at each end of a
 # window only give context, and their scores are taken from the neighbouring window.
 _MAX_SINGLE_PASS_FRAMES = 1536
 _WINDOW_FRAMES = 1024
 _CONTEXT_FRAMES = 100
-# Above this many frames times states, the search recomputes its backpointers in place of storing them all.
-_MAX_BACKPOINTERS = 2**26
 _PREPROCESSOR_FILE = "preprocessor_config.json"
-
-
-class Word(NamedTuple):
-    """An aligned word.
-
-    Attributes:
-        word: The word as the transcript has it, with its case and punctuation.
-        start, duration: The word's place in the audio file, in seconds.
-        confidence: The mean probability of the word's tokens over their frames.
-    """
-
-    word: str
-    start: float
-    duration: float
-    confidence: float
+_PROCESSOR_FILE = "processor_config.json"
 
 
 @compiled(static=["module"])
@@ -66,48 +48,41 @@ class Recognizer:
 
     Attributes:
         normalize: Whether the inputs of each recording are brought to mean 0 and variance 1.
-        grammar: The graph that `transcribe` searches. Without one, it takes the likeliest letter of each frame.
+        grammar: What `transcribe` searches. Without one, it takes the likeliest letter of each frame.
     """
 
     module: AcousticModel
     units: Units
     normalize: bool = True
-    grammar: Grammar | None = None
+    grammar: Search | None = None
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        """Read the recognizer from a model's folder."""
+    def load(cls, folder: Path, *, with_grammar: bool = True) -> Self:
+        """Read the recognizer from a model's folder. A saved grammar may be large, and can be left unread."""
         module = read_module(folder, AcousticModel)
         units = Units.load(folder)
-        file = folder / _PREPROCESSOR_FILE
-        preprocessor = read_json(file) if file.exists() else {}
+        file, preprocessor = _read_preprocessor(folder)
         rate = preprocessor.get("sampling_rate", module.arch.sampling_rate)
         if rate != module.arch.sampling_rate:
             raise UnsupportedError(
                 f"{file}: sampling_rate={rate} is not implemented for this model, "
                 f"which takes {module.arch.sampling_rate}."
             )
-        return cls(module, units, preprocessor.get("do_normalize", True), Grammar.load(units, folder))
+        grammar = load_search(units, folder) if with_grammar else None
+        return cls(module, units, preprocessor.get("do_normalize", True), grammar)
 
     def save(self, folder: Path) -> None:
         """Write the units, the preprocessing and the grammar into a model's folder."""
         self.units.save(folder)
         preprocessor = {"sampling_rate": self.module.arch.sampling_rate, "do_normalize": self.normalize}
         write_json(preprocessor, folder / _PREPROCESSOR_FILE, update=True)
-        Grammar.save(self.grammar, folder)
+        save_search(self.grammar, folder)
 
     def decoding(self, decode: Decoding) -> Self:
         """Return a recognizer with the grammar whose files `decode` names. If it names none, the grammar stays."""
-        grammar = self.grammar
-        if decode.graph and decode.words:
-            grammar = Grammar.read(self.units, decode.graph, decode.words)
-        elif decode.words:
-            grammar = Grammar.of_word_list(self.units, decode.words, decode.lm_weight)
-        elif decode.arpa:
-            grammar = Grammar.of_arpa(self.units, decode.arpa, decode.lm_weight)
-        return dataclasses.replace(self, grammar=grammar)
+        return dataclasses.replace(self, grammar=named_search(self.units, decode) or self.grammar)
 
-    def inputs(self, recording: Recording) -> Float[np.ndarray, "N *bins"]:
+    def inputs(self, recording: Recording | Waveform) -> Float[np.ndarray, "N *bins"]:
         """Read a recording, and turn it into the model's inputs."""
         arch = self.module.arch
         inputs = model_inputs(recording.samples(arch.sampling_rate), arch, self.normalize)
@@ -138,8 +113,7 @@ class Recognizer:
         """Return the words of the best path. The text is empty if the grammar has no path of this length."""
         if self.grammar is None:
             return self.units.text(scores.argmax(axis=1).tolist())
-        _, outputs = _best_path(self.grammar.graph, scores)
-        return " ".join(self.grammar.words[output] for output in outputs[outputs > 0].tolist())
+        return self.grammar.transcribe(scores)
 
     def check_fits(self, recording: Recording, num_frames: int) -> list[str]:
         """Return the transcript's normalised words, or raise `InputError` if `num_frames` frames cannot spell them."""
@@ -151,32 +125,6 @@ class Recognizer:
             )
         return words
 
-    def align(self, recording: Recording, scores: Float[np.ndarray, "T V"]) -> list[Word]:
-        """Find the time of each word of the transcript. A word that is only punctuation has the duration 0."""
-        words = self.check_fits(recording, len(scores))
-        graph = self.units.over_frames(self.units.transcript(words, recording.place))
-        labels, outputs = _best_path(automata.stack([graph]), scores)
-        if (labels < 0).any():
-            raise InputError(f"{recording.place}: the transcript is too long for the recording's {len(scores)} frames.")
-
-        def time_of(frame: int) -> float:
-            return round(recording.offset + frame * self.module.arch.frame_seconds, 3)
-
-        written_words = recording.text.split()
-        frames_by_word = _frames_by_word(self.units, written_words, labels, outputs)
-        aligned = []
-        end = time_of(0)
-        for word, frames in zip(written_words, frames_by_word, strict=True):
-            if len(frames):
-                start = time_of(int(frames[0]))
-                end = time_of(int(frames[-1]) + 1)
-                confidence = float(np.exp(scores[frames, labels[frames]]).mean())
-            else:
-                start = end
-                confidence = 1.0
-            aligned.append(Word(word, start, round(end - start, 3), round(confidence, 3)))
-        return aligned
-
     def _score_once(self, model: Model, inputs: Float[np.ndarray, "N *bins"]) -> Float[np.ndarray, "T V"]:
         hop = self.module.arch.hop
         padded_frames = bucket(ceil_div(len(inputs), hop), per_doubling=8, smallest=64)
@@ -185,31 +133,12 @@ class Recognizer:
         return scores[0, : self.module.frames(len(inputs))]
 
 
-def _best_path(
-    graph: automata.Automaton, scores: Float[np.ndarray, "T V"]
-) -> tuple[Int[np.ndarray, " T"], Int[np.ndarray, " T"]]:
-    """Return the input label and the output label of each frame on the best path through `graph`."""
-    num_frames = len(scores)
-    padded, lengths = pad_rows([scores], 1, bucket(num_frames, per_doubling=2, smallest=64))
-    best = automata.viterbi(graph, padded, lengths, low_memory=num_frames * graph.num_states > _MAX_BACKPOINTERS)
-    labels = np.asarray(best.labels)[0, :num_frames]
-    outputs = np.asarray(best.outputs)[0, :num_frames]
-    return labels, outputs
-
-
-def _frames_by_word(
-    units: Units, written_words: list[str], labels: Int[np.ndarray, " T"], outputs: Int[np.ndarray, " T"]
-) -> list[np.ndarray]:
-    """Return the frames in which each written word is spoken, given the best path through the transcript's graph."""
-    silent_tokens = [units.tokens[token] for token in (units.blank, units.delimiter) if token is not None]
-    is_silent = np.isin(labels // units.states_per_token, silent_tokens)
-    spoken_frames = np.flatnonzero(~is_silent)
-
-    # The first frame of a normalised word outputs the word's position, counted from 1, and its other frames output 0.
-    # The running maximum is therefore the position of the word that each frame belongs to.
-    positions = np.maximum.accumulate(outputs)[spoken_frames]
-
-    # A written word stands for any number of normalised words: two for "ill-bred", and none for "-".
-    counts = [len(units.words(word)) for word in written_words]
-    boundaries = np.searchsorted(positions, np.cumsum([0, *counts]), side="right")
-    return [spoken_frames[start:end] for start, end in itertools.pairwise(boundaries)]
+def _read_preprocessor(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """Return the file that transformers takes the feature extractor's settings from, and those settings."""
+    file = folder / _PROCESSOR_FILE
+    processor = read_json(file) if file.exists() else {}
+    settings = processor.get("feature_extractor") or processor.get("audio_processor")
+    if settings:
+        return file, settings
+    file = folder / _PREPROCESSOR_FILE
+    return file, read_json(file) if file.exists() else {}

@@ -5,9 +5,9 @@ Under CTC each token has one column, and in an HMM it has one column for each of
 """
 
 import dataclasses
+import functools
 import itertools
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -16,14 +16,13 @@ from jaxprefix import automata
 from jaxprefix.automata import Automaton
 from jaxprefix.checkpoints import read_json, write_json
 from jaxprefix.errors import InputError
+from jaxprefix.speech.normalizing import fold, is_turkish_alphabet, is_turkish_text, plain_words, words_in_alphabet
 
-__all__ = ["Lexicon", "Units", "plain_words", "read_lexicon"]
+__all__ = ["Lexicon", "Units", "read_lexicon"]
 
 Lexicon = dict[str, list[tuple[str, ...]]]
 """The pronunciations of each word, as sequences of phones."""
 
-# Unicode counts these as punctuation, but a speaker says them, so they must not be dropped silently.
-_SPOKEN_PUNCTUATION = "#%&@"
 _SURROUNDING_PUNCTUATION = '",.;:?!()'
 _SPECIAL_TOKEN = re.compile(r"<.+>|\[.+\]")
 
@@ -36,35 +35,13 @@ _TOKENIZER_FILE = "tokenizer_config.json"
 _UNITS_FILE = "units.json"
 
 
-def plain_words(text: str) -> list[str]:
-    """Split `text` into lower-case words at spaces, dashes and slashes. Of punctuation, inner apostrophes are kept."""
-    plain_text = "".join(_plain_character(character) for character in _fold(text))
-    words = [word.strip("'") for word in plain_text.split()]
-    return [word for word in words if word]
-
-
-def _plain_character(character: str) -> str:
-    if character == "'" or character in _SPOKEN_PUNCTUATION:
-        return character
-    category = unicodedata.category(character)
-    is_dash = category == "Pd"
-    if is_dash or character == "/":
-        return " "
-    is_punctuation = category.startswith("P")
-    is_invisible = category == "Cf"
-    return "" if is_punctuation or is_invisible else character
-
-
-def _fold(text: str) -> str:
-    """Remove the differences of case, of Unicode composition and between the two kinds of apostrophe."""
-    return unicodedata.normalize("NFC", text).lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-
-
 def read_lexicon(path: str | Path) -> Lexicon:
     """Read a lexicon with its words in lower case, merging the entries that differ only in case."""
+    entries = automata.read_lexicon(path)
+    turkish = is_turkish_text(entries)
     lexicon: Lexicon = {}
-    for word, pronunciations in automata.read_lexicon(path).items():
-        known = lexicon.setdefault(_fold(word), [])
+    for word, pronunciations in entries.items():
+        known = lexicon.setdefault(fold(word, turkish), [])
         known += [phones for phones in pronunciations if phones not in known]
     return lexicon
 
@@ -79,6 +56,10 @@ class Units:
         blank: CTC's blank token, or None for HMMs.
         states_per_token: The number of HMM states, and so of columns, that each token has.
         lexicon: The pronunciations of each word. Without a lexicon, words are spelled in letters.
+        turkish: Whether I is the capital of the dotless i.
+        verbatim: Whether a transcript keeps the capitals and punctuation that are tokens, as transformers' tokenizer
+            does. Otherwise it is reduced to plain words.
+        upper_case: The tokenizer's `do_lower_case`, which despite its name puts a transcript in capitals.
     """
 
     tokens: dict[str, int]
@@ -86,9 +67,14 @@ class Units:
     blank: str | None
     states_per_token: int = 1
     lexicon: Lexicon | None = None
+    turkish: bool = False
+    verbatim: bool = False
+    upper_case: bool = False
 
     @classmethod
-    def new(cls, words: Iterable[str], lexicon: Lexicon | None, states_per_token: int | None) -> Self:
+    def new(
+        cls, words: Iterable[str], lexicon: Lexicon | None, states_per_token: int | None, turkish: bool = False
+    ) -> Self:
         """Make a token of each phone of `lexicon`, or else of each letter of `words`.
 
         The units are for HMMs if `states_per_token` is given, and for CTC if it is None.
@@ -99,11 +85,11 @@ class Units:
         special = [_DELIMITER] if blank is None else [blank, _DELIMITER]
         names = special + sorted(symbols - set(special))
         tokens = {name: token_id for token_id, name in enumerate(names)}
-        return cls(tokens, _DELIMITER, blank, states_per_token or 1, lexicon)
+        return cls(tokens, _DELIMITER, blank, states_per_token or 1, turkish=turkish).with_lexicon(lexicon)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """Read the files of transformers' CTC tokenizer. The HMM states and the lexicon come from `units.json`."""
+        """Read the files of transformers' CTC tokenizer. What they do not hold comes from `units.json`."""
         tokens = read_json(folder / _VOCABULARY_FILE)
         if not all(isinstance(token_id, int) for token_id in tokens.values()):
             raise InputError(f"{folder / _VOCABULARY_FILE}: expected one column number for each token.")
@@ -121,14 +107,31 @@ class Units:
         lexicon: Lexicon = {}
         for word, pronunciations in (extras.get("lexicon") or {}).items():
             lexicon[word] = [tuple(phones) for phones in pronunciations]
-        return cls(tokens, delimiter, blank, extras.get("states_per_token", 1), lexicon or None)
+        is_from_transformers = not extras
+        return cls(
+            tokens=tokens,
+            delimiter=delimiter,
+            blank=blank,
+            states_per_token=extras.get("states_per_token", 1),
+            lexicon=lexicon or None,
+            turkish=extras.get("turkish", is_from_transformers and is_turkish_alphabet(tokens)),
+            verbatim=extras.get("verbatim", is_from_transformers),
+            upper_case=bool(tokenizer.get("do_lower_case")),
+        )
 
     def save(self, folder: Path) -> None:
         """Write the files that `load` reads."""
         write_json(self.tokens, folder / _VOCABULARY_FILE)
         special_tokens = {"pad_token": self.blank, "word_delimiter_token": self.delimiter}
         write_json(special_tokens, folder / _TOKENIZER_FILE, update=True)
-        write_json({"states_per_token": self.states_per_token, "lexicon": self.lexicon}, folder / _UNITS_FILE)
+        extras = {name: getattr(self, name) for name in ("states_per_token", "lexicon", "turkish", "verbatim")}
+        write_json(extras, folder / _UNITS_FILE)
+
+    def with_lexicon(self, lexicon: Lexicon | None) -> Self:
+        """Return units that spell words by `lexicon`. If it is None, they spell as these do."""
+        if not lexicon:
+            return self
+        return dataclasses.replace(self, lexicon=lexicon, turkish=is_turkish_text(lexicon))
 
     @property
     def columns(self) -> int:
@@ -141,10 +144,12 @@ class Units:
         return self.blank is not None and self.lexicon is None
 
     def words(self, text: str) -> list[str]:
-        """Normalise `text` as `plain_words` does, but keep the lexicon's entries, such as `uh-huh` or `[noise]`."""
+        """Normalise `text` into the words that are spelled. A lexicon's entries, such as `uh-huh`, stay whole."""
+        if self.verbatim and self.lexicon is None:
+            return self._verbatim_words(text)
         lexicon = self.lexicon or {}
         words = []
-        for written in _fold(text).split():
+        for written in fold(text, self.turkish).split():
             stripped = written.strip(_SURROUNDING_PUNCTUATION)
             if written in lexicon:
                 words.append(written)
@@ -157,7 +162,7 @@ class Units:
     def spellings(self, word: str, place: str) -> list[list[int]]:
         """Return the token ids of each pronunciation of a normalised word. `place` begins any error message."""
         if self.lexicon is None:
-            return [self._token_ids(word, "character", word, place)]
+            return [self._token_ids(self._letters(word), "character", word, place)]
         if word not in self.lexicon:
             raise InputError(f"{place}: the word {word!r} is not in the lexicon.")
         return [self._token_ids(phones, "phone", word, place) for phones in self.lexicon[word]]
@@ -187,14 +192,26 @@ class Units:
     def fewest_frames(self, words: Sequence[str], place: str) -> int:
         """Return a lower bound on the number of frames that `words` need."""
         if self.spells:
-            token_ids = self.spelled(words, place)
-            # CTC needs a blank between two equal tokens.
-            num_repeats = sum(left == right for left, right in itertools.pairwise(token_ids))
-            return len(token_ids) + num_repeats
+            return self.frames_to_say(self.spelled(words, place))
         num_tokens = 0
         for word in words:
             num_tokens += min(len(spelling) for spelling in self.spellings(word, place))
         return self.states_per_token * num_tokens
+
+    def frames_to_say(self, token_ids: Sequence[int]) -> int:
+        """Return the least number of frames in which a sequence of tokens can be said."""
+        if self.blank is None:
+            return self.states_per_token * len(token_ids)
+        # CTC needs a blank between two equal tokens.
+        num_repeats = sum(left == right for left, right in itertools.pairwise(token_ids))
+        return len(token_ids) + num_repeats
+
+    def columns_of(self, token_ids: Iterable[int]) -> list[int]:
+        """Return the columns of a sequence of tokens, in the order in which they are read."""
+        columns: list[int] = []
+        for token_id in token_ids:
+            columns += range(token_id * self.states_per_token, (token_id + 1) * self.states_per_token)
+        return columns
 
     def read_graph(self, path: str | Path) -> Automaton:
         """Read OpenFst text whose input labels are this model's columns."""
@@ -222,6 +239,31 @@ class Units:
             elif not _SPECIAL_TOKEN.fullmatch(name):
                 letters.append(name)
         return " ".join("".join(letters).split())
+
+    @functools.cached_property
+    def _long_token(self) -> re.Pattern[str]:
+        """A pattern with one group, for the tokens of several characters that a transcript may hold, such as `ch`."""
+        names = [name for name in self.tokens if len(name) > 1 and name not in (self.blank, self.delimiter)]
+        longest_first = sorted(names, key=len, reverse=True)
+        matches_nothing = "(?!)"
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or matches_nothing})")
+
+    def _verbatim_words(self, text: str) -> list[str]:
+        words = []
+        for written in text.split():
+            # A token such as `[noise]` must keep its brackets and its case.
+            if self._long_token.search(written) and all(letter in self.tokens for letter in self._letters(written)):
+                words.append(written)
+            else:
+                words += words_in_alphabet(written, self.tokens, self.turkish, self.upper_case)
+        return words
+
+    def _letters(self, word: str) -> list[str]:
+        """Split a word into characters, but keep the tokens of several characters whole, as transformers does."""
+        letters = []
+        for piece in self._long_token.split(word):
+            letters += [piece] if piece in self.tokens else piece
+        return letters
 
     def _letter_chain(self, words: Sequence[str], place: str) -> Automaton:
         """Build the graph of a transcript under CTC on letters, which is a single chain of arcs."""

@@ -71,7 +71,7 @@ class Speech:
             raise UnsupportedError(
                 "A resumed run can change its grammar only to one from decode.words, decode.arpa or decode.graph."
             )
-        Recognizer.load(folder).decoding(config.decode).save(folder)
+        Recognizer.load(folder, with_grammar=False).decoding(config.decode).save(folder)
 
     def initial_state(self) -> dict[str, Any]:
         """Return an empty state, since a step's rows and masks follow from the seed and the step's number."""
@@ -93,7 +93,7 @@ class Speech:
         if step == 0:
             metrics["data/train_rows_dropped"] = self._num_dropped
         if predictions:
-            metrics["eval/wer"] = word_error_rate(predictions)
+            metrics["eval/wer"] = word_error_rate(predictions, self._recognizer.units.turkish)
         if self._held_out:
             metrics["eval/skipped_rows"] = len(self._held_out) - len(predictions)
         return Report(metrics, predictions)
@@ -122,6 +122,7 @@ def _keys_without_effect(config: SpeechConfig, recognizer: Recognizer) -> list[s
     }
     changed = config.model_dump(include=set(has_effect), exclude_defaults=True)
     unused = [key for key in changed if not has_effect[key]]
-    if config.decode.lm_weight != 1 and (config.decode.graph or not recognizer.grammar):
-        unused.append("decode.lm_weight")
+    if config.decode.graph or not recognizer.grammar:
+        weights = config.decode.model_dump(include={"lm_weight", "word_bonus"}, exclude_defaults=True)
+        unused += [f"decode.{key}" for key in weights]
     return unused
