@@ -1,5 +1,6 @@
 """Convert between text and token ids, with exactly one start token and no text lost at the end of a prompt."""
 
+import array
 import dataclasses
 import functools
 import json
@@ -80,7 +81,7 @@ class Tokenizer:
             return
         added = sorted(self.end_tokens.difference(self._configured_end_tokens))
         if added:
-            config["eos_token_id"] = [*added, *self._configured_end_tokens]
+            config["eos_token_id"] = [*self._configured_end_tokens, *added]
         (folder / _GENERATION_CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
     def __len__(self) -> int:
@@ -224,13 +225,18 @@ class Tokenizer:
 
     def _encode_by_turn(self, text: str) -> list[int]:
         """Tokenize each turn of a chat apart, so that the turns that it has in common with a recent one cost little."""
-        if not self._separator:
-            return list(self._encode(text))
+        if not self._separator or self._separator not in text:
+            return self._encode(text)
         first, *others = text.split(self._separator)
-        ids = list(self._encode(first))
+        ids = self._encode_turn(first).tolist()
         for turn in others:
-            ids += self._encode(self._separator + turn)
+            ids += self._encode_turn(self._separator + turn)
         return ids
+
+    @functools.cached_property
+    def _encode_turn(self) -> Callable[[str], "array.array[int]"]:
+        """The cache holds arrays, which take far less memory than lists."""
+        return functools.lru_cache(_CACHED_TURNS)(lambda text: array.array("i", self._encode(text)))
 
     @functools.cached_property
     def _separator(self) -> str | None:
@@ -249,7 +255,7 @@ class Tokenizer:
         core = getattr(self.backend, "backend_tokenizer", None)
         is_bpe = core is not None and isinstance(core.model, tokenizers.models.BPE)
         encode = functools.partial(self.backend.encode, add_special_tokens=False, verbose=False)
-        return functools.lru_cache(_CACHED_TURNS)(CommonPrefixEncoder(encode) if is_bpe else encode)
+        return CommonPrefixEncoder(encode) if is_bpe else encode
 
     @functools.cached_property
     def _check_of(self) -> Callable[[str], TemplateCheck]:

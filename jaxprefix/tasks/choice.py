@@ -11,6 +11,7 @@ from pydantic import NonNegativeFloat
 from jaxprefix import automata
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.data import Example, load_examples
+from jaxprefix.data.turns import Marked
 from jaxprefix.errors import InputError
 from jaxprefix.language.candidates import (
     CandidateCompiler,
@@ -97,6 +98,13 @@ class Choice(LanguageTask):
             probabilities = with_total_one(totals_of(replay, [row.question for row in rows]))
             predictions += map(self._prediction, rows, probabilities)
         return Report(eval_means(batches), predictions if self._has_candidates else [])
+
+    def _known_sequences(self) -> list[Marked]:
+        """Each prompt with each of its accepted answers. The other candidates are only weighed against those."""
+        sequences = []
+        for _, question, accepted in self._train:
+            sequences += [Marked.of(question.ids.tolist(), list(question.candidates.ids[index])) for index in accepted]
+        return sequences
 
     def _run(
         self, scorer: Scorer, rows: list[_Row], conditioning: Conditioning

@@ -24,6 +24,7 @@ BENCHMARKS = {
     "sharing_curve": (["{picture}"], 2),
     "tree_size": ([], 5),
     "host_growth": ([], 0),
+    "chat_loading": ([], 0),
     "run_costs": (["{model}"], 6),
     "looped_speed": ([], 2),
     "ouro_size": ([], 16),

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import pytest
 import tokenizers
@@ -66,3 +68,20 @@ def test_an_adapters_own_template_and_its_bases_end_tokens_are_used(tmp_path):
     tokenizer().save(tmp_path / "adapter")
     loaded = Tokenizer.load(tmp_path / "adapter")
     assert (loaded.template(""), loaded.end_tokens) == (TEMPLATE, {1, 5})
+
+
+def test_no_end_token_comes_between_a_prompt_and_its_answer():
+    t = tokenizer()
+    wrap = tokenizers.processors.TemplateProcessing(single="<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
+    t.backend.backend_tokenizer.post_processor = wrap
+    ids = t.encode_prompt("hi", "row")
+    assert t.backend.decode(ids + t.encode_text_answer(ids, "yo", "row")) == "<s>hiyo</s>"
+
+
+@pytest.mark.parametrize("space", [" ", "▁"])
+@pytest.mark.parametrize("completion", [" yes", "hi", "hi<s>yo"])
+def test_a_completion_reads_as_it_does_after_its_prompt(space, completion):
+    t = tokenizer(space)
+    symbols = re.findall("<s>| yes|.", completion)
+    ids = t.backend.convert_tokens_to_ids([symbol.replace(" ", space) for symbol in symbols])
+    assert t.decode_completion(t.closed(ids)) == completion
