@@ -66,7 +66,7 @@ _LEAVES = {
     "scale": ParamSpec("vector", own_axes=1, hf_name="weight", decays=False),
     "bias": ParamSpec("vector", own_axes=1, hf_name="bias", decays=False),
     "qk_bias": ParamSpec("vector", own_axes=1, hf_name="qk_bias", decays=False),
-    # wav2vec2's convolutions.
+    # Convolutions, in PyTorch's layout.
     "weight": ParamSpec("convolution", own_axes=3, hf_name="weight"),
     "weight_g": ParamSpec("convolution", own_axes=3, hf_name="weight_g"),
     "weight_v": ParamSpec("convolution", own_axes=3, hf_name="weight_v"),
@@ -84,6 +84,8 @@ _MODULES = {
     "up_proj": ModuleSpec("mlp"),
     "gate_up_proj": ModuleSpec("mlp"),
     "down_proj": ModuleSpec("mlp", cut_by_input=True),
+    # The last linear map of a mixer that does not attend.
+    "out_proj": ModuleSpec(cut_by_input=True),
     # Ouro's exit gate.
     "early_exit_gate": ModuleSpec(adaptable=False),
     # wav2vec2's layers.

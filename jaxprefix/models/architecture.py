@@ -132,6 +132,11 @@ class Architecture:
         return Arithmetic(self.platform, self.bf16)
 
     @property
+    def reach(self) -> int:
+        """The largest number of ancestors that a convolution reads; 0 if no layer has one."""
+        return max(block.mixer.reach for block in self.blocks)
+
+    @property
     def max_length(self) -> int:
         """The largest number of tokens that a sequence may have."""
         limits = [block.rope.max_length for block in self.blocks if block.rope]

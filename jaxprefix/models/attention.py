@@ -42,6 +42,10 @@ class Attention:
     scale: float | None = None
     soft_cap: float | None = None
 
+    @property
+    def reach(self) -> int:
+        return 0
+
     def inputs(
         self, arch: Architecture, module: nn.Module, x: Float[Array, "*tokens D"], rope_tables: RopeTables | None
     ) -> tuple[Heads, Heads, Heads]:

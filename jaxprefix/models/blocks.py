@@ -33,9 +33,16 @@ class Runner(Protocol):
     def attend(self, q: Array, k: Array, v: Array, spec: AttentionSpec) -> Array:
         """Attend to each token's ancestors, within the layer's window if it has one."""
 
+    def preceding(self, x: Float[Array, "*tokens C"], reach: int) -> list[Float[Array, "*tokens C"]]:
+        """Give `x` at each token's `reach` nearest ancestors, its parent first, with zeros before a row's start."""
+
 
 class Mixer(Protocol):
     """The first branch of a layer, in three steps. The first and the last act on every token alone."""
+
+    @property
+    def reach(self) -> int:
+        """How many ancestors it asks `Runner.preceding` for."""
 
     def inputs(
         self, arch: "Architecture", module: nn.Module, x: Float[Array, "*tokens D"], rope_tables: RopeTables | None

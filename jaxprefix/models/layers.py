@@ -13,14 +13,14 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from jaxprefix.kernels.attention import AttentionSpec
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.blocks import Block, Runner
-from jaxprefix.models.layout import Layout, Products
+from jaxprefix.models.layout import Layout, Products, Recurrent
 from jaxprefix.models.leaves import rms_norm
 from jaxprefix.models.patterns import Stack
 from jaxprefix.models.rope import RopeTables
 
 __all__ = ["BRANCH_OUTPUTS", "LayerSettings", "apply_layer", "init_layers", "transformer_layer"]
 
-BRANCH_OUTPUTS = ("o_proj", "down_proj")
+BRANCH_OUTPUTS = ("o_proj", "out_proj", "down_proj")
 """The linear maps whose outputs are added to the residual stream. The stream can be rebuilt from these alone."""
 
 
@@ -139,6 +139,9 @@ class _Initializing:
     def attend(self, q: Array, k: Array, v: Array, spec: AttentionSpec) -> Array:
         return q  # Only the shape matters.
 
+    def preceding(self, x: Array, reach: int) -> list[Array]:
+        return [x] * reach
+
     def _key_of(self, name: str) -> PRNGKeyArray:
         """The layer's two keys are for "before" and "after". A mixer's own steps derive theirs from their names."""
         before, after = self.keys
@@ -156,7 +159,7 @@ class _Applying:
     Attributes:
         known: The products that an earlier pass recorded, and that are not computed again.
         recorded: Collects the products that the layout wants to record.
-        state: Receives what later tokens need from this visit's attention.
+        state: Receives what later tokens need from this visit's mixer.
     """
 
     arch: Architecture
@@ -191,3 +194,8 @@ class _Applying:
             self.layout = self.layout.only_outputs(self.settings.is_last)
         attended, self.state = self.layout.attend(q, k, v, self.memory, spec.replace(window=self.settings.window))
         return attended
+
+    def preceding(self, x: Array, reach: int) -> list[Array]:
+        taps, tapped = self.layout.preceding(x, reach, self.memory, self.arch.arithmetic)
+        self.state = Recurrent(tapped)
+        return taps

@@ -1,27 +1,39 @@
 """How tokens are arranged, which is all that differs between a dense batch, a prefix tree and a prefix cache.
 
 A *stage* is a part of a model that runs as one scan, such as its loops or Huginn's prelude. A *visit* is one run of one
-layer, so a looped model visits each layer several times. A visit's *memory* is what its attention reads of tokens that
+layer, so a looped model visits each layer several times. A visit's *memory* is what its mixer reads of tokens that
 were run earlier. A *product* is the output of a linear map.
 """
 
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
+from jaxprefix.kernels.ancestors import shifted_taps
 from jaxprefix.kernels.attention import ATTENDED, AttentionSpec, attend_causally
+from jaxprefix.kernels.products import Arithmetic
 
-__all__ = ["PROJECTED", "DenseLayout", "Layout", "Products"]
+__all__ = ["PROJECTED", "DenseLayout", "Layout", "Products", "Recurrent"]
 
 PROJECTED = "projected"  # The `checkpoint_name` of a linear map's output.
 
 Products = dict[str, Float[Array, "*tokens _"]]
 """The outputs of some of a layer's linear maps, by the maps' names."""
+
+
+class Recurrent(NamedTuple):
+    """What later tokens need of a visit to a layer that does not attend. Like keys, it has a slot for each token.
+
+    Attributes:
+        tapped: The input of the layer's convolution.
+    """
+
+    tapped: Shaped[Array, "*visits 1 T C"] | None
 
 
 class Layout(abc.ABC):
@@ -42,6 +54,12 @@ class Layout(abc.ABC):
         spec: AttentionSpec,
     ) -> tuple[Float[Array, "*tokens H d"], PyTree]:
         """Attend in one visit, given its slice of `memory`. Also return the state that later tokens will need."""
+
+    @abc.abstractmethod
+    def preceding(
+        self, x: Float[Array, "*tokens C"], reach: int, memory: PyTree, arithmetic: Arithmetic
+    ) -> tuple[list[Float[Array, "*tokens C"]], Array | None]:
+        """Give `x` at each token's `reach` nearest ancestors, its parent first. Also return `Recurrent.tapped`."""
 
     def memory(self, stage: str) -> PyTree[Array]:
         """Give the memory of all visits in one stage, stacked over the stage's loops and layers."""
@@ -67,7 +85,7 @@ class Layout(abc.ABC):
         return False
 
     def keep(self, state: PyTree, products: Products) -> PyTree:
-        """Choose what to keep of one visit, given the state from `attend` and the products that were recorded."""
+        """Choose what to keep of one visit, given its mixer's state and the products that were recorded."""
         return state
 
     def recall(self, memory: PyTree) -> Products:
@@ -87,3 +105,6 @@ class DenseLayout(Layout):
 
     def attend(self, q: Array, k: Array, v: Array, memory: None, spec: AttentionSpec) -> tuple[Array, None]:
         return checkpoint_name(attend_causally(q, k, v, spec), ATTENDED), None
+
+    def preceding(self, x: Array, reach: int, memory: None, arithmetic: Arithmetic) -> tuple[list[Array], None]:
+        return shifted_taps(x, reach), None

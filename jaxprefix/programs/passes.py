@@ -11,15 +11,17 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxprefix.binding import merge_weights
 from jaxprefix.compiling import compiled
+from jaxprefix.kernels.ancestors import parents_of, tree_taps
 from jaxprefix.kernels.attention import ATTENDED, Attended, AttentionSpec, KeysValues
 from jaxprefix.kernels.blocks import block_size, map_rows
 from jaxprefix.kernels.filters import Filters
 from jaxprefix.kernels.head import Head
 from jaxprefix.kernels.platform import Platform
+from jaxprefix.kernels.products import Arithmetic
 from jaxprefix.kernels.readout import Readout, Targets, find_floors, read_out
 from jaxprefix.kernels.tree_attention import TreeMask, attend
 from jaxprefix.models import Conditioning, Decoder, Depths
-from jaxprefix.models.layout import PROJECTED, Layout
+from jaxprefix.models.layout import PROJECTED, Layout, Recurrent
 from jaxprefix.programs.accumulate import add_pullback
 from jaxprefix.programs.boundary import Boundary, placed
 from jaxprefix.programs.plan import Microbatch
@@ -138,6 +140,17 @@ class TreeLayout(Layout):
         own = k.swapaxes(0, 1), v.swapaxes(0, 1)
         by_head = per_lane(lane, (_QUERIES, _QUERIES, _KEYS, _BY_LANE, partition_of(spec)), _QUERIES, heads=k.shape[1])
         return by_head(q, known, [*memory, own], self.masks, spec), own
+
+    def preceding(
+        self, x: Array, reach: int, memory: list[Recurrent], arithmetic: Arithmetic
+    ) -> tuple[list[Array], Array]:
+        def lane(sources: list[Array], masks: list[TreeMask]) -> list[Array]:
+            anchors = [mask.anchors for mask in masks]
+            parents = [parents_of(mask.ends) for mask in masks]
+            return tree_taps([source[0] for source in sources], anchors, parents, reach)
+
+        sources = [*(source.tapped for source in memory), x[None]]
+        return per_lane(lane, (P(None, LANES), _BY_LANE), _BY_LANE)(sources, self.masks.each), x[None]
 
 
 def run(

@@ -12,6 +12,7 @@ from jaxprefix.kernels.cached_attention import TILE, Tables
 from jaxprefix.sampling.index import Path, SlotIndex
 from jaxprefix.sampling.rows import token_ids
 from jaxprefix.sampling.sizes import power_of_two
+from jaxprefix.sampling.taps import Taps
 
 __all__ = ["Batch", "Run", "plan_batch", "unwritten_runs"]
 
@@ -29,6 +30,7 @@ class Batch(NamedTuple):
     Attributes:
         kinds: The row whose conditioning each token has.
         slots: Where each token is to be stored; -1 for padding.
+        taps: None unless the model has a convolution.
     """
 
     tokens: Int[Array, " T"]
@@ -36,6 +38,7 @@ class Batch(NamedTuple):
     kinds: Int[Array, " T"]
     slots: Int[Array, " T"]
     tables: Tables
+    taps: Taps | None = None
 
 
 class _Stretch(NamedTuple):
@@ -82,6 +85,7 @@ def plan_batch(
     width: int | None,
     *,
     apart: bool,
+    reach: int,
 ) -> Batch:
     """Lay out each lane's `runs` in `size` tokens.
 
@@ -89,6 +93,7 @@ def plan_batch(
         group: The tokens in a group. Unless that is all of a lane's, every run must be a single token.
         width: That of the tables; by default one of a few that holds them.
         apart: List the ancestors that only one token has apart from the others. Every run must be a single token.
+        reach: How many ancestors of a token the model's convolutions read.
     """
     fields = np.zeros((4, len(indices), size), np.int32)
     tokens, positions, kinds, slots = fields
@@ -104,7 +109,9 @@ def plan_batch(
             kinds[own] = np.maximum(token_ids(index.inputs[path[0]])[0], 0)
             start += count
         groups += [_stretches(lane_runs[first : first + group]) for first in range(0, size, group)]
-    return Batch._make([*fields.reshape(4, -1), _tables(groups, positions.reshape(-1, group), width, apart)])
+    tables = _tables(groups, positions.reshape(-1, group), width, apart)
+    taps = Taps.plan(runs, slots, reach) if reach else None
+    return Batch(*fields.reshape(4, -1), tables=tables, taps=taps)  # type: ignore[misc]
 
 
 def _stretches(runs: Sequence[Run]) -> list[_Stretch]:

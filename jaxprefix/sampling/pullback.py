@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxprefix.binding import merge_weights
 from jaxprefix.compiling import compiled
 from jaxprefix.kernels.attention import Attended, AttentionSpec, KeysValues
-from jaxprefix.kernels.products import widened
+from jaxprefix.kernels.products import Arithmetic, widened
 from jaxprefix.kernels.readout import Readout, Targets
 from jaxprefix.kernels.slots import take_visit
 from jaxprefix.models import Conditioning, Decoder
@@ -76,6 +76,10 @@ class _RecalledLayout(TreeLayout):
         if OUTPUT in self.pool.activations[visit.stage]:
             known = Attended(self._read(visit, OUTPUT).reshape(q.shape), self._read(visit, NORMALISER)[..., None])
         return super().attend(q, k, v, sources, spec, known)
+
+    def preceding(self, x: Array, reach: int, memory: PyTree, arithmetic: Arithmetic) -> tuple[list[Array], Array]:
+        sources, _ = memory
+        return super().preceding(x, reach, sources, arithmetic)
 
     def _read(self, visit: Visit, name: str) -> Float[Array, "T _"]:
         stored = self.pool.activations[visit.stage][name]

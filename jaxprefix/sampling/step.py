@@ -1,6 +1,7 @@
 """The prefix cache's passes on the device: run new tokens against the pool, store them, and draw the next ones."""
 
 import dataclasses
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -15,16 +16,17 @@ from jaxprefix.kernels import cached_attention, fused
 from jaxprefix.kernels.attention import Attended, AttentionSpec, with_sinks
 from jaxprefix.kernels.filters import Filters, floor_of
 from jaxprefix.kernels.head import logits_of
-from jaxprefix.kernels.products import Prepared, narrowed
+from jaxprefix.kernels.products import Arithmetic, Prepared, narrowed
 from jaxprefix.kernels.readout import Targets
 from jaxprefix.models import Conditioning, Decoder, Depths
 from jaxprefix.models.layers import BRANCH_OUTPUTS
-from jaxprefix.models.layout import Layout, Products
+from jaxprefix.models.layout import Layout, Products, Recurrent
 from jaxprefix.programs.boundary import Boundary, take
 from jaxprefix.programs.passes import partition_of, read_targets
 from jaxprefix.sampling.batches import Batch
 from jaxprefix.sampling.pool import NORMALISER, OUTPUT, Pool, Recording, Visit
 from jaxprefix.sampling.sizes import power_of_two
+from jaxprefix.sampling.taps import Taps
 from jaxprefix.sampling.tokens import as_temperature, draw
 from jaxprefix.sharding import LANES, constrain, lane_count, per_lane
 
@@ -111,10 +113,22 @@ class _CachedLayout(Layout):
         activations = {OUTPUT: attended.output.reshape(len(q), -1), NORMALISER: attended.normaliser[..., 0]}
         return output, _Kept(state, activations)
 
+    def preceding(self, x: Array, reach: int, memory: Visit, arithmetic: Arithmetic) -> tuple[list[Array], Array]:
+        tapped = narrowed(x[None], arithmetic)
+        if self.pool is None or not reach:
+            return [x] * reach, tapped
+        stored = self.pool.boundary.keys_values[memory.stage].tapped
+        by_visit = stored.reshape(-1, *stored.shape[-2:])
+        lane = functools.partial(Taps.read, reach=reach)
+        in_lanes = per_lane(lane, (P(LANES), P(LANES), P(None, LANES), P()), P(LANES))
+        return in_lanes(self.batch.taps, x, by_visit, memory.number), tapped
+
     def records(self, name: str) -> bool:
         return self.recording == "products" or (self.recording == "stream" and name in BRANCH_OUTPUTS)
 
-    def keep(self, state: _Kept, products: Products) -> _Kept:
+    def keep(self, state: _Kept | Recurrent, products: Products) -> _Kept:
+        if isinstance(state, Recurrent):
+            return _Kept(state, products)
         return state._replace(activations=state.activations | products)
 
     def _attended(self, q: Array, k: Array, v: Array, visit: Visit, spec: AttentionSpec) -> Attended:

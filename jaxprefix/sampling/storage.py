@@ -189,7 +189,7 @@ class Storage:
         """On a CPU the tables have one width, the greatest, because only the part of them that is used costs time."""
         widest = min(self.sizes.capacity, group * self.model.module.arch.max_length)
         width = capacity_for(widest, TILE) if self.is_cpu else None
-        return plan_batch(self.indices, runs, size, group, width, apart=apart)
+        return plan_batch(self.indices, runs, size, group, width, apart=apart, reach=self.model.module.arch.reach)
 
     def _step_arguments(self, runs: Sequence[Sequence[Run]], draws: Draws, sampler: Sampler) -> tuple:
         batch = self.plan_step(runs, len(draws.slots) // len(self.indices))

@@ -19,6 +19,7 @@ from jaxprefix.sampling.scheduler import Request
 from jaxprefix.sampling.step import Draws, Sampler
 from jaxprefix.sampling.stops import Stops
 from jaxprefix.sampling.storage import Storage
+from jaxprefix.sampling.taps import Taps, last_slots
 
 __all__ = ["sample_traced"]
 
@@ -56,6 +57,13 @@ def sample_traced(storage: Storage, request: Request, sampler: Sampler) -> Turn:
         ends = jnp.where(are_seen(tables.slots, step), tables.ends, 0)
         return tables._replace(ends=ends, own_positions=tables.own_positions - limit + step, private=private)
 
+    reach = storage.model.module.arch.reach
+    trails = np.concatenate([last_slots([run.path[:-1] for run in own], width, reach + limit) for own in runs])
+
+    def taps_at(step: Array) -> Taps:
+        stored = lax.dynamic_slice_in_dim(trails, step, reach, axis=1)[:, ::-1]
+        return Taps(stored, own=jnp.full_like(stored, -1))
+
     all_tips = jnp.asarray(tips.reshape(-1, limit))
     weights = storage.decoding_weights()
 
@@ -66,6 +74,7 @@ def sample_traced(storage: Storage, request: Request, sampler: Sampler) -> Turn:
             positions=last.positions - limit + step,
             slots=jnp.where(step > 0, all_tips[:, step], -1),
             tables=tables_at(step),
+            taps=taps_at(step) if reach else None,
         )
         draws = Draws(all_tips[:, step], jnp.full(len(tokens), step), jnp.asarray(rows.reshape(-1, 1)))
         pool, fields = device.step(storage.network, weights, pool, batch, storage.conditioning, draws, sampler)

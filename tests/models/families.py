@@ -15,6 +15,9 @@ LOOPED = sorted({family.__name__.rpartition(".")[2] for family in _DECODERS.valu
 
 ACOUSTIC = [name for name in FAMILIES if name not in _DECODERS]
 
+HYBRID = ["lfm2"]
+"""These have layers that convolve, or that carry a state."""
+
 WINDOW = 5
 
 _GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2}
@@ -38,6 +41,7 @@ SWITCHES = {
         "position_embedding_type": "rope",
         "mamba_n_heads": 4,
     },
+    "lfm2": {"num_hidden_layers": 4, "full_attn_idxs": [1, 3], "conv_bias": True, "block_multiple_of": 5},
     "olmo3": {"sliding_window": WINDOW, "num_hidden_layers": 5, "rope_scaling": _YARN},
     "phi3": {
         "hidden_size": 32,

@@ -11,6 +11,7 @@ from jaxprefix.checkpoints import RunFolder, digests
 from jaxprefix.run_config import MeshConfig
 from jaxprefix.training.devices import on_mesh
 from jaxprefix.training.optimizer import initial_state
+from tests.models.families import HYBRID, tiny_config
 from tests.runs import TINY, grpo_config, read_lines, step_of, task_of
 from tests.sampling.episodes import Episode
 from tests.speech.tones import speech_config
@@ -57,6 +58,20 @@ def test_a_caches_turns_and_gradient_are_the_dense_ones(options):
         sharded = model.with_params(model.params)
         for seed in range(3):
             Episode(sharded, seed, token_budget=8, **options).play().check(plain_model=model)
+
+
+@LONG
+@pytest.mark.parametrize("family", HYBRID)
+def test_a_hybrids_tree_and_cache_are_the_dense_ones(family):
+    random = np.random.default_rng(1)
+    model = tiny_model(**tiny_config(family))
+    tokens, scored = random_tree(random, rows=12, width=150)
+    cotangent = normal(random, tokens.shape)
+    with mesh(**MIXED):
+        sharded = model.with_params(model.params)
+        grads = jp.score(sharded, tokens, scored, token_budget=128).backward(sharded, cotangent).params
+        Episode(sharded, seed=0, token_budget=8).play(turns=4).check(plain_model=model)
+    assert relative_error(jax.device_get(grads), dense_gradient(model, tokens, scored, cotangent)) < 1e-4
 
 
 def test_a_program_and_a_cache_are_refused_under_another_mesh():
