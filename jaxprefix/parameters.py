@@ -66,6 +66,9 @@ _LEAVES = {
     "scale": ParamSpec("vector", own_axes=1, hf_name="weight", decays=False),
     "bias": ParamSpec("vector", own_axes=1, hf_name="bias", decays=False),
     "qk_bias": ParamSpec("vector", own_axes=1, hf_name="qk_bias", decays=False),
+    # Gated DeltaNet's decay.
+    "A_log": ParamSpec("vector", own_axes=1, hf_name="A_log", decays=False),
+    "dt_bias": ParamSpec("vector", own_axes=1, hf_name="dt_bias", decays=False),
     # Convolutions, in PyTorch's layout.
     "weight": ParamSpec("convolution", own_axes=3, hf_name="weight"),
     "weight_g": ParamSpec("convolution", own_axes=3, hf_name="weight_g"),

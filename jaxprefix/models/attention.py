@@ -31,6 +31,7 @@ class Attention:
         adjacent_pairs: Whether RoPE turns the channels `(2j, 2j + 1)` together, in place of `(j, j + d/2)`.
         scale: The factor on the scores. The default is `1 / sqrt(head_dim)`.
         soft_cap: If it is set, a score `s` becomes `soft_cap * tanh(s / soft_cap)`.
+        output_gate: Whether `q_proj` gives a gate after each head's query, whose sigmoid multiplies the head's output.
     """
 
     qkv_bias: bool = False
@@ -41,6 +42,7 @@ class Attention:
     adjacent_pairs: bool = False
     scale: float | None = None
     soft_cap: float | None = None
+    output_gate: bool = False
 
     @property
     def reach(self) -> int:
@@ -48,8 +50,12 @@ class Attention:
 
     def inputs(
         self, arch: Architecture, module: nn.Module, x: Float[Array, "*tokens D"], rope_tables: RopeTables | None
-    ) -> tuple[Heads, Heads, Heads]:
+    ) -> tuple[Heads, Heads, Heads, Heads | None]:
         q, k, v = self._projected(arch, x)
+        gate = None
+        if self.output_gate:
+            q, gate = jnp.unstack(q.reshape(*x.shape[:-1], -1, 2, arch.head_dim), axis=-2)
+            q = q.reshape(*x.shape[:-1], -1)
         if self.qk_norm == "all":
             q = rms_norm(arch, "q_norm")(q)
             k = rms_norm(arch, "k_norm")(k)
@@ -66,11 +72,12 @@ class Attention:
             k = rotate(k, rope_tables, self.adjacent_pairs)
         if self.scale is not None:
             q *= self.scale * math.sqrt(arch.head_dim)  # The kernels divide by this square root.
-        return q, k, v
+        return q, k, v, gate
 
-    def mix(self, arch: Architecture, runner: Runner, inputs: tuple[Heads, Heads, Heads]) -> Heads:
-        q, k, v = inputs
-        return runner.attend(q, k, v, AttentionSpec(arch.arithmetic, self.soft_cap))
+    def mix(self, arch: Architecture, runner: Runner, inputs: tuple[Heads, Heads, Heads, Heads | None]) -> Heads:
+        q, k, v, gate = inputs
+        attended = runner.attend(q, k, v, AttentionSpec(arch.arithmetic, self.soft_cap))
+        return attended if gate is None else attended * nn.sigmoid(gate)
 
     def output(self, arch: Architecture, module: nn.Module, mixed: Heads) -> Float[Array, "*tokens D"]:
         joined_heads = mixed.reshape(*mixed.shape[:-2], -1)
@@ -78,7 +85,7 @@ class Attention:
 
     def _projected(self, arch: Architecture, x: Float[Array, "*tokens D"]) -> list[Float[Array, "*tokens _"]]:
         """Compute the queries, the keys and the values, each with all its heads on one axis."""
-        query_width = arch.num_attention_heads * arch.head_dim
+        query_width = arch.num_attention_heads * arch.head_dim * (2 if self.output_gate else 1)
         key_width = arch.num_key_value_heads * arch.head_dim
         if self.fused:
             qkv = Linear(arch, query_width + 2 * key_width, self.qkv_bias, name="qkv_proj")(x)

@@ -12,6 +12,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float, PyTree
 
 from jaxprefix.kernels.attention import AttentionSpec
+from jaxprefix.kernels.delta_rule import DeltaInputs
 from jaxprefix.models.rope import Rope, RopeTables
 
 if TYPE_CHECKING:
@@ -35,6 +36,9 @@ class Runner(Protocol):
 
     def preceding(self, x: Float[Array, "*tokens C"], reach: int) -> list[Float[Array, "*tokens C"]]:
         """Give `x` at each token's `reach` nearest ancestors, its parent first, with zeros before a row's start."""
+
+    def recur(self, inputs: DeltaInputs) -> Float[Array, "*tokens H v"]:
+        """Run the gated delta rule along each token's path."""
 
 
 class Mixer(Protocol):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxprefix.kernels.attention import AttentionSpec
+from jaxprefix.kernels.delta_rule import DeltaInputs
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.blocks import Block, Runner
 from jaxprefix.models.layout import Layout, Products, Recurrent
@@ -142,6 +143,9 @@ class _Initializing:
     def preceding(self, x: Array, reach: int) -> list[Array]:
         return [x] * reach
 
+    def recur(self, inputs: DeltaInputs) -> Array:
+        return inputs.values
+
     def _key_of(self, name: str) -> PRNGKeyArray:
         """The layer's two keys are for "before" and "after". A mixer's own steps derive theirs from their names."""
         before, after = self.keys
@@ -197,5 +201,10 @@ class _Applying:
 
     def preceding(self, x: Array, reach: int) -> list[Array]:
         taps, tapped = self.layout.preceding(x, reach, self.memory, self.arch.arithmetic)
-        self.state = Recurrent(tapped)
+        self.state = (self.state or Recurrent())._replace(tapped=tapped)
         return taps
+
+    def recur(self, inputs: DeltaInputs) -> Array:
+        outputs, writes = self.layout.recur(inputs, self.memory, self.arch.arithmetic)
+        self.state = (self.state or Recurrent())._replace(writes=writes)
+        return outputs

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from jaxprefix.kernels.ancestors import shifted_taps
 from jaxprefix.kernels.attention import ATTENDED, AttentionSpec, attend_causally
+from jaxprefix.kernels.delta_rule import DeltaInputs, Writes, recur_causally
 from jaxprefix.kernels.products import Arithmetic
 
 __all__ = ["PROJECTED", "DenseLayout", "Layout", "Products", "Recurrent"]
@@ -31,9 +32,11 @@ class Recurrent(NamedTuple):
 
     Attributes:
         tapped: The input of the layer's convolution.
+        writes: What the delta rule adds to its state.
     """
 
-    tapped: Shaped[Array, "*visits 1 T C"] | None
+    tapped: Shaped[Array, "*visits 1 T C"] | None = None
+    writes: Writes | None = None
 
 
 class Layout(abc.ABC):
@@ -60,6 +63,12 @@ class Layout(abc.ABC):
         self, x: Float[Array, "*tokens C"], reach: int, memory: PyTree, arithmetic: Arithmetic
     ) -> tuple[list[Float[Array, "*tokens C"]], Array | None]:
         """Give `x` at each token's `reach` nearest ancestors, its parent first. Also return `Recurrent.tapped`."""
+
+    @abc.abstractmethod
+    def recur(
+        self, inputs: DeltaInputs, memory: PyTree, arithmetic: Arithmetic
+    ) -> tuple[Float[Array, "*tokens H v"], Writes | None]:
+        """Run the gated delta rule along each token's path. Also return `Recurrent.writes`."""
 
     def memory(self, stage: str) -> PyTree[Array]:
         """Give the memory of all visits in one stage, stacked over the stage's loops and layers."""
@@ -108,3 +117,6 @@ class DenseLayout(Layout):
 
     def preceding(self, x: Array, reach: int, memory: None, arithmetic: Arithmetic) -> tuple[list[Array], None]:
         return shifted_taps(x, reach), None
+
+    def recur(self, inputs: DeltaInputs, memory: None, arithmetic: Arithmetic) -> tuple[Array, None]:
+        return recur_causally(inputs), None

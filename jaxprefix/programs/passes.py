@@ -11,9 +11,11 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxprefix.binding import merge_weights
 from jaxprefix.compiling import compiled
+from jaxprefix.kernels import tree_delta_rule
 from jaxprefix.kernels.ancestors import parents_of, tree_taps
 from jaxprefix.kernels.attention import ATTENDED, Attended, AttentionSpec, KeysValues
 from jaxprefix.kernels.blocks import block_size, map_rows
+from jaxprefix.kernels.delta_rule import DeltaInputs, Writes
 from jaxprefix.kernels.filters import Filters
 from jaxprefix.kernels.head import Head
 from jaxprefix.kernels.platform import Platform
@@ -151,6 +153,16 @@ class TreeLayout(Layout):
 
         sources = [*(source.tapped for source in memory), x[None]]
         return per_lane(lane, (P(None, LANES), _BY_LANE), _BY_LANE)(sources, self.masks.each), x[None]
+
+    def recur(self, inputs: DeltaInputs, memory: list[Recurrent], arithmetic: Arithmetic) -> tuple[Array, Writes]:
+        def lane(inputs: DeltaInputs, sources: list[Writes], masks: list[TreeMask]) -> tuple[Array, Writes]:
+            *earlier, own = [tree_delta_rule.Forest.of(mask.ends) for mask in masks]
+            anchors = [mask.anchors for mask in masks[:-1]]
+            inherited = tree_delta_rule.read_sources(inputs, sources, earlier, anchors, arithmetic.platform)
+            return tree_delta_rule.recur(inputs, own, inherited, arithmetic.platform)
+
+        by_head = per_lane(lane, (_QUERIES, _KEYS, _BY_LANE), (_QUERIES, _KEYS), heads=inputs.keys.shape[1])
+        return by_head(inputs, [source.writes for source in memory], self.masks.each)
 
 
 def run(

@@ -12,6 +12,7 @@ from jaxprefix.kernels.cached_attention import TILE, Tables
 from jaxprefix.sampling.index import Path, SlotIndex
 from jaxprefix.sampling.rows import token_ids
 from jaxprefix.sampling.sizes import power_of_two
+from jaxprefix.sampling.snapshots import Resumption
 from jaxprefix.sampling.taps import Taps
 
 __all__ = ["Batch", "Run", "plan_batch", "unwritten_runs"]
@@ -31,6 +32,7 @@ class Batch(NamedTuple):
         kinds: The row whose conditioning each token has.
         slots: Where each token is to be stored; -1 for padding.
         taps: None unless the model has a convolution.
+        resumption: None unless the model has a recurrent state.
     """
 
     tokens: Int[Array, " T"]
@@ -39,6 +41,7 @@ class Batch(NamedTuple):
     slots: Int[Array, " T"]
     tables: Tables
     taps: Taps | None = None
+    resumption: Resumption | None = None
 
 
 class _Stretch(NamedTuple):
@@ -56,7 +59,7 @@ class _Stretch(NamedTuple):
     position: int
 
 
-def unwritten_runs(index: SlotIndex, paths: Sequence[Path], size: int) -> Iterator[list[Run]]:
+def unwritten_runs(index: SlotIndex, paths: Sequence[Path], size: int, most_runs: int) -> Iterator[list[Run]]:
     """Cut the unwritten tokens of `paths`, each once and in depth-first order, into passes of at most `size`."""
     is_due = ~index.is_written
     runs: list[Run] = []
@@ -69,7 +72,7 @@ def unwritten_runs(index: SlotIndex, paths: Sequence[Path], size: int) -> Iterat
             start += count
             room -= count
             runs.append(Run(path[:start], count))
-            if not room:
+            if not room or len(runs) == most_runs:
                 yield runs
                 runs = []
                 room = size

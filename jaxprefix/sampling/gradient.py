@@ -45,7 +45,7 @@ def pull_back(
         cotangent: On the host. It is that of the tokens' readouts, `[Z, n]`, or of the states that predict them.
     """
     model = storage.model
-    storage.drop_decoding_weights()
+    storage.end_decoding()
     grads = passes.zero_weights(model.params)
     if not is_wanted.any():
         return grads

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxprefix.binding import merge_weights
 from jaxprefix.compiling import compiled
 from jaxprefix.kernels.attention import Attended, AttentionSpec, KeysValues
+from jaxprefix.kernels.delta_rule import DeltaInputs, Writes
 from jaxprefix.kernels.products import Arithmetic, widened
 from jaxprefix.kernels.readout import Readout, Targets
 from jaxprefix.kernels.slots import take_visit
@@ -80,6 +81,10 @@ class _RecalledLayout(TreeLayout):
     def preceding(self, x: Array, reach: int, memory: PyTree, arithmetic: Arithmetic) -> tuple[list[Array], Array]:
         sources, _ = memory
         return super().preceding(x, reach, sources, arithmetic)
+
+    def recur(self, inputs: DeltaInputs, memory: PyTree, arithmetic: Arithmetic) -> tuple[Array, Writes]:
+        sources, _ = memory
+        return super().recur(inputs, sources, arithmetic)
 
     def _read(self, visit: Visit, name: str) -> Float[Array, "T _"]:
         stored = self.pool.activations[visit.stage][name]

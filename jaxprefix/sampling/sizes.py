@@ -10,6 +10,7 @@ from jaxprefix.kernels.blocks import capacity_for
 from jaxprefix.programs.memory import cache_bytes
 from jaxprefix.programs.sizing import BLOCK
 from jaxprefix.sampling.pool import Pool, Recording, bytes_per_token
+from jaxprefix.sampling.snapshots import snapshot_bytes, writes_in
 
 __all__ = ["Budgets", "Sizes", "Workload", "power_of_two"]
 
@@ -17,6 +18,9 @@ _LEAST_SLOTS = 1024
 _MOST_SLOTS = {True: 2**16, False: 2**20}  # By default, on a CPU and on an accelerator.
 _FIRST_BYTES = 2**27  # A pool that may grow begins with this much, if that is more than `_LEAST_SLOTS`.
 _USUAL_TOKENS = 4096  # What a cache is taken to hold when nothing is known of its use.
+_USUAL_ROWS = 32
+_LEAST_SNAPSHOTS = 8
+_MOST_SNAPSHOTS = {True: 32, False: 256}  # The rows of the widest step.
 
 
 def power_of_two(count: int) -> int:
@@ -69,6 +73,7 @@ class Sizes:
         limit: The most slots that it may grow to.
         recorded: How many of its slots have activations.
         most_recorded: How many may have.
+        snapshots: The recurrent states that it has at first, one for each row of a step; 0 if the model has none.
     """
 
     recording: Recording
@@ -76,15 +81,19 @@ class Sizes:
     limit: int
     recorded: int
     most_recorded: int
+    snapshots: int
 
     @classmethod
     def choose(
         cls, model: Model, shapes: Callable[[Recording], Pool], budgets: Budgets, workload: Workload | None
     ) -> Self:
-        """Keys and values get the cache's share of the memory first, and activations get what they leave."""
-        memory = cache_bytes(model)
-        state_bytes = bytes_per_token(shapes("nothing"))
-        affordable = min(memory // state_bytes, _MOST_SLOTS[model.module.arch.platform.is_cpu])
+        """Snapshots and then keys and values get the cache's share of the memory, and activations what they leave."""
+        is_cpu = model.module.arch.platform.is_cpu
+        least = shapes("nothing")
+        snapshots = _snapshots(workload, is_cpu) if writes_in(least) else 0
+        memory = max(cache_bytes(model) - snapshots * snapshot_bytes(least), 0)
+        state_bytes = bytes_per_token(least)
+        affordable = min(memory // state_bytes, _MOST_SLOTS[is_cpu])
         limit = budgets.kv_budget or max(affordable, workload.longest if workload else 1)
         expected = min(limit, workload.tokens if workload else _USUAL_TOKENS)
         memory -= expected * state_bytes
@@ -102,7 +111,7 @@ class Sizes:
         else:
             capacity = power_of_two(_FIRST_BYTES // bytes_per_token(shapes(recording)))
         capacity = min(max(capacity, _LEAST_SLOTS), limit)
-        return cls(recording, capacity, limit, min(capacity, most_recorded), most_recorded)
+        return cls(recording, capacity, limit, min(capacity, most_recorded), most_recorded, snapshots)
 
     def grown(self, tokens: int, longest: int) -> Self:
         """Sizes that hold `tokens`, as far as the limit allows, and in any case a row of `longest`."""
@@ -112,6 +121,11 @@ class Sizes:
         # A slot that was written without activations must not come to look as if it had them.
         recorded = min(capacity, self.most_recorded) if self.recorded == self.capacity else self.recorded
         return dataclasses.replace(self, capacity=capacity, recorded=recorded)
+
+
+def _snapshots(workload: Workload | None, is_cpu: bool) -> int:
+    rows = workload.rows if workload else _USUAL_ROWS
+    return min(max(power_of_two(rows), _LEAST_SNAPSHOTS), _MOST_SNAPSHOTS[is_cpu])
 
 
 def _recording(budgets: Budgets, workload: Workload | None, fits: Callable[[Recording], bool]) -> Recording:

@@ -12,8 +12,9 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxprefix.compiling import compiled
-from jaxprefix.kernels import cached_attention, fused
+from jaxprefix.kernels import cached_attention, cached_delta_rule, fused
 from jaxprefix.kernels.attention import Attended, AttentionSpec, with_sinks
+from jaxprefix.kernels.delta_rule import DeltaInputs, Writes
 from jaxprefix.kernels.filters import Filters, floor_of
 from jaxprefix.kernels.head import logits_of
 from jaxprefix.kernels.products import Arithmetic, Prepared, narrowed
@@ -123,6 +124,10 @@ class _CachedLayout(Layout):
         in_lanes = per_lane(lane, (P(LANES), P(LANES), P(None, LANES), P()), P(LANES))
         return in_lanes(self.batch.taps, x, by_visit, memory.number), tapped
 
+    def recur(self, inputs: DeltaInputs, memory: Visit, arithmetic: Arithmetic) -> tuple[Array, Writes]:
+        outputs, writes = self._recurred(inputs, memory, arithmetic)
+        return outputs, jax.tree.map(lambda x: narrowed(x, arithmetic), writes)
+
     def records(self, name: str) -> bool:
         return self.recording == "products" or (self.recording == "stream" and name in BRANCH_OUTPUTS)
 
@@ -139,6 +144,20 @@ class _CachedLayout(Layout):
         specs = by_head, by_head, by_head, P(None, "tensor", LANES), P(), P(LANES), partition_of(spec)
         in_lanes = per_lane(cached_attention.attend, specs, by_head, heads=k.shape[1])
         return in_lanes(q, k, v, stored, visit.number, self.batch.tables, spec)
+
+    def _recurred(self, inputs: DeltaInputs, visit: Visit, arithmetic: Arithmetic) -> tuple[Array, Writes]:
+        if self.pool is None:
+            return inputs.values, Writes.of(inputs, inputs.values)
+        assert self.batch.resumption
+        states, trails, owners = self.batch.resumption
+        kept = self.pool.boundary.keys_values[visit.stage].writes, states[visit.stage]
+        writes, snapshots = jax.tree.map(lambda x: x.reshape(-1, *x.shape[-3:]), kept)
+        by_head = P(LANES, "tensor")
+        stored = P(None, "tensor", LANES)
+        specs = by_head, stored, stored, P(), P(LANES), P(LANES), P(LANES)
+        lane = functools.partial(cached_delta_rule.recur, platform=arithmetic.platform)
+        in_lanes = per_lane(lane, specs, (by_head, P("tensor", LANES)), heads=inputs.keys.shape[1])
+        return in_lanes(inputs, writes, snapshots, visit.number, trails, owners, self.batch.tables.own_ends)
 
 
 def _run(network: Network, weights: PyTree, pool: Pool | None, batch: Batch, conditioning: Conditioning) -> Pool:

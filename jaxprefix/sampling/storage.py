@@ -24,6 +24,7 @@ from jaxprefix.sampling.batches import Batch, Run, plan_batch, unwritten_runs
 from jaxprefix.sampling.index import Path, SlotIndex
 from jaxprefix.sampling.pool import Pool, Recording, resized
 from jaxprefix.sampling.sizes import Budgets, Sizes, Workload
+from jaxprefix.sampling.snapshots import Resumption, Snapshots
 from jaxprefix.sampling.step import Draws, Network, Sampler
 from jaxprefix.sampling.weights import decoding_weights
 from jaxprefix.sharding import lane_count
@@ -31,6 +32,7 @@ from jaxprefix.sharding import lane_count
 __all__ = ["Storage"]
 
 _GROUP = {True: 8, False: 16}  # The rows of a step that read their common ancestors together, on a CPU or not.
+_MOST_RESUMED = 32  # The runs in one pass over given tokens, if each must read a recurrent state.
 
 
 class Storage:
@@ -59,6 +61,7 @@ class Storage:
         self.network = Network(model.module, depths, self.sizes.recording)
         self.indices = [SlotIndex(self.sizes.capacity) for _ in range(lane_count())]
         self.sizing = Sizing(model.module.arch.platform, budgets.token_budget)
+        self.snapshots = Snapshots(lane_count(), self.sizes.snapshots)
         self.group = _GROUP[self.is_cpu]
         self._common_prefix: Int[np.ndarray, " _"] | None = None
         self._recycled_common_prefix: Int[np.ndarray, " _"] | None = None
@@ -87,15 +90,17 @@ class Storage:
             self._decoding_weights = decoding_weights(self.model)
         return self._decoding_weights
 
-    def drop_decoding_weights(self) -> None:
+    def end_decoding(self) -> None:
+        """Let go of what only decoding needs."""
         self._decoding_weights = None
+        self.snapshots.forget()
 
     def forget(self) -> None:
         """Let go of everything that is stored."""
         self._pool = None
         self._common_prefix = None
         self._recycled_common_prefix = None
-        self._decoding_weights = None
+        self.end_decoding()
         self.indices = [SlotIndex(self.sizes.capacity) for _ in self.indices]
 
     @contextlib.contextmanager
@@ -132,6 +137,7 @@ class Storage:
         if self._recycled_common_prefix is not None and np.array_equal(self._recycled_common_prefix, common_prefix):
             self._mark_written(np.concatenate(paths))
         self.fill([[path] for path in paths])
+        self.snapshots.forget()
         self._common_prefix = common_prefix
 
     def fill(self, paths: Sequence[Sequence[Path]]) -> None:
@@ -139,10 +145,13 @@ class Storage:
         lanes = list(zip(self.indices, paths, strict=True))
         if all(index.is_written[path].all() for index, own in lanes for path in own):
             return
-        passes = [unwritten_runs(index, own, self._pass_budget) for index, own in lanes]
+        most_runs = min(self.sizes.snapshots, _MOST_RESUMED) or self._pass_budget
+        passes = [unwritten_runs(index, own, self._pass_budget, most_runs) for index, own in lanes]
         for runs in itertools.zip_longest(*passes, fillvalue=list[Run]()):
             size = self.pass_slots(max(sum(run.size for run in own) for own in runs))
             batch = self._plan(runs, size, group=size, apart=False)
+            if self.sizes.snapshots:
+                batch = batch._replace(resumption=self._resume_runs(runs, size, most_runs))
             self._pool = device.fill(self.network, self._weights(), self.pool, batch, self.conditioning)
             self._mark_written(batch.slots)
 
@@ -192,12 +201,29 @@ class Storage:
         return plan_batch(self.indices, runs, size, group, width, apart=apart, reach=self.model.module.arch.reach)
 
     def _step_arguments(self, runs: Sequence[Sequence[Run]], draws: Draws, sampler: Sampler) -> tuple:
-        batch = self.plan_step(runs, len(draws.slots) // len(self.indices))
+        width = len(draws.slots) // len(self.indices)
+        batch = self.plan_step(runs, width)
+        if self.sizes.snapshots:
+            paths = [[run.path[:-1] for run in own] for own in runs]
+            batch = batch._replace(resumption=Resumption(*self.snapshots.trails(self.pool, paths, width), owners=None))
         return self.network, self.decoding_weights(), self.pool, batch, self.conditioning, draws, sampler
 
+    def _resume_runs(self, runs: Sequence[Sequence[Run]], size: int, most_runs: int) -> Resumption:
+        """Start each run from its last stored ancestor. The tokens after that are in the same pass."""
+        paths = []
+        owners = np.full((len(runs), size), -1, np.int32)
+        for index, own, lane_owners in zip(self.indices, runs, owners, strict=True):
+            paths.append([run.path[index.is_written[run.path]] for run in own])
+            numbers = np.arange(len(own)).repeat([run.size for run in own])
+            lane_owners[: len(numbers)] = numbers
+        return Resumption(*self.snapshots.trails(self.pool, paths, most_runs), owners.ravel())  # type: ignore[arg-type]
+
     def _mark_written(self, slots: Int[np.ndarray | Array, " T"]) -> None:
-        for index, own in zip(self.indices, np.reshape(slots, (len(self.indices), -1)), strict=True):
+        by_lane = np.reshape(slots, (len(self.indices), -1))
+        for index, own in zip(self.indices, by_lane, strict=True):
             index.is_written[own[own >= 0]] = True
+        if self.sizes.snapshots:
+            self.snapshots.overwritten(by_lane)
 
     def _weights(self) -> PyTree:
         return merge_weights(self.model.params, self.model.frozen)

@@ -16,6 +16,7 @@ from jaxprefix.sampling import step as device
 from jaxprefix.sampling.batches import Run
 from jaxprefix.sampling.pool import Pool
 from jaxprefix.sampling.scheduler import Request
+from jaxprefix.sampling.snapshots import Resumption, advanced, carried
 from jaxprefix.sampling.step import Draws, Sampler
 from jaxprefix.sampling.stops import Stops
 from jaxprefix.sampling.storage import Storage
@@ -24,6 +25,7 @@ from jaxprefix.sampling.taps import Taps, last_slots
 __all__ = ["sample_traced"]
 
 Turn = tuple[Int[Array, "R N"], Int[Array, " R"], Float[Array, "R N"]]
+_State = tuple[Array, Pool, Resumption | None, Array, Turn]
 
 
 def sample_traced(storage: Storage, request: Request, sampler: Sampler) -> Turn:
@@ -44,7 +46,8 @@ def sample_traced(storage: Storage, request: Request, sampler: Sampler) -> Turn:
         tips[lane, place] = path[-limit - 1 : -1]
         first_seen[lane, path[-limit:]] = 2 + np.arange(limit)
         runs[lane].append(Run(path, 1))
-    storage.fill([[run.path[:-limit] for run in own] for own in runs])
+    prompts = [[run.path[:-limit] for run in own] for own in runs]
+    storage.fill(prompts)
 
     last = storage.plan_step(runs, width)
 
@@ -58,34 +61,39 @@ def sample_traced(storage: Storage, request: Request, sampler: Sampler) -> Turn:
         return tables._replace(ends=ends, own_positions=tables.own_positions - limit + step, private=private)
 
     reach = storage.model.module.arch.reach
-    trails = np.concatenate([last_slots([run.path[:-1] for run in own], width, reach + limit) for own in runs])
+    recent = np.concatenate([last_slots([run.path[:-1] for run in own], width, reach + limit) for own in runs])
 
     def taps_at(step: Array) -> Taps:
-        stored = lax.dynamic_slice_in_dim(trails, step, reach, axis=1)[:, ::-1]
+        stored = lax.dynamic_slice_in_dim(recent, step, reach, axis=1)[:, ::-1]
         return Taps(stored, own=jnp.full_like(stored, -1))
 
     all_tips = jnp.asarray(tips.reshape(-1, limit))
     weights = storage.decoding_weights()
 
-    def advance(state: tuple[Array, Pool, Array, Turn]) -> tuple[Array, Pool, Array, Turn]:
-        step, pool, is_live, (tokens, lengths, entropy) = state
+    def advance(state: _State) -> _State:
+        step, pool, resumption, is_live, (tokens, lengths, entropy) = state
         batch = last._replace(
             tokens=tokens[:, step - 1],
             positions=last.positions - limit + step,
             slots=jnp.where(step > 0, all_tips[:, step], -1),
             tables=tables_at(step),
             taps=taps_at(step) if reach else None,
+            resumption=resumption,
         )
         draws = Draws(all_tips[:, step], jnp.full(len(tokens), step), jnp.asarray(rows.reshape(-1, 1)))
         pool, fields = device.step(storage.network, weights, pool, batch, storage.conditioning, draws, sampler)
+        resumption = resumption and advanced(resumption, pool, batch.slots[:, None])
         tokens = tokens.at[:, step].set(jnp.where(is_live, fields["id"][:, 0], 0))
         entropy = entropy.at[:, step].set(jnp.where(is_live, fields["entropy"][:, 0, -1], 0))
         lengths = jnp.where(is_live, step + 1, lengths)
-        return step + 1, pool, is_live & ~_have_stopped(request.stops, tokens, step), (tokens, lengths, entropy)
+        is_live &= ~_have_stopped(request.stops, tokens, step)
+        return step + 1, pool, resumption, is_live, (tokens, lengths, entropy)
 
     zeros = jnp.zeros((lanes * width, limit), jnp.int32)
-    start = jnp.int32(0), storage.pool, jnp.asarray(rows.ravel() >= 0), (zeros, zeros[:, 0], zeros.astype(jnp.float32))
-    *_, (tokens, lengths, entropy) = lax.while_loop(lambda state: state[2].any() & (state[0] < limit), advance, start)
+    empty_turn = zeros, zeros[:, 0], zeros.astype(jnp.float32)
+    resumption = carried(storage.pool, prompts, width) if storage.sizes.snapshots else None
+    start = jnp.int32(0), storage.pool, resumption, jnp.asarray(rows.ravel() >= 0), empty_turn
+    *_, (tokens, lengths, entropy) = lax.while_loop(lambda state: state[3].any() & (state[0] < limit), advance, start)
     places = np.argsort(rows.ravel())[-len(request.inputs) :]
     return tokens[places], lengths[places], entropy[places]
 

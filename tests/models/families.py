@@ -15,7 +15,7 @@ LOOPED = sorted({family.__name__.rpartition(".")[2] for family in _DECODERS.valu
 
 ACOUSTIC = [name for name in FAMILIES if name not in _DECODERS]
 
-HYBRID = ["lfm2"]
+HYBRID = ["lfm2", "qwen3_5_text"]
 """These have layers that convolve, or that carry a state."""
 
 WINDOW = 5
@@ -49,6 +49,15 @@ SWITCHES = {
         "partial_rotary_factor": 0.75,
         "original_max_position_embeddings": 64,
         "rope_scaling": _LONGROPE,
+    },
+    "qwen3_5_text": {
+        "num_hidden_layers": 4,
+        "full_attention_interval": 2,
+        "partial_rotary_factor": 0.5,
+        "linear_num_key_heads": 2,
+        "linear_key_head_dim": 6,
+        "linear_num_value_heads": 4,
+        "linear_value_head_dim": 5,
     },
     "smollm3": {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": WINDOW},
 }

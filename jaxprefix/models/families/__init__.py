@@ -30,6 +30,7 @@ from jaxprefix.models.families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5_text,
     smollm3,
 )
 from jaxprefix.sharding import as_weights
@@ -54,6 +55,7 @@ FAMILIES = {
     "phi3": phi3,
     "smollm3": smollm3,
     "lfm2": lfm2,
+    "qwen3_5_text": qwen3_5_text,
     "ouro": ouro,
     "nanbeige": nanbeige,
     "huginn": huginn,
