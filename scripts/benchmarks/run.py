@@ -26,6 +26,7 @@ BENCHMARKS = {
     "host_growth": ([], 0),
     "chat_loading": ([], 0),
     "run_costs": (["{model}"], 6),
+    "family_speed": ([], 6),
     "looped_speed": ([], 2),
     "ouro_size": ([], 16),
     "gpu_counts": ([], 0),
