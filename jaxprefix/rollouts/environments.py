@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import inspect
 import logging
 import math
 import random
@@ -240,6 +241,8 @@ class World:
         return python != python_before or not all(map(np.array_equal, numpy, numpy_before))
 
     def _resolved(self, result: Any) -> Any:
+        if not inspect.iscoroutine(result):
+            return result
         return awaited([result], self._config.environment_timeout)[0].result()
 
     def _begin(self, session: Session) -> None:

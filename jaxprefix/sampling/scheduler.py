@@ -70,7 +70,8 @@ def sample_turn(storage: Storage, request: Request, sampler: Sampler) -> Drawn:
     records = np.zeros(shape, record_type(storage.network.depths))
     queues = [_Queue(index, request, lane) for lane, index in enumerate(storage.indices)]
     widths = _widths(storage)
-    if storage.is_cpu and len(widths) > 1:
+    is_first_turn = request.first_steps is None or not request.first_steps.any()
+    if storage.is_cpu and len(widths) > 1 and is_first_turn:
         # A width may first be needed long after the others, and a run should not stop to compile then.
         for width in widths:
             storage.compile_step(_draws([[] for _ in queues], width), sampler)
