@@ -21,6 +21,7 @@ BENCHMARKS = {
     "prefix_speed": (["{model}"], 8),
     "decoding_speed": (["{model}"], 8),
     "trainer_speed": (["{model}"], 12),
+    "agent_speed": ([], 12),
     "sharing_curve": (["{picture}"], 2),
     "tree_size": ([], 5),
     "host_growth": ([], 0),

@@ -49,7 +49,7 @@ def ours(source: str, task: str, rows: list, keys: dict[str, Any], folder: str) 
     import jaxprefix as jp
 
     rewards = {"reward_funcs": [length_reward]} if task == "grpo" else {}
-    jp.train({"task": task, "model.source": source, "data.train": rows, "output_dir": folder, **keys, **rewards})
+    jp.train({"task": task, "model.source": source, "data.train": rows, "output_dir": folder, **rewards, **keys})
     return [json.loads(line)["step_time"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()[1:]]
 
 
@@ -72,13 +72,14 @@ def trl(source: str, task: str, rows: list, keys: dict[str, Any], folder: str) -
 
     options = {"use_cpu": not torch.cuda.is_available(), "bf16": False, "save_strategy": "no", "report_to": [], **keys}
     config, trainer = (getattr(trl, f"{task.upper()}{kind}") for kind in ("Config", "Trainer"))
-    rewards = {"reward_funcs": length_reward} if task == "grpo" else {}
+    code = {"reward_funcs": length_reward} if task == "grpo" else {}
+    code |= {key: options.pop(key) for key in ("reward_funcs", "tools") if key in options}
     trainer(
         source,
         args=config(folder, **options),
         train_dataset=datasets.Dataset.from_list(rows),
         callbacks=[Clock],
-        **rewards,
+        **code,
     ).train()
     return [end - begin for begin, end in zip(times[::2], times[1::2], strict=True)]
 
