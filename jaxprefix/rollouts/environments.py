@@ -229,6 +229,10 @@ class World:
 
     def _call(self, owner: object, session: Session, job: Callable[[Session], Any], is_exclusive: bool) -> Call:
         def run() -> Any:
+            # A reused environment is not made again, so making one must not draw from the session's generators.
+            factory = self._factories[session.seat.name]
+            if session.environment is None and factory is not None:
+                session.seat.environment = factory()
             with _own_generators(session) if is_exclusive else contextlib.nullcontext():
                 return job(session)
 
@@ -250,8 +254,6 @@ class World:
 
     def _reset(self, session: Session) -> str:
         seat = session.seat
-        if seat.environment is None:
-            seat.environment = self._factories[seat.name]()  # type: ignore[misc]
         if self._is_stepping:
             result = self._resolved(seat.environment.reset(seed=session.seed))
             return _text_of(*_unpacked(result, "reset", ("text", "info")))

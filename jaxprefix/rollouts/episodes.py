@@ -101,6 +101,14 @@ class Player:
             played = _Match(self, key, model, setup).play()
         return played
 
+    def first_prompt(self, example: Example, seed: int) -> list[int]:
+        """Reset an environment, only to see the ids that an episode would begin with."""
+        (reset,) = self.world.begin([example], [seed])
+        if reset.failure:
+            raise InputError(f"{example.place}: {reset.failure}")
+        self.world.release([reset.owner])
+        return self.opening(example, reset.owner.observation).ids
+
     def opening(self, example: Example, observation: str) -> Transcript:
         """The transcript of the first turn: the example's prompt with the environment's first observation."""
         *earlier, last = as_messages(example.prompt, "user")

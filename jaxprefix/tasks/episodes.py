@@ -12,8 +12,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxprefix.binding import Model
-from jaxprefix.data import Example, load_examples
+from jaxprefix.data import Example, Tokenizer, load_examples
 from jaxprefix.data.messages import Message
+from jaxprefix.data.turns import Marked
 from jaxprefix.errors import InputError, JaxprefixError, UnsupportedError
 from jaxprefix.language.candidates import Question
 from jaxprefix.language.completer import Completer, Completion, length_metrics
@@ -74,6 +75,20 @@ class EpisodeTask(RolloutTask, abc.ABC):
         accuracy = float(np.mean(rewarded.each[0][leaves.owners >= 0] >= 1))
         metrics = {"accuracy": accuracy, **rewarded.metrics, **self._episode_metrics(leaves)}
         return Report({f"eval/{name}": x for name, x in metrics.items()}, rows)
+
+    def training_sequences(self) -> tuple[Tokenizer, list[Marked]]:
+        """With an environment, each row's prompt comes from a reset of its own."""
+        if not self.config.has_environment:
+            return super().training_sequences()
+        sequences = []
+        for number, example in enumerate(self._examples[: len(self._examples) - len(self._eval)]):
+            sequences.append(Marked.of(self._player.first_prompt(example, self._seed_of(example, number)), []))
+        return self._tokenizer, sequences
+
+    def data_counts(self, with_causes: bool = True) -> list[str]:
+        if self.config.has_environment:
+            return ["The environment adds to each prompt, so the tokens are not known beforehand."]
+        return super().data_counts(with_causes)
 
     def _load_examples(self, needed: set[str], optional: set[str]) -> tuple[list[Example], list[Example]]:
         config = self.config

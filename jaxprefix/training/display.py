@@ -11,7 +11,7 @@ from jaxprefix.text import printable
 
 __all__ = ["Display"]
 
-_SHOWN_METRICS = ("loss", "reward", "accuracy", "tokens_saved", "eval/accuracy", "eval/loss", "eval/wer")
+_SHOWN_METRICS = ("loss", "reward", "accuracy", "tokens_saved", "eval/reward", "eval/accuracy", "eval/loss", "eval/wer")
 _PROMPT_CHARACTERS = 200  # Only the end of a longer prompt is shown.
 
 
