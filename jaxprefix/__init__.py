@@ -8,7 +8,7 @@ from jaxprefix.errors import BindingError, InputError, JaxprefixError, Unsupport
 if TYPE_CHECKING:
     from jaxprefix.binding import Gradients, Model, apply_gradients
     from jaxprefix.checkpoints import load_pretrained, save_adapter, save_pretrained
-    from jaxprefix.models import add_lora, base_model, to_hf_tensors
+    from jaxprefix.models import add_lora, base_model, register_family, to_hf_tensors
     from jaxprefix.programs import Program, Replay, prefix_program, score
     from jaxprefix.sampling import PrefixCache, Turn, generate, prefix_cache, sample
     from jaxprefix.tasks import Batch, Example, Marked, Task
@@ -37,6 +37,7 @@ __all__ = [
     "load_pretrained",
     "prefix_cache",
     "prefix_program",
+    "register_family",
     "sample",
     "save_adapter",
     "save_pretrained",

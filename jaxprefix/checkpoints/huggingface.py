@@ -18,6 +18,8 @@ from jaxprefix.compiling import is_rehearsal
 from jaxprefix.errors import InputError
 from jaxprefix.kernels.products import rounded_without_bias
 from jaxprefix.models import Decoder, Module, build_module, from_hf_tensors, to_hf_tensors
+from jaxprefix.models.config_keys import warn_once
+from jaxprefix.models.nested import TEXT_TYPES
 from jaxprefix.sharding import Place, blank_weights, place_weight, to_host
 
 __all__ = [
@@ -63,7 +65,9 @@ def read_module(folder: Path, kind: Any = Module) -> Any:
         if not isinstance(module, kind):
             needed = "language" if kind is Decoder else "speech"
             raise InputError(f"a {needed} model is needed, not {config['model_type']}.")
-        return module
+    if config["model_type"] in TEXT_TYPES:
+        warn_once(f"{folder} is multimodal. Only its text model is loaded and exported: the vision tower is left out.")
+    return module
 
 
 def read_model(folder: Path) -> Model:

@@ -13,6 +13,7 @@ from jaxprefix.checkpoints.run import RunFolder
 from jaxprefix.compiling import is_rehearsal
 from jaxprefix.errors import InputError
 from jaxprefix.models import Decoder, base_model, merge_lora
+from jaxprefix.models.nested import TextModel, adapter_name_on
 from jaxprefix.sharding import Place, as_weights
 from jaxprefix.text import user_path
 
@@ -162,6 +163,9 @@ def save_adapter(model: Model, folder: str | Path, base: str | Path, *, dtype: s
     if model.frozen is None:
         raise InputError("The model has no LoRA adapter to export. Use save_pretrained to write all of its weights.")
     tensors = huggingface.model_tensors(model, dtype)
+    if isinstance(model.module, TextModel):
+        base_config = huggingface.read_json(model_files(base) / "config.json")
+        tensors = {adapter_name_on(base_config, name): tensor for name, tensor in tensors.items()}
     record = bases.base_record(model)
     if jax.process_index() != 0:
         return

@@ -206,6 +206,7 @@ def _random_module(wanted: ModelConfig, tokenizer: Tokenizer) -> Decoder:
     sizes["head_dim"] = wanted.hidden_size // wanted.num_attention_heads
     sizes["vocab_size"] = len(tokenizer)
     named = {"model_type": wanted.family, "bos_token_id": None, "eos_token_id": tokenizer.backend.eos_token_id}
+    named["pad_token_id"] = None  # In transformers, some families have a default that lies beyond this vocabulary.
     return build_module(resized(named, wanted.depth, **sizes))
 
 

@@ -13,7 +13,7 @@ from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.products import Arithmetic
 from jaxprefix.models.blocks import Block
-from jaxprefix.models.config_keys import check_options, head_size, positive
+from jaxprefix.models.config_keys import check_options, context_length, head_size, positive
 
 __all__ = ["Architecture", "Lora"]
 
@@ -121,7 +121,7 @@ class Architecture:
             rms_norm_eps=float(config.get("rms_norm_eps", 1e-6)),
             initializer_range=float(config.get("initializer_range", 0.02)),
             tie_word_embeddings=bool(config.get("tie_word_embeddings")),
-            max_position_embeddings=config["max_position_embeddings"],
+            max_position_embeddings=context_length(config),
             hf_config=json.dumps(config, sort_keys=True),
             blocks=_listed_blocks(config, blocks, pattern),
             **switches,

@@ -7,7 +7,17 @@ from typing import Any
 
 from jaxprefix.errors import InputError, UnsupportedError
 
-__all__ = ["check_options", "head_size", "positive", "refuse_unless", "sliding_window", "warn_once"]
+__all__ = [
+    "check_options",
+    "context_length",
+    "head_size",
+    "positive",
+    "positive_number",
+    "refuse_unless",
+    "sliding_window",
+    "soft_cap",
+    "warn_once",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +60,25 @@ def positive(config: Mapping[str, Any], key: str) -> int:
     if not isinstance(config.get(key), int) or config[key] < 1:
         raise InputError(f"{key} must be a positive integer, got {config.get(key)!r}.")
     return config[key]
+
+
+def positive_number(config: Mapping[str, Any], key: str) -> float:
+    """Read a key that must be a number above zero."""
+    if not isinstance(config.get(key), int | float) or not config[key] > 0:
+        raise InputError(f"{key} must be a positive number, got {config.get(key)!r}.")
+    return config[key]
+
+
+def soft_cap(config: Mapping[str, Any], key: str) -> float | None:
+    """Read a soft cap, or None if there is no cap."""
+    if config.get(key) is None:
+        return None
+    return positive_number(config, key)
+
+
+def context_length(config: Mapping[str, Any]) -> int:
+    """Read `max_position_embeddings`. The default is Llama's."""
+    return positive({"max_position_embeddings": 2048, **config}, "max_position_embeddings")
 
 
 def head_size(config: Mapping[str, Any]) -> int:

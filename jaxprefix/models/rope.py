@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxprefix.errors import InputError, UnsupportedError
-from jaxprefix.models.config_keys import head_size
+from jaxprefix.models.config_keys import context_length, head_size
 
 __all__ = ["Rope", "RopeTables", "rotate"]
 
@@ -45,8 +45,8 @@ class Rope:
         settings = {
             "rope_theta": config.get("rope_theta") or 10_000.0,
             "partial_rotary_factor": config.get("partial_rotary_factor"),
-            "max_position_embeddings": config["max_position_embeddings"],
-            "original_max_position_embeddings": config["max_position_embeddings"],
+            "max_position_embeddings": context_length(config),
+            "original_max_position_embeddings": context_length(config),
             **(config.get("rope_scaling") or config.get("rope_parameters") or {}),
         }
         if "original_max_position_embeddings" in config:

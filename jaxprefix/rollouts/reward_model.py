@@ -7,12 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors
 from jaxtyping import Float
 
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import checksum, has_adapter, model_files, pinned_revision, read_json
-from jaxprefix.checkpoints.huggingface import WEIGHTS, blame
+from jaxprefix.checkpoints.huggingface import WEIGHTS, blame, open_tensors
 from jaxprefix.checkpoints.integrity import file_checksum
 from jaxprefix.checkpoints.peft import split_revision
 from jaxprefix.data import Example, Tokenizer
@@ -119,28 +118,17 @@ def _read_classifier(folder: Path, bf16: bool) -> tuple[Model, Float[np.ndarray,
     module = _decoder_of(folder).with_arch(bf16=bf16)
     is_sharded = (folder / _INDEX).exists() and not (folder / WEIGHTS).exists()
     shards = set(read_json(folder / _INDEX).get("weight_map", {}).values()) if is_sharded else {WEIGHTS}
-    with contextlib.ExitStack() as stack:
-        file_of_tensor: dict[str, Any] = {}
-        for shard in sorted(shards):
-            with blame(folder / shard):
-                file = stack.enter_context(safetensors.safe_open(folder / shard, "numpy"))
-            file_of_tensor |= dict.fromkeys(file.keys(), file)
-
-        def read(name: str) -> np.ndarray:
-            return file_of_tensor[name].get_tensor(name)
-
-        with blame(folder):
-            if _HEAD not in file_of_tensor:
-                raise InputError(f"a reward model needs the tensor {_HEAD}, which is missing.")
-            head = read(_HEAD).astype(np.float32)
-            wanted = (1, module.arch.hidden_size)
-            if head.shape != wanted:
-                raise InputError(f"a reward model has one label, so {_HEAD} must be {wanted}, but it is {head.shape}.")
-            names = [
-                name for name in file_of_tensor if name not in (_HEAD, "lm_head.weight") and module.usual_name(name)
-            ]
-            shapes = jax.eval_shape(module.init_params, jax.random.key(0))
-            params = from_hf_tensors(module, shapes, names, read, place_in_bf16 if bf16 else place_weight)
+    with open_tensors(module, folder, shards) as readers, blame(folder):
+        if _HEAD not in readers:
+            raise InputError(f"a reward model needs the tensor {_HEAD}, which is missing.")
+        head = readers[_HEAD]().astype(np.float32)
+        wanted = (1, module.arch.hidden_size)
+        if head.shape != wanted:
+            raise InputError(f"a reward model has one label, so {_HEAD} must be {wanted}, but it is {head.shape}.")
+        names = readers.keys() - {_HEAD, "lm_head.weight"}
+        shapes = jax.eval_shape(module.init_params, jax.random.key(0))
+        place = place_in_bf16 if bf16 else place_weight
+        params = from_hf_tensors(module, shapes, names, lambda name: readers[name](), place)
     return Model.create(module, params), head[0]
 
 

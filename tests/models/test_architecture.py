@@ -57,3 +57,20 @@ def test_a_scaled_rope_sets_the_longest_sequence(config, most, named):
     arch.check_length(most, "The row")
     with pytest.raises(jp.UnsupportedError, match=named):
         arch.check_length(most + 1, "The row")
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("llama", "model_type", ["llama"]),
+        ("llama", "max_position_embeddings", None),
+        ("mistral", "sliding_window", 0),
+        ("gemma2", "final_logit_softcapping", 0),
+        ("gemma2", "query_pre_attn_scalar", None),
+        ("granite", "attention_multiplier", None),
+        ("granite", "logits_scaling", "4"),
+    ],
+)
+def test_a_key_with_an_impossible_value_is_named(family, key, value):
+    with pytest.raises(jp.InputError, match=f"{key} must be"):
+        tiny_model(**tiny_config(family) | {key: value})

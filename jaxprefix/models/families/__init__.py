@@ -5,13 +5,14 @@ named like `LlamaForCausalLM`. A looped family also has `sized(depth, **sizes)`,
 translates a depth, and sizes that have Llama's names, into the family's own config keys.
 """
 
-from types import ModuleType
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxprefix.compiling import compiled
-from jaxprefix.errors import UnsupportedError
+from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.models.acoustic import AcousticModel, tdnn, wav2vec2
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.families import (
@@ -33,9 +34,10 @@ from jaxprefix.models.families import (
     qwen3_5_text,
     smollm3,
 )
+from jaxprefix.models.nested import TEXT_TYPES, text_config
 from jaxprefix.sharding import as_weights
 
-__all__ = ["FAMILIES", "Module", "build_module", "draw_params", "resized"]
+__all__ = ["FAMILIES", "Module", "build_module", "draw_params", "register_family", "resized"]
 
 Module = Decoder | AcousticModel
 
@@ -64,9 +66,49 @@ FAMILIES = {
     "wav2vec2": wav2vec2,
 }
 
+_REGISTERED: dict[str, SimpleNamespace] = {}
+
+
+def register_family(model_type: str, build: Callable[[dict[str, Any]], Decoder]) -> None:
+    """Add a family of language models, for as long as this process runs.
+
+    Checkpoints whose config has this `model_type` then load, and a run may name it as `model.family`. The page on
+    models in the docs describes the parts that a `Decoder` is made of.
+
+    Args:
+        model_type: The name of the family in `config.json`. Registering a name again replaces the earlier function.
+        build: A function from the contents of `config.json` to a `Decoder`.
+
+    Raises:
+        InputError: If `model_type` is a family of the package, or if `build` is not a function.
+
+    Example:
+        >>> from jaxprefix.models import Architecture, Attention, Block, Decoder, GatedMlp, Rope
+        >>> def build(config):
+        ...     block = Block(Attention(qk_norm="head"), GatedMlp(), Rope.from_config(config), window=128)
+        ...     return Decoder(Architecture.from_config(config, {"full_attention": block}))
+        >>> jp.register_family("my_model_type", build)
+    """
+    if not isinstance(model_type, str) or not model_type:
+        raise InputError(f"model_type must be the family's name in config.json, got {model_type!r}.")
+    if model_type in FAMILIES or model_type in TEXT_TYPES:
+        raise InputError(f"model_type {model_type!r} is built in and cannot be replaced. Choose another name.")
+    if not callable(build):
+        raise InputError(f"build must be a function from a config to a Decoder, got {type(build).__name__}.")
+
+    def checked_build(config: dict[str, Any]) -> Decoder:
+        decoder = build(config)
+        if not isinstance(decoder, Decoder):
+            raise InputError(f"The function registered for {model_type!r} must return a Decoder, got {decoder!r}.")
+        return decoder
+
+    _REGISTERED[model_type] = SimpleNamespace(build=checked_build)
+
 
 def build_module(config: dict[str, Any]) -> Any:
     """Build the `Module` that a Hugging Face config describes, refusing by name any option that is not implemented."""
+    if _model_type(config) in TEXT_TYPES:
+        config = text_config(config)
     family = _family(config)
     # Some tools choose a model's code by the name of its class in transformers, so an export must have one.
     class_name = getattr(family, "CLASS_NAME", f"{config['model_type'].capitalize()}ForCausalLM")
@@ -89,8 +131,19 @@ def resized(config: dict[str, Any], depth: int | None, **sizes: Any) -> dict[str
     return config | sizes
 
 
-def _family(config: dict[str, Any]) -> ModuleType:
+def _model_type(config: dict[str, Any]) -> str:
     name = config.get("model_type")
-    if name not in FAMILIES:
-        raise UnsupportedError(f"model_type {name!r} is not implemented; these are: {', '.join(FAMILIES)}.")
-    return FAMILIES[name]
+    if not isinstance(name, str):
+        raise InputError(f"model_type must be the name of a family, got {name!r}.")
+    return name
+
+
+def _family(config: dict[str, Any]) -> Any:
+    name = _model_type(config)
+    families: dict[str, Any] = {**FAMILIES, **_REGISTERED}
+    if name not in families:
+        raise UnsupportedError(
+            f"model_type {name!r} is not implemented; these are: {', '.join(families)}. "
+            "To add a family, call jp.register_family first."
+        )
+    return families[name]

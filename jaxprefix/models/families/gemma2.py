@@ -6,7 +6,7 @@ from typing import Any
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.attention import Attention
 from jaxprefix.models.blocks import Block
-from jaxprefix.models.config_keys import positive, refuse_unless, sliding_window
+from jaxprefix.models.config_keys import positive, positive_number, refuse_unless, sliding_window, soft_cap
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.mlp import GatedMlp
 from jaxprefix.models.rope import Rope
@@ -29,23 +29,23 @@ HF_NAMES = {
 
 def build(config: dict[str, Any]) -> Decoder:
     config = {**DEFAULTS, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, **config}
-    full = block(config, Rope.from_config(config), soft_cap=config["attn_logit_softcapping"])
+    full = block(config, Rope.from_config(config), soft_cap=soft_cap(config, "attn_logit_softcapping"))
     sliding = dataclasses.replace(full, window=sliding_window(config))
-    return decoder(config, full, sliding, period=2)
+    return Decoder(architecture(config, full, sliding, period=2), hf_names=HF_NAMES)
 
 
 def block(config: dict[str, Any], rope: Rope, **switches: Any) -> Block:
     """Make Gemma's block, with these `switches` on its attention."""
     refuse_unless(config, hidden_activation=("gelu_pytorch_tanh",))
     has_bias = bool(config.get("attention_bias"))
-    scale = config["query_pre_attn_scalar"] ** -0.5
+    scale = positive_number(config, "query_pre_attn_scalar") ** -0.5
     attention = Attention(qkv_bias=has_bias, output_bias=has_bias, scale=scale, **switches)
     return Block(attention, GatedMlp(activation="gelu_tanh"), rope)
 
 
-def decoder(config: dict[str, Any], full: Block, sliding: Block, period: int) -> Decoder:
+def architecture(config: dict[str, Any], full: Block, sliding: Block, period: int) -> Architecture:
     """Unless the config lists the layers, the last of every `period` is `full`, and the others are `sliding`."""
-    arch = Architecture.from_config(
+    return Architecture.from_config(
         config,
         blocks={"full_attention": full, "sliding_attention": sliding},
         pattern=["sliding_attention"] * (period - 1) + ["full_attention"],
@@ -53,6 +53,5 @@ def decoder(config: dict[str, Any], full: Block, sliding: Block, period: int) ->
         second_norms="branch",
         norm_offset=True,
         embedding_scale=positive(config, "hidden_size") ** 0.5,
-        logit_cap=config.get("final_logit_softcapping"),
+        logit_cap=soft_cap(config, "final_logit_softcapping"),
     )
-    return Decoder(arch, hf_names=HF_NAMES)

@@ -6,6 +6,7 @@ from typing import Any
 from jaxprefix.models.config_keys import positive, refuse_unless, sliding_window
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.families import gemma2
+from jaxprefix.models.nested import TextModel
 from jaxprefix.models.rope import Rope
 
 CLASS_NAME = "Gemma3ForCausalLM"
@@ -28,4 +29,5 @@ def build(config: dict[str, Any]) -> Decoder:
     sliding_rope = Rope.of_layer_type(config, "sliding_attention", config.get("rope_local_base_freq", 10_000.0))
     full = gemma2.block(config, full_rope, qk_norm="head")
     sliding = dataclasses.replace(full, rope=sliding_rope, window=sliding_window(config))
-    return gemma2.decoder(config, full, sliding, period=positive(config, "sliding_window_pattern"))
+    arch = gemma2.architecture(config, full, sliding, period=positive(config, "sliding_window_pattern"))
+    return TextModel(arch, hf_names=gemma2.HF_NAMES)

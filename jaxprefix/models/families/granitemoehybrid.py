@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxprefix.models.architecture import Architecture
-from jaxprefix.models.config_keys import positive, refuse_unless
+from jaxprefix.models.config_keys import positive, positive_number, refuse_unless
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.families import granite, llama
 from jaxprefix.models.mlp import GatedMlp
@@ -20,7 +20,7 @@ def build(config: dict[str, Any]) -> Decoder:
     refuse_unless(config, num_local_experts=(0,))
     has_rope = config.get("position_embedding_type") == "rope"
     block = dataclasses.replace(
-        llama.block(config, scale=config["attention_multiplier"]),
+        llama.block(config, scale=positive_number(config, "attention_multiplier")),
         feed_forward=GatedMlp(fused=True, width=positive(config, "shared_intermediate_size")),
         rope=Rope.from_config(config) if has_rope else None,
     )

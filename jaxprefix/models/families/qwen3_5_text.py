@@ -10,6 +10,7 @@ from jaxprefix.models.config_keys import positive
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.delta_net import GatedDeltaNet
 from jaxprefix.models.mlp import GatedMlp
+from jaxprefix.models.nested import TextModel
 from jaxprefix.models.rope import Rope
 
 CLASS_NAME = "Qwen3_5ForCausalLM"
@@ -55,4 +56,4 @@ def build(config: dict[str, Any]) -> Decoder:
         "full_attention": Block(attention, GatedMlp(), Rope.from_config(config, partial=True)),
     }
     pattern = ["linear_attention"] * (positive(config, "full_attention_interval") - 1) + ["full_attention"]
-    return Decoder(Architecture.from_config(config, blocks, pattern, norm_offset=True), hf_names=HF_NAMES)
+    return TextModel(Architecture.from_config(config, blocks, pattern, norm_offset=True), hf_names=HF_NAMES)
