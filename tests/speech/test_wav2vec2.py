@@ -6,6 +6,7 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.checkpoints import RunFolder
+from jaxprefix.models.acoustic import convolutions
 from jaxprefix.speech.audio import read_manifest
 from tests.runs import task_of
 from tests.speech.tones import manifest
@@ -17,25 +18,32 @@ transformers = pytest.importorskip("transformers")
 TOKENS = {"<pad>": 0, "<unk>": 1, "|": 2, "A": 3, "B": 4, "C": 5}
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 CONVOLUTIONS = {
-    "conv_dim": (8, 6, 8),
-    "conv_kernel": (40, 5, 4),
-    "conv_stride": (20, 4, 4),
+    "conv_dim": (8, 6, 8, 6),
+    "conv_kernel": (40, 5, 3, 2),
+    "conv_stride": (20, 4, 2, 2),
     "num_conv_pos_embedding_groups": 4,
+}
+LARGE_LAYOUT = {
+    "feat_extract_norm": "layer",
+    "do_stable_layer_norm": True,
+    "conv_bias": True,
+    "num_conv_pos_embeddings": 5,
 }
 
 
 @pytest.mark.parametrize(
-    "layout",
+    ("family", "layout"),
     [
-        {"num_conv_pos_embeddings": 8},
-        {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True, "num_conv_pos_embeddings": 5},
+        ("wav2vec2", {"num_conv_pos_embeddings": 8}),
+        ("hubert", LARGE_LAYOUT | {"feat_proj_layer_norm": False}),
+        pytest.param("wav2vec2", LARGE_LAYOUT, marks=pytest.mark.long),
+        pytest.param("hubert", {"num_conv_pos_embeddings": 8, "conv_bias": True}, marks=pytest.mark.long),
     ],
 )
-def test_a_padded_batch_matches_transformers_on_each_recording_alone(layout, tmp_path):
+def test_a_padded_batch_matches_transformers_on_each_recording_alone(family, layout, tmp_path):
     torch.manual_seed(0)
-    peer = transformers.Wav2Vec2ForCTC(
-        transformers.Wav2Vec2Config(vocab_size=6, **SIZES, **CONVOLUTIONS, **layout)
-    ).eval()
+    config = transformers.AutoConfig.for_model(family, vocab_size=6, **SIZES, **CONVOLUTIONS, **layout)
+    peer = transformers.AutoModelForCTC.from_config(config).eval()
     for parameter in peer.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     peer.save_pretrained(tmp_path / "peer")
@@ -70,3 +78,13 @@ def test_a_padded_batch_matches_transformers_on_each_recording_alone(layout, tmp
     np.testing.assert_allclose(
         jax.jit(model.module.logits)(model.params, inputs.numpy()), result.logits.detach(), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("length", [3, 4, 5, 6, 7])
+def test_winograds_products_give_the_convolution_at_every_length(length):
+    random = np.random.default_rng(length)
+    x = random.normal(size=(2, length, 4)).astype(np.float32)
+    weight = random.normal(size=(5, 4, 3)).astype(np.float32)
+    expected = torch.conv1d(torch.tensor(x).mT, torch.tensor(weight), stride=2).mT
+    convolve = jax.jit(convolutions.convolve, static_argnums=(2, 3))
+    np.testing.assert_allclose(convolve(x, weight.T.reshape(12, 5), 3, 2), expected, atol=1e-5)

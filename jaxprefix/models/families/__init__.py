@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxprefix.compiling import compiled
 from jaxprefix.errors import InputError, UnsupportedError
-from jaxprefix.models.acoustic import AcousticModel, tdnn, wav2vec2
+from jaxprefix.models.acoustic import AcousticModel, hubert, tdnn, wav2vec2
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.families import (
     gemma2,
@@ -64,6 +64,7 @@ FAMILIES = {
     "huginn_raven": huginn,
     "tdnn": tdnn,
     "wav2vec2": wav2vec2,
+    "hubert": hubert,
 }
 
 _REGISTERED: dict[str, SimpleNamespace] = {}
