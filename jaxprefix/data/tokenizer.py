@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxprefix.checkpoints import model_files, read_json
+from jaxprefix.data.alphabet import Alphabet
 from jaxprefix.data.chat import Chat
 from jaxprefix.data.chat_template import ChatTemplate, Closers
 from jaxprefix.data.common_prefix import CommonPrefixEncoder
@@ -126,6 +127,8 @@ class Tokenizer:
             raise InputError(f"{place}: the text holds {surrogate!a}, which is only half of a character.") from None
         first, *rest = self._spelled.split(text)
         ids = self._encode_by_turn(first)
+        if self._alphabet:
+            self._alphabet.warn_of_lost(first, place)
         for piece in rest:
             ids += self.encode_completion(ids, piece, place)
         return ids
@@ -155,7 +158,7 @@ class Tokenizer:
             return ids
         # SentencePiece has put a space before the text. It adds none after a newline, and it never merges a newline,
         # so the completion is encoded after a newline whose ids are then removed.
-        newline = self.encode("\n", place)
+        newline = self._encode("\n")
         with_newline = self.encode("\n" + completion, place)
         if with_newline[: len(newline)] == newline:
             return with_newline[len(newline) :]
@@ -249,13 +252,21 @@ class Tokenizer:
 
     @functools.cached_property
     def _encode(self) -> Callable[[str], list[int]]:
+        encode = functools.partial(self.backend.encode, add_special_tokens=False, verbose=False)
+        # Only byte-pair encoding can reuse a common prefix. In other models, a word's end may change its first token.
+        return CommonPrefixEncoder(encode) if self._is_byte_pair else encode
+
+    @functools.cached_property
+    def _alphabet(self) -> Alphabet | None:
+        """A tokenizer of whole words has no alphabet."""
+        return Alphabet(self.backend) if self._is_byte_pair else None
+
+    @property
+    def _is_byte_pair(self) -> bool:
         import tokenizers
 
-        # Only byte-pair encoding can reuse a common prefix. In other models, a word's end may change its first token.
         core = getattr(self.backend, "backend_tokenizer", None)
-        is_bpe = core is not None and isinstance(core.model, tokenizers.models.BPE)
-        encode = functools.partial(self.backend.encode, add_special_tokens=False, verbose=False)
-        return CommonPrefixEncoder(encode) if is_bpe else encode
+        return core is not None and isinstance(core.model, tokenizers.models.BPE)
 
     @functools.cached_property
     def _check_of(self) -> Callable[[str], TemplateCheck]:

@@ -138,9 +138,11 @@ class CandidateCompiler:
     def _close(self, example: Example, prompt_ids: list[int], text: str) -> list[int]:
         if self._stop and self._stop in text:
             raise InputError(f"{example.place}: the answer {text!r} holds the stop string {self._stop!r}.")
-        closed = delimited(example.prompt, text, self._delimiter) + self._stop
-        ids = self._tokenizer.encode_completion(prompt_ids, closed, example.place)
-        ids = ids if self._stop else self._tokenizer.closed(ids)
+        answer = delimited(example.prompt, text, self._delimiter)
+        if self._stop:
+            ids = self._tokenizer.encode_completion(prompt_ids, answer + self._stop, example.place)
+        else:
+            ids = self._tokenizer.encode_text_answer(prompt_ids, answer, example.place)
         check_ids(self._arch, ids, example.place, f"the answer {text!r:.80}")
         return ids
 

@@ -1,4 +1,4 @@
-"""What checking each chat against its template adds to the time that an SFT run takes to read its rows."""
+"""What checking each chat against its template adds to the processor time that an SFT run takes to read its rows."""
 
 import argparse
 import contextlib
@@ -70,9 +70,9 @@ def without_the_check() -> Iterator[None]:
 
 def seconds_to_read(model: Path, file: Path) -> float:
     config = load_config({"task": "sft", "output_dir": "", "model.source": str(model), "data.train": str(file)})
-    started = time.perf_counter()
+    started = time.process_time()
     TASKS["sft"](config, None)
-    return time.perf_counter() - started
+    return time.process_time() - started
 
 
 def main() -> None:

@@ -85,3 +85,12 @@ def test_a_completion_reads_as_it_does_after_its_prompt(space, completion):
     symbols = re.findall("<s>| yes|.", completion)
     ids = t.backend.convert_tokens_to_ids([symbol.replace(" ", space) for symbol in symbols])
     assert t.decode_completion(t.closed(ids)) == completion
+
+
+def test_a_character_without_a_token_is_reported_once(caplog):
+    for t in (tokenizer(), Tokenizer.of_characters(["hi"])):
+        caplog.clear()
+        t.encode_prompt("hi" + t.backend.eos_token, "f:1")
+        t.encode_prompt("hi>", "f:2")
+        t.encode_prompt(">", "f:3")
+        assert caplog.messages == ["f:2: the tokenizer has no token for '>', so the model never sees it."]

@@ -5,13 +5,16 @@ import logging
 import re
 import shutil
 import sys
+import types
 
 import numpy as np
 import pytest
 
 import jaxprefix as jp
 from jaxprefix.data import Tokenizer
+from jaxprefix.language.completer import Completer
 from jaxprefix.training.preview import preview
+from tests.data.random_chats import byte_tokenizer
 from tests.runs import TEMPLATE, chat, chat_tokenizer, config_for, read_lines, step_of, task_of, write_rows
 from tests.tiny import dense_readout, tiny_model
 
@@ -246,3 +249,11 @@ def test_a_base_model_tuned_on_chats_stops_at_the_end_of_its_turn(origin, chat_m
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     prompt = tokenizer.apply_chat_template(chat("hi"), add_generation_prompt=True, return_tensors="pt")["input_ids"]
     assert tokenizer.decode(model.generate(prompt, max_new_tokens=10)[0]) == "[u]hi<over>[a]yo<over>"
+
+
+def test_a_completion_keeps_its_special_tokens_and_ends_with_its_turn():
+    tokenizer = byte_tokenizer(TEMPLATE)
+    ids = np.array([tokenizer.encode("<bos>7<end>", "")])
+    drawn = types.SimpleNamespace(tokens=ids, lengths=np.array([3]), entropy=np.zeros(ids.shape))
+    (completion,) = Completer(tiny_model().module.arch, tokenizer, 3).read(drawn)
+    assert (completion.text, completion.truncated) == ("<bos>7", False)
