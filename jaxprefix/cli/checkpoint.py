@@ -106,6 +106,11 @@ def export(
     else:
         save_pretrained(model, out, tokenizer_from=run, dtype=dtype)
         amendments.copy_replaced_files(folder, step, out)
+        if (out / "chat_template.jinja").exists():
+            from jaxprefix.data import Tokenizer
+
+            # A run of an earlier version has not stored the token with which its template closes a turn.
+            Tokenizer.load(out).save_generation_config(out)
 
 
 def _folder(path: Path) -> "RunFolder":

@@ -35,9 +35,14 @@ class Alphabet:
 
     def _is_lost(self, character: str) -> bool:
         decoded = self._backend.decode(self._backend.encode(character, add_special_tokens=False))
-        return unicodedata.normalize("NFKC", character) not in unicodedata.normalize("NFKC", decoded)
+        return _normalized(character) != _normalized(decoded)
 
     def _warn(self, character: str, place: str) -> None:
         self._num_warnings += 1
         if self._num_warnings <= _MAX_WARNINGS:
             logger.warning("%s: the tokenizer has no token for %r, so the model never sees it.", place, character)
+
+
+def _normalized(text: str) -> str:
+    """A tokenizer may put a space before a text, and may compose its characters."""
+    return unicodedata.normalize("NFKC", text).strip(" ")

@@ -33,7 +33,7 @@ class Chat:
 
     Args:
         check: The template, with its check.
-        messages: Messages that `plain_message` has given.
+        messages: Messages that `plain_message` and then `ChatTemplate.with_arguments` have given.
         place: Where the chat came from, for error messages.
         options: The template's options, such as `tools`.
     """
@@ -43,18 +43,20 @@ class Chat:
         self._template = check.template
         self._place = place
         self._options = options
-        self.messages = []
-        for number, message in enumerate(messages, start=1):
-            if "tool_calls" in message:
-                calls = [self._template.with_arguments(call, place) for call in message["tool_calls"]]
-                message = message | {"tool_calls": calls}
-            self.messages.append(Parsed.of(number, message))
+        self.messages = [Parsed.of(number, message) for number, message in enumerate(messages, start=1)]
 
     def text(self, messages: list[Parsed], **options: Any) -> str:
         """Return the text of messages that the model reads."""
         options = {**self._options, **options}
         text = self._render([message.fields for message in messages], **options).text
         self._check.history(messages, text, self._place, options)
+        return text
+
+    def whole_text(self) -> str:
+        """Return the text of the chat, all of which is to be learned. The template may not shorten earlier turns."""
+        ends_with_reply = self.messages[-1].role == "assistant"
+        text = self.reply(self.messages).text if ends_with_reply else self.text(self.messages)
+        self._check.whole(self.messages, text, self._place)
         return text
 
     def reply(self, messages: list[Parsed]) -> Reply:

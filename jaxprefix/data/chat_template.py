@@ -49,6 +49,7 @@ class ChatTemplate:
 
         self._render = functools.partial(render_jinja_template, chat_template=source, **special_tokens)
         self._has_generation_tags = bool(_GENERATION_TAG.search(source))
+        self._call_with = functools.cache(self._render_call_with)
 
     def render(self, messages: list[Message], place: str, *, spans: bool = False, **options: Any) -> Rendering:
         """Render messages with the options of `apply_chat_template`. With `spans`, also find the generated spans."""
@@ -66,19 +67,16 @@ class ChatTemplate:
         except InputError:
             return ""
 
-    def with_arguments(self, call: dict[str, Any], place: str) -> dict[str, Any]:
-        """Return a tool call whose arguments are an object, or JSON text if the template can write only that."""
-        arguments = function_of(call).get("arguments") or {}
-        if self._takes_argument_text and not self._takes_argument_objects:
-            arguments = as_text(arguments)
-        elif isinstance(arguments, str):
-            try:
-                arguments = json.loads(arguments)
-            except json.JSONDecodeError:
-                if not self._takes_argument_text:
-                    raise InputError(f"{place}: a tool call's arguments must be JSON; got {arguments!r:.80}.") from None
-        function = function_of(call) | {"arguments": arguments}
-        return call | {"function": function} if call.get("function") else function
+    def with_arguments(self, message: Message, place: str) -> Message:
+        """Give each tool call of a message its arguments as an object, or as JSON if the template writes only text."""
+        if "tool_calls" not in message:
+            return message
+        calls = []
+        for call in message["tool_calls"]:
+            function = function_of(call)
+            function = function | {"arguments": self._arguments(function, place)}
+            calls.append(call | {"function": function} if call.get("function") else function)
+        return message | {"tool_calls": calls}
 
     def closers(self, tokens: Sequence[str]) -> Closers:
         """Find which of a tokenizer's added `tokens` close each kind of turn."""
@@ -102,6 +100,44 @@ class ChatTemplate:
         after_calls = pattern.findall(call_chat.partition(_ARGUMENTS["key"])[2])
         calls = after_calls[-1] if after_calls and answer not in after_calls else answer
         return Closers(answer, calls, question)
+
+    def _arguments(self, function: dict[str, Any], place: str) -> Any:
+        arguments = function.get("arguments") or {}
+        if self._takes_argument_text and not self._takes_argument_objects:
+            return as_text(arguments)
+        if isinstance(arguments, str):
+            try:
+                arguments = json.loads(arguments)
+            except json.JSONDecodeError:
+                if not self._takes_argument_text:
+                    raise InputError(f"{place}: a tool call's arguments must be JSON; got {arguments!r:.80}.") from None
+        if not isinstance(arguments, dict):
+            return arguments
+        return {key: self._with_json_literals(value, place, is_nested=False) for key, value in arguments.items()}
+
+    def _with_json_literals(self, value: Any, place: str, is_nested: bool = True) -> Any:
+        """Replace each boolean and null in an argument that the template would print as `True`, `False` or `None`."""
+        if isinstance(value, dict):
+            return {key: self._with_json_literals(inner, place) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self._with_json_literals(inner, place) for inner in value]
+        if value is not None and not isinstance(value, bool):
+            return value
+
+        opening, _, written = self._call_with(value, is_nested).rpartition("key")
+        is_python_call = opening.endswith("(")
+        if is_python_call or repr(value) not in written:
+            return value
+        spelling = json.dumps(value)
+        if self._call_with(spelling, is_nested).endswith(written.replace(repr(value), spelling)):
+            return spelling
+        raise InputError(
+            f"{place}: the chat template would write a tool call's {spelling} as {value!r}. Leave that argument out, "
+            "or set chat_template_path to another template."
+        )
+
+    def _render_call_with(self, value: object, is_nested: bool) -> str:
+        return self._render_call({"key": [value, {"inner": value}] if is_nested else value})
 
     @functools.cached_property
     def _takes_argument_objects(self) -> bool:

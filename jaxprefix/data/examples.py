@@ -3,7 +3,7 @@
 import collections
 import json
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
@@ -16,12 +16,17 @@ from jaxprefix.data.sources import read_source
 from jaxprefix.errors import InputError
 from jaxprefix.settings import suggest
 
-__all__ = ["Example", "load_examples"]
+__all__ = ["Example", "load_examples", "warn_of_unused_columns"]
 
 logger = logging.getLogger(__name__)
 
 # Takes a row's place and columns, and returns columns that include a `prompt`.
 Reshape = Callable[[str, dict[str, Any]], dict[str, Any]]
+
+_PROMPT_COLUMNS = {
+    "system": "make it the first message, or use it in data.prompt",
+    "functions": "give it as tools",
+}
 
 
 class Example(NamedTuple):
@@ -52,6 +57,8 @@ class Example(NamedTuple):
         options = dict(defaults)
         if isinstance(row_options, dict):
             options.update(row_options)
+        elif row_options and not isinstance(self.prompt, str):
+            raise InputError(f"{self.place}: chat_template_kwargs must be an object; got {as_text(row_options):.80}.")
         if tools:
             options["tools"] = tools
         return options
@@ -104,7 +111,31 @@ def load_examples(
     shots, train = _split_shots(train, config)
     train = [_with_context(example, shots, config) for example in train]
     held_out = [_with_context(example, shots, config) for example in held_out[: config.max_eval_rows]]
+    warn_of_unused_columns([*train, *held_out], used=columns)
     return train, held_out
+
+
+def warn_of_unused_columns(examples: Sequence[Example], used: Collection[str] = ()) -> None:
+    """Warn of the first example whose `system` or `functions` column the model will not see, unless that is `used`.
+
+    Other services' formats put a part of the prompt there. It is no error, since the column may be meant for a reward.
+    """
+    for name, remedy in _PROMPT_COLUMNS.items():
+        unused = (example.place for example in examples if name not in used and _lacks_column(example, name))
+        place = next(unused, None)
+        if place:
+            logger.warning("%s: the column %s is not a part of the prompt. If it should be, %s.", place, name, remedy)
+
+
+def _lacks_column(example: Example, name: str) -> bool:
+    value = example.columns.get(name)
+    if not value:
+        return False
+    if name == "functions":
+        return not isinstance(example.prompt, str) and not example.columns.get("tools")
+    if isinstance(example.prompt, str):
+        return as_text(value).strip() not in example.prompt
+    return example.prompt[0]["role"] not in ("system", "developer")
 
 
 def _columns_to_read(

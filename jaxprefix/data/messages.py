@@ -22,6 +22,8 @@ Message = dict[str, Any]
 # transformers gives a template a message's reasoning under any of these names.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_ASSISTANT_ALIASES = ("ai", "bot", "chatbot", "chatgpt", "gpt", "model")
+_CALL_KEYS = ("name", "id", "call_id", "type", "index", "description")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
@@ -39,8 +41,10 @@ def content_text(content: object, place: str) -> str:
         return as_text(content)
     texts = []
     for part in content:  # type: ignore[attr-defined]
-        if part["type"] not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+        if part.get("type", "text") not in _TEXT_PARTS or not isinstance(part.get("text"), str):
             raise InputError(f"{place}: a part of a message's content must be text; got {as_text(part):.80}.")
+        if not _has_weight(part, place):
+            raise InputError(f"{place}: only a whole message can have weight 0 or train false, and not a part of it.")
         texts.append(part["text"])
     return "".join(texts)
 
@@ -52,9 +56,14 @@ def plain_message(message: Message, place: str) -> Message:
     if not isinstance(role, str) or (role not in _ROLES and role.strip().lower() in _ROLES):
         raise InputError(f"{place}: a message has the role {role!r}. Write it as one of {', '.join(_ROLES)}.")
     content = plain.get("content", "")
+    if role == "tool" and not _has_types(content):  # A tool's result may well be a list of objects with a `text`.
+        content = as_text(content)
     if not isinstance(content, str):
-        thoughts, content = _split_thoughts(content)
-        plain.update(thoughts)
+        thought, content = _split_thought(content)
+        if thought:
+            if any(plain.get(key) and plain[key] != thought for key in REASONING_KEYS):
+                raise InputError(f"{place}: a message has one reasoning in its content, and another beside it.")
+            plain["reasoning_content"] = thought
     plain["content"] = content_text(content, place)
     for key in REASONING_KEYS:
         if key in plain:
@@ -75,8 +84,21 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
 
 def is_learned(message: Message, place: str) -> bool:
     """Return whether a message is the assistant's, and has neither `weight: 0` nor `train: false`."""
-    if message["role"] != "assistant":
-        return False
+    role = message["role"]
+    if role.strip().lower() in _ASSISTANT_ALIASES:
+        raise InputError(f"{place}: a message has the role {role!r}, which is never learned. Write it as assistant.")
+    return role == "assistant" and _has_weight(message, place)
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """Yield the ways in which a template may write a value: as JSON, and each text inside it as it is."""
+    yield as_text(value)
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(inner)
+
+
+def _has_weight(message: Message, place: str) -> bool:
     for key in ("weight", "train"):
         value = message.get(key)
         if value is None:
@@ -89,23 +111,22 @@ def is_learned(message: Message, place: str) -> bool:
     return True
 
 
-def texts_in(value: object) -> Iterator[str]:
-    """Yield the ways in which a template may write a value: as JSON, and each text inside it as it is."""
-    yield as_text(value)
-    if isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(inner)
-
-
 def _is_parts(content: object) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    """A part has a type, or only a text, as Amazon Bedrock and Gemini write it."""
+    if not isinstance(content, list):
+        return False
+    return all(isinstance(part, dict) and ("type" in part or part.keys() == {"text"}) for part in content)
 
 
-def _split_thoughts(content: Any) -> tuple[Message, Any]:
-    """Take a leading part of the type `thinking` out of the content, and return it as the message's reasoning."""
-    if not content or not _is_parts(content) or content[0]["type"] != "thinking" or "thinking" not in content[0]:
-        return {}, content
-    return {"reasoning_content": content[0]["thinking"]}, content[1:]
+def _has_types(content: object) -> bool:
+    return isinstance(content, list) and any(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _split_thought(content: Any) -> tuple[Any, Any]:
+    """Return the reasoning in a leading part of the type `thinking`, or None, and the rest of the content."""
+    if not content or not _is_parts(content) or content[0].get("type") != "thinking" or "thinking" not in content[0]:
+        return None, content
+    return content[0]["thinking"], content[1:]
 
 
 def _tool_calls(message: Message, place: str) -> list[dict[str, Any]]:
@@ -118,4 +139,8 @@ def _tool_calls(message: Message, place: str) -> list[dict[str, Any]]:
         function = function_of(call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InputError(f"{place}: a tool call must be an object with a name; got {as_text(call):.80}.")
+        # Other formats name the arguments `args`, `input` or `parameters`. A template would write a call without any.
+        unread = [key for key, value in function.items() if value and key not in _CALL_KEYS]
+        if unread and not function.get("arguments"):
+            raise InputError(f"{place}: a tool call has {unread[0]!r} and no arguments. Name that key arguments.")
     return calls

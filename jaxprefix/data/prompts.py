@@ -50,7 +50,7 @@ def delimited(prompt: Prompt, answer: str, delimiter: str) -> str:
 
 
 def _is_message(message: object) -> bool:
-    if not isinstance(message, dict) or message.get("role") is None:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         return False
     return any(message.get(key) is not None for key in ("content", "tool_calls", "function_call"))
 

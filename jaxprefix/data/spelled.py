@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 
 # Unicode reserves this code point for use inside programs.
 _BREAK = "\ufdd0"
+_QUOTED_BREAK = "\\ufdd0"  # A template that quotes a text in ASCII writes this.
 
 
 class SpelledTokens:
@@ -19,7 +20,8 @@ class SpelledTokens:
     def __init__(self, tokens: Collection[str]) -> None:
         tokens = sorted((token for token in tokens if len(token) > 1), key=len, reverse=True)
         self._spelling = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
-        breaks = [f"(?<={re.escape(token[0])}){_BREAK}(?={re.escape(token[1:])})" for token in tokens]
+        either_break = f"(?:{_BREAK}|{re.escape(_QUOTED_BREAK)})"
+        breaks = [f"(?<={re.escape(token[0])}){either_break}(?={re.escape(token[1:])})" for token in tokens]
         self._break = re.compile("|".join(breaks) or "(?!)")
         self._has_warned = False
 
@@ -36,7 +38,7 @@ class SpelledTokens:
 
     def split(self, text: str) -> list[str]:
         """Return the pieces of `text` between its breaks."""
-        return self._break.split(text) if _BREAK in text else [text]
+        return self._break.split(text) if _BREAK in text or _QUOTED_BREAK in text else [text]
 
     def _with_breaks(self, value: Any) -> Any:
         if isinstance(value, str):

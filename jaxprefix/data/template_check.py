@@ -93,6 +93,18 @@ class TemplateCheck:
             if not search.finds(wanted):
                 raise _omission_error(messages[-1], kind, place)
 
+    def whole(self, messages: Sequence[Parsed], text: str, place: str) -> None:
+        """Check that the `text` of a chat that is learned from start to end has all of every message."""
+        search = _Search(text)
+        for message in messages:
+            omitted = _omitted_kinds(message, search)
+            if omitted:
+                raise InputError(
+                    f"{place}: the config asks to learn every token, but the chat template drops the {omitted[0]} of "
+                    f"message {message.number} once other messages follow it. Leave assistant_only_loss and "
+                    "completion_only_loss at true, so that each turn is learned as it would be sampled."
+                )
+
     def _check_shape(self, messages: Sequence[Parsed], place: str, options: Mapping[str, Any], is_reply: bool) -> None:
         if options.get("tools"):
             options = {**options, "tools": [_TOOL]}

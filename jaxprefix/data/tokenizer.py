@@ -23,6 +23,8 @@ from jaxprefix.errors import InputError
 
 __all__ = ["Tokenizer"]
 
+logger = logging.getLogger(__name__)
+
 _GENERATION_CONFIG = "generation_config.json"
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CACHED_TURNS = 1024
@@ -45,6 +47,7 @@ class Tokenizer:
 
     backend: Any
     generation_config: Mapping[str, Any]
+    _reported: set[str] = dataclasses.field(default_factory=set, init=False, repr=False, compare=False)
 
     @classmethod
     def load(cls, source: str | Path) -> Self:
@@ -77,6 +80,10 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         """Write the tokenizer, and a generation config under which transformers stops at each of `end_tokens`."""
         self.backend.save_pretrained(folder)
+        self.save_generation_config(folder)
+
+    def save_generation_config(self, folder: Path) -> None:
+        """Write the generation config, with all of `end_tokens` in it."""
         config = dict(self.generation_config)
         if not config and not self.closers.answer:
             return
@@ -105,9 +112,12 @@ class Tokenizer:
         """Put messages under the chat template, with the options of `apply_chat_template`, such as `tools`."""
         check = self._check_of(self.template(place, options.get("tools")))
         plain = [plain_message(message, place) for message in messages]
-        if options.get("tools"):
-            options["tools"] = self._spelled.escaped(options["tools"], place)
-        return Chat(check, self._spelled.escaped(plain, place), place, options)
+        # The arguments are parsed first, since JSON text may spell a token with escapes such as \u003c.
+        parsed = [check.template.with_arguments(message, place) for message in plain]
+        for name in ("tools", "documents"):
+            if options.get(name):
+                options[name] = self._spelled.escaped(options[name], place)
+        return Chat(check, self._spelled.escaped(parsed, place), place, options)
 
     def apply_template(self, messages: list[Message], place: str, **options: Any) -> str:
         """Return a chat's text for `encode`. Raise `InputError` if the template leaves out a part of the chat."""
@@ -164,13 +174,17 @@ class Tokenizer:
             return with_newline[len(newline) :]
         return ids
 
-    def encode_text_answer(self, prompt_ids: list[int], answer: str, place: str) -> list[int]:
-        """Return the ids of an answer to a text prompt. It has an end token at its end, and nowhere else."""
+    def encode_text_answer(self, prompt_ids: list[int], answer: str, place: str, *, close: bool = True) -> list[int]:
+        """Return the ids of an answer that is given as text. It has an end token nowhere but at its end.
+
+        With `close`, an answer that does not end with an end token of its own gets the tokenizer's.
+        """
         for token in self._end_texts:
             body, found, rest = answer.rpartition(token)
             if found and not rest.strip():
                 return self.encode_completion(prompt_ids, self._spelled.escaped(body, place) + token + rest, place)
-        return self.closed(self.encode_completion(prompt_ids, self._spelled.escaped(answer, place), place))
+        ids = self.encode_completion(prompt_ids, self._spelled.escaped(answer, place), place)
+        return self.closed(ids) if close else ids
 
     def closed(self, ids: list[int]) -> list[int]:
         """Append the end token to `ids`, unless they already end with it."""
@@ -200,6 +214,12 @@ class Tokenizer:
         # SentencePiece drops the space that a text begins with, so any other token is decoded in front.
         anchor, anchor_text = self._anchor
         return self.decode([*anchor, *ids], special=True).removeprefix(anchor_text)
+
+    def warn_once(self, place: str, problem: str) -> None:
+        """Log a `problem` of this tokenizer or its template for only the first row that shows it."""
+        if problem not in self._reported:
+            self._reported.add(problem)
+            logger.warning("%s: %s", place, problem)
 
     @functools.cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -311,14 +331,14 @@ class Tokenizer:
 def _load_backend(folder: Path) -> Any:
     auto_tokenizer = _transformers().AutoTokenizer
     # transformers would warn that it has no class for a looped model, although the tokenizer does not need one.
-    logger = logging.getLogger("transformers.configuration_utils")
-    logger.addFilter(_is_error)
+    config_logger = logging.getLogger("transformers.configuration_utils")
+    config_logger.addFilter(_is_error)
     try:
         return auto_tokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError, KeyError, ImportError) as error:
         raise InputError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
     finally:
-        logger.removeFilter(_is_error)
+        config_logger.removeFilter(_is_error)
 
 
 def _is_error(record: logging.LogRecord) -> bool:

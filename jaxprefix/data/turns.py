@@ -19,6 +19,10 @@ __all__ = ["Marked", "encode_answer", "encode_conversation"]
 
 # Up to this many assistant turns, rendering the chat again for each turn is as fast as rendering excerpts.
 _FEW_TURNS = 4
+_OPEN_TURN = (
+    "the chat template ends the assistant's turn with no end token, so the model will not learn to stop. Set "
+    "chat_template_path to one that does, or set eos_token to the token that this one writes there."
+)
 
 
 class Marked(NamedTuple):
@@ -74,19 +78,29 @@ def encode_conversation(
     would be sampled. The last of those sequences is that of the first turn to begin at `max_length` tokens or later.
     """
     chat = tokenizer.chat(messages, place, **options)
+    turns = [turn for turn in range(first, len(messages)) if is_learned(messages[turn], place)]
     if not any(message["role"] == "assistant" for message in messages[first:]):
         raise InputError(f"{place}: the conversation has no assistant turn to learn from.")
-    turns = [turn for turn in range(first, len(messages)) if is_learned(messages[turn], place)]
     if not turns:
         return [Marked.of(tokenizer.encode(chat.text(chat.messages), place), [])]
+    joined = None
     if len(turns) > _FEW_TURNS:
         with contextlib.suppress(InputError):  # A template may accept a chat and still refuse an excerpt of it.
             # A template writes the tools at the start, so the excerpts do without them.
             excerpts = tokenizer.chat(messages, place, **{key: options[key] for key in options if key != "tools"})
             joined = _join_excerpts(tokenizer, chat, excerpts, turns, place)
-            if joined is not None:
-                return [joined]
+    sequences = _encode_each_turn(tokenizer, chat, turns, place, max_length) if joined is None else [joined]
 
+    ids, scored = sequences[-1]
+    if tokenizer.end_tokens.isdisjoint(reversed(ids[scored])):
+        tokenizer.warn_once(place, _OPEN_TURN)
+    return sequences
+
+
+def _encode_each_turn(
+    tokenizer: Tokenizer, chat: Chat, turns: list[int], place: str, max_length: int | None
+) -> list[Marked]:
+    """Tokenize each turn after all the messages before it."""
     sequences: list[Marked] = []
     for turn in turns:
         marked = _encode_reply(tokenizer, chat.reply(chat.messages[: turn + 1]), place)

@@ -138,11 +138,8 @@ class CandidateCompiler:
     def _close(self, example: Example, prompt_ids: list[int], text: str) -> list[int]:
         if self._stop and self._stop in text:
             raise InputError(f"{example.place}: the answer {text!r} holds the stop string {self._stop!r}.")
-        answer = delimited(example.prompt, text, self._delimiter)
-        if self._stop:
-            ids = self._tokenizer.encode_completion(prompt_ids, answer + self._stop, example.place)
-        else:
-            ids = self._tokenizer.encode_text_answer(prompt_ids, answer, example.place)
+        answer = delimited(example.prompt, text, self._delimiter) + self._stop
+        ids = self._tokenizer.encode_text_answer(prompt_ids, answer, example.place, close=not self._stop)
         check_ids(self._arch, ids, example.place, f"the answer {text!r:.80}")
         return ids
 

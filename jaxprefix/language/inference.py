@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import RunFolder, load_pretrained, model_files, read_module
-from jaxprefix.data import Example, Row, Tokenizer, checked_prompt, read_choices, read_rows
+from jaxprefix.data import Example, Tokenizer, checked_prompt, read_choices, read_rows
+from jaxprefix.data.examples import warn_of_unused_columns
 from jaxprefix.errors import InputError
 from jaxprefix.language.candidates import CandidateCompiler, as_texts, score_candidates, totals_of, with_total_one
 from jaxprefix.language.completer import Completer, check_ids
@@ -27,21 +28,21 @@ _COMPLETIONS_PER_BATCH = 256  # Several times the rows of a decoding step, so th
 
 def score_file(source: str, path: Path, **options: Any) -> Iterator[dict[str, Any]]:
     """Give each row's completions their summed log-probabilities, with the `options` of `score`."""
-    rows = read_rows(path, ["prompt", "completions"])
+    examples = _read_examples(path, ["prompt", "completions"])
     model, tokenizer, trained = _load(source)
 
-    def encode(row: Row) -> tuple[list[int], list[list[int]]]:
-        example = _example(row)
-        prompt = tokenizer.encode_prompt(example.prompt, row.place, **_options(example, trained))
-        completions = [tokenizer.encode_completion(prompt, text, row.place) for text in _completions(row)]
+    def encode(example: Example) -> tuple[list[int], list[list[int]]]:
+        place = example.place
+        prompt = tokenizer.encode_prompt(example.prompt, place, **_options(example, trained))
+        completions = [tokenizer.encode_text_answer(prompt, text, place, close=False) for text in _completions(example)]
         longest = max(map(len, completions), default=0)
-        check_ids(model.module.arch, prompt, row.place, "the prompt with a completion", longest)
+        check_ids(model.module.arch, prompt, place, "the prompt with a completion", longest)
         for ids in filter(None, completions):
-            check_ids(model.module.arch, ids, row.place, "a completion")
+            check_ids(model.module.arch, ids, place, "a completion")
         return prompt, completions
 
     scorer = Scorer(model, activation_checkpointing=True, **options)
-    for batch in _batches([encode(row) for row in rows], _ROWS_PER_BATCH):
+    for batch in _batches([encode(example) for example in examples], _ROWS_PER_BATCH):
         prompts, lists = zip(*batch, strict=True)
         owners = np.repeat(np.arange(len(batch)), [len(own) for own in lists])
         sums = np.zeros(0)
@@ -56,7 +57,7 @@ def generate_file(
     source: str, path: Path, max_new_tokens: int, num_generations: int, stop: Sequence[str], seed: int, **options: Any
 ) -> Iterator[dict[str, Any]]:
     """Complete each row's prompt, with the `options` of `generate`."""
-    examples = [_example(row) for row in read_rows(path, ["prompt"])]
+    examples = _read_examples(path, ["prompt"])
     model, tokenizer, trained = _load(source)
     completer = Completer(model.module.arch, tokenizer, max_new_tokens, stop, options.get("kv_budget"))
     options |= {"max_new_tokens": max_new_tokens, "num_generations": num_generations, "stop_tokens": completer.stops}
@@ -74,7 +75,7 @@ def choose_file(
 
     On a run folder, candidates are opened and closed as that run's were, unless `stop` is given.
     """
-    examples = [_example(row) for row in read_rows(path, ["prompt"])]
+    examples = _read_examples(path, ["prompt"])
     texts = as_texts(read_choices(choices), str(choices), "the list")
     model, tokenizer, trained = _load(source)
     delimiter = trained["data"]["target_delimiter"] if trained else " "
@@ -101,14 +102,17 @@ def _options(example: Example, trained: dict[str, Any]) -> dict[str, Any]:
     return example.template_options(trained.get("chat_template_kwargs", {}))
 
 
-def _example(row: Row) -> Example:
-    return Example(row.place, checked_prompt(row.columns["prompt"], row.place), row.columns)
+def _read_examples(path: Path, needed: Sequence[str]) -> list[Example]:
+    rows = read_rows(path, needed)
+    examples = [Example(place, checked_prompt(columns["prompt"], place), columns) for place, columns in rows]
+    warn_of_unused_columns(examples)
+    return examples
 
 
-def _completions(row: Row) -> list[str]:
-    completions = row.columns["completions"]
+def _completions(example: Example) -> list[str]:
+    completions = example.columns["completions"]
     if not isinstance(completions, list) or any(type(text) not in (str, int, float) for text in completions):
-        raise InputError(f"{row.place}: completions must be a list of texts, got {completions!r:.80}.")
+        raise InputError(f"{example.place}: completions must be a list of texts, got {completions!r:.80}.")
     return [str(text) for text in completions]
 
 

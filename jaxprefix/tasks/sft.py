@@ -1,7 +1,6 @@
 """Supervised fine-tuning on text, on prompts with completions, and on conversations."""
 
 import functools
-import logging
 from collections.abc import Iterable
 from typing import Literal
 
@@ -21,8 +20,6 @@ from jaxprefix.tasks.task import Encoded, Task, TaskConfig
 
 __all__ = ["SFT"]
 
-logger = logging.getLogger(__name__)
-
 
 class SFTConfig(TaskConfig):
     task: Literal["sft"] = "sft"
@@ -39,7 +36,6 @@ class SFT(Task):
     """The loss is the mean negative log-probability of all the step's learned tokens."""
 
     Config = SFTConfig
-    _has_warned_of_open_turn = False
 
     def rows(self, example: Example) -> list[Marked]:
         place, prompt, columns = example
@@ -64,27 +60,15 @@ class SFT(Task):
         else:
             first = len(messages)
             messages = messages + as_messages(completion, "assistant")
-        return self._turns(example, messages, first) if only_answers else [self._whole_chat(example, messages, first)]
+        if not only_answers:
+            return [self._whole_chat(example, messages, first)]
+        options = self._template_options(example)
+        return encode_conversation(self._tokenizer, messages, first, place, self.config.max_length, **options)
 
     def loss(self, replay: Replay, batch: Batch) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
         count = batch.lengths.sum()
         metrics = {"entropy": replay.entropy.sum() / count, "mean_token_accuracy": replay.accuracy.sum() / count}
         return -replay.logprobs.sum() / count, metrics
-
-    def _turns(self, example: Example, messages: list[Message], first: int) -> list[Marked]:
-        """The sequences of a chat, with the assistant's turns marked from message number `first` on."""
-        options = self._template_options(example)
-        rows = encode_conversation(self._tokenizer, messages, first, example.place, self.config.max_length, **options)
-        ids, scored = rows[-1]
-        is_open = scored.any() and self._tokenizer.end_tokens.isdisjoint(ids[scored][::-1].flat)
-        if is_open and not self._has_warned_of_open_turn:
-            self._has_warned_of_open_turn = True
-            logger.warning(
-                "%s: the chat template ends the assistant's turn with no end token, so the model will not learn to "
-                "stop. Set chat_template_path to one that does, or set eos_token.",
-                example.place,
-            )
-        return rows
 
     def _whole_chat(self, example: Example, messages: list[Message], first: int) -> Marked:
         """The one sequence that the template makes of a chat, all of which is learned."""
@@ -95,9 +79,12 @@ class SFT(Task):
                 "Leave assistant_only_loss and completion_only_loss at true."
             )
         options = self._template_options(example)
-        ids = encode_conversation(self._tokenizer, messages, first, place, **options)[-1].ids.tolist()
-        if messages[-1]["role"] != "assistant":
-            ids = self._tokenizer.encode(self._tokenizer.apply_template(messages, place, **options), place)
+        last_turn = encode_conversation(self._tokenizer, messages, first, place, **options)[-1]
+        ids = last_turn.ids.tolist()
+        if any(message["role"] == "assistant" for message in messages[:-1]):
+            text = self._tokenizer.chat(messages, place, **options).whole_text()
+            if messages[-1]["role"] != "assistant":
+                ids = self._tokenizer.encode(text, place)
         return _learned_whole(ids)
 
     def _given_tokens(self, example: Example) -> Marked:

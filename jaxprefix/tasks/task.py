@@ -128,6 +128,11 @@ class Task(LanguageTask):
         """The model's Hugging Face tokenizer, for rows that `encode` cannot make."""
         return self._tokenizer.backend
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """The ids at which to stop sampling: the model's end tokens, and those that close a turn in its template."""
+        return sorted(self._tokenizer.end_tokens)
+
     def __init__(self, config: Any = None, model_files: Path | None = None) -> None:
         if config is None:
             raise InputError(
@@ -217,6 +222,8 @@ class Task(LanguageTask):
         """Why an example is of no use once its `rows` are cut, in words that complete "These rows ..."; or None."""
         if self._is_usable(row.scored.any() for row in rows):
             return None
+        if all(len(row.ids) != self.config.max_length for row in rows):
+            return "have an answer with no token to learn"
         return f"have no answer within max_length={self.config.max_length}"
 
     def _known_sequences(self) -> list[Marked]:

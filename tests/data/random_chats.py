@@ -19,6 +19,7 @@ from jaxprefix.data.turns import encode_conversation
 
 WORD = re.compile(r"w\d+x")
 SPECIAL = re.compile(r"<\|\w+\|?>|<\w+\|>|<\uff5c[^<>]+\uff5c>|<\w+_of_turn>|\[/?INST\]|</?assistant>|<end>")
+PYTHON_LITERAL = re.compile("True|None")
 DECORATIONS = ["", " é", " e\u0301 語", ' "so"', " a\nb", " c:\\n", " it's", " <b>&", " 😀", " {{ x }}", "  "]
 
 
@@ -106,7 +107,8 @@ class ChatDrawer:
         for _ in range(self.random.choice([1, 1, 2])):
             word, text = self.text()
             values.append(word)
-            function = {"name": name, "arguments": {"city": text, "days": [1, 2], "exact": True}}
+            arguments = {"city": text, "days": [1, 2], "exact": self.random.choice([True, None])}
+            function = {"name": name, "arguments": arguments}
             calls.append({"type": "function", "id": f"id{word[1:-1]:0>7}", "function": function})
         turn = self.answer(tool_calls=calls)._replace(calls=values)
         if self.random.random() < 0.5:
@@ -148,6 +150,9 @@ def is_clean(tokenizer, turns, tools):
     """Whether the template generates each learned turn in full, after a prompt that has all but earlier reasoning."""
     question = [{"role": "user", "content": "hi"}]
     if tools and tools[0]["function"]["name"] not in rendered(tokenizer, question, tools, add_generation_prompt=True):
+        return False
+    # Gemma 4's template prints a null as Python does, and puts quotes around any text that might stand for it.
+    if "exact:None" in prompt_of(tokenizer, turns, tools):
         return False
     for number, turn in enumerate(turns):
         if not turn.is_learned:
@@ -192,6 +197,9 @@ def check_rule(tokenizer, random):
         (text,) = [decode(ids) for ids, scored in sequences if word in decode(ids[scored])]
         # The turn follows the very prompt that sampling would give, but for a header that opens its reasoning.
         prompt = prompt_of(tokenizer, turns[:number], tools)
+        if f"{tool_name}(" not in text:  # A call may be written in Python.
+            prompt = PYTHON_LITERAL.sub(lambda found: {"True": "true", "None": "null"}[found[0]], prompt)
+            assert not PYTHON_LITERAL.search(text), text
         last_word = list(WORD.finditer(prompt))[-1]
         assert text.startswith(prompt[: last_word.end()]), (text, prompt)
         read = [earlier for earlier in turns[:number] if earlier.plain["role"] != "assistant"]

@@ -32,6 +32,7 @@ def answer(**fields):
     ("fields", "learned"),
     [
         ({"content": [{"type": "text", "text": "bl"}, {"type": "output_text", "text": "ue"}]}, "blue"),
+        ({"content": [{"text": "bl"}, {"text": "ue"}]}, "blue"),
         ({"content": [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "a"}]}, "<think>hm</think>a"),
         ({"content": {"ok": True, "n": None, "é": [1]}}, '{"ok": true, "n": null, "é": [1]}'),
         ({"content": [False, "a"]}, '[false, "a"]'),
@@ -50,6 +51,10 @@ def test_each_form_of_an_answer_is_learned_as_its_text(fields, learned):
         ({"content": [{"type": "image_url", "image_url": "a.png"}]}, "a part of a message's content must be text"),
         ({"content": "a", "weight": 0.5}, "weight must be 0 or 1"),
         ({"content": "a", "role": "Assistant"}, "the role 'Assistant'"),
+        ({"content": "a", "role": "gpt"}, "the role 'gpt', which is never learned"),
+        ({"content": [{"type": "text", "text": "a", "train": False}]}, "only a whole message can have weight 0"),
+        ({"content": [{"type": "thinking", "thinking": "a"}], "reasoning_content": "b"}, "another beside it"),
+        ({"tool_calls": [{"name": "f", "args": {"a": 1}, "id": "1"}]}, "a tool call has 'args' and no arguments"),
         ({"tool_calls": "f()"}, "tool_calls must be a list"),
         ({"tool_calls": [{"function": {"arguments": {}}}]}, "a tool call must be an object with a name"),
         ({"tool_calls": [{"function": {"name": "f", "arguments": "{a"}}]}, "arguments must be JSON"),
@@ -58,6 +63,34 @@ def test_each_form_of_an_answer_is_learned_as_its_text(fields, learned):
 def test_a_bad_message_is_refused_with_its_row(fields, message):
     with pytest.raises(InputError, match=f"f:1: .*{message}"):
         sequences(answer(**fields))
+
+
+@pytest.mark.parametrize("result", [[], [{"text": "a"}, {"text": "b"}]])
+def test_a_tools_result_that_is_a_list_stays_json(result):
+    messages = [*answer(tool_calls=[CALL]), {"role": "tool", "content": result}]
+    assert f"tool\n{json.dumps(result)}<end>" in byte_tokenizer(FULL).render(messages, "f:1")
+
+
+@pytest.mark.parametrize(
+    ("argument", "written"),
+    [
+        (
+            ":{{ key }}={{ value | tojson if value is sequence and value is not string else value }}",
+            ":a=true:b=null:c=[false]",
+        ),
+        (":{{ key }}={{ value }}", None),
+        ("({{ key }}={{ value }})", "(a=True)(b=None)(c=[False])"),
+    ],
+)
+def test_booleans_and_nulls_in_a_call_are_json_unless_the_call_is_python(argument, written):
+    each_argument = "{% for key, value in c.function.arguments.items() %}" + argument + "{% endfor %}"
+    template = FULL.replace("{{ c.function.arguments | tojson }}", each_argument)
+    call = {"function": {"name": "f", "arguments": {"a": True, "b": None, "c": [False]}}}
+    if written:
+        assert sequences(answer(tool_calls=[call]), template)[0][1] == f"<|call|>f{written}<end>"
+    else:
+        with pytest.raises(InputError, match="f:1: the chat template would write a tool call's false as False"):
+            sequences(answer(tool_calls=[call]), template)
 
 
 def test_a_skipped_message_is_found_though_its_text_occurs_elsewhere():
@@ -93,6 +126,31 @@ def test_an_end_token_that_a_message_spells_ends_no_turn(caplog):
     assert [token for token in ids if token in (end, eos, call)] == [end, call, end]
     assert tokenizer.render(messages[:1], "f:2") == "<|turn|>user\nis <end> a tag?<end><|turn|>assistant\n"
     assert caplog.text.count("which would end its turn") == 1
+
+
+@pytest.mark.parametrize("quoting", ["tojson", "tojson(ensure_ascii=True)"])
+def test_an_end_token_that_a_call_spells_with_escapes_ends_no_turn(quoting):
+    tokenizer = byte_tokenizer(FULL.replace("tojson", quoting))
+    call = {"function": {"name": "f", "arguments": r'{"a": "\u003cend\u003e"}'}}
+    ((ids, scored),) = encode_conversation(tokenizer, answer(tool_calls=[call]), 0, "f:1")
+    assert tokenizer.backend.decode(ids[scored]) == '<|call|>f{"a": "<end>"}<end>'
+    assert sum(token in tokenizer.end_tokens for token in ids[scored]) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "keys", "column"),
+    [
+        ({"prompt": chat("q"), "system": "rules"}, {}, "system"),
+        ({"prompt": "q", "system": "rules"}, {}, "system"),
+        ({"prompt": chat("q"), "functions": [{"name": "f"}]}, {}, "functions"),
+        ({"prompt": [{"role": "system", "content": "rules"}, *chat("q")], "system": "rules"}, {}, None),
+        ({"prompt": "q", "system": "rules"}, {"prompt": "{{ system | upper }} {{ prompt }}"}, None),
+    ],
+)
+def test_a_part_of_the_prompt_in_a_column_of_its_own_is_reported(row, keys, column, caplog):
+    load_examples(DataConfig(train=[row, row], **keys))
+    wanted = [f"data.train, row 1: the column {column} is not a part of the prompt"] if column else []
+    assert [message.partition(". If")[0] for message in caplog.messages] == wanted
 
 
 @pytest.mark.parametrize(("text", "ending"), [("a <eos> b", "<eos>"), ("a<eos>", ""), ("<eos>a<end>\n", "")])

@@ -15,10 +15,12 @@ from jaxprefix.data import Tokenizer
 from jaxprefix.language.completer import Completer
 from jaxprefix.training.preview import preview
 from tests.data.random_chats import byte_tokenizer
+from tests.data.test_template_rule import CALLS, FULL
 from tests.runs import TEMPLATE, chat, chat_tokenizer, config_for, read_lines, step_of, task_of, write_rows
 from tests.tiny import dense_readout, tiny_model
 
 FORGETFUL = TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.last else m.content.split('|')[-1] }}")
+QWEN_CALLS = "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
 LOOKUP = [{"role": "assistant", "content": "look"}, {"role": "tool", "content": "7"}, *chat("", "so")[1:]]
 
 
@@ -46,6 +48,14 @@ def test_sft_and_dpo_mask_an_answer_alike(flag, chat_model):
 def test_a_whole_chat_is_learned_to_its_last_message(chat_model):
     got = shown("sft", chat_model, {"messages": chat("q", "a", "r")}, assistant_only_loss=False)
     assert got == ["[{u]q<end>[a]a<end>[u]r<end>}"]
+
+
+@pytest.mark.parametrize("later", [chat("r"), chat("r", "b")])
+def test_a_whole_chat_is_refused_if_an_earlier_turn_would_lose_its_reasoning(later, chat_model, tmp_path):
+    keys = {"assistant_only_loss": False, "chat_template_path": template_file(tmp_path, FORGETFUL)}
+    assert len(shown("sft", chat_model, {"messages": chat("q", "a") + later}, **keys)) == 1
+    with pytest.raises(jp.InputError, match=r"row 1: the config asks to learn every token, but .* of message 2"):
+        shown("sft", chat_model, {"messages": chat("q", "hm|a") + later}, **keys)
 
 
 @pytest.mark.parametrize(
@@ -134,10 +144,79 @@ def test_a_row_that_cannot_be_learned_as_written_is_refused(row, message, chat_m
         shown("sft", chat_model, row)
 
 
-def test_a_template_that_never_ends_a_turn_is_reported(chat_model, tmp_path, caplog):
+def test_a_pair_with_an_answer_of_weight_0_is_not_blamed_on_the_cut(chat_model):
+    row = {"prompt": chat("q"), "chosen": [LOOKUP[0] | {"weight": 0}], "rejected": LOOKUP}
+    with pytest.raises(jp.InputError, match="since they have an answer with no token to learn"):
+        shown("dpo", chat_model, row)
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_a_template_that_never_ends_a_turn_is_reported(task, chat_model, tmp_path, caplog):
     path = template_file(tmp_path, TEMPLATE.replace("<end>", ";"))
-    shown("sft", chat_model, {"messages": chat("q", "a")}, chat_template_path=path)
-    assert "row 1: the chat template ends the assistant's turn with no end token" in caplog.text
+    row = {"prompt": chat("q"), "completion": "a", "chosen": "a", "rejected": "b"}
+    shown(task, chat_model, row, chat_template_path=path)
+    assert caplog.text.count("row 1: the chat template ends the assistant's turn with no end token") == 1
+
+
+class Imitate(jp.Task):
+    def rows(self, example):
+        return [self.encode(example, "a")]
+
+    def loss(self, replay, batch):
+        return -replay.logprobs.sum(), {}
+
+
+def noon() -> str:
+    """Tell the time."""
+    return "12"
+
+
+@pytest.fixture(scope="module")
+def skipping_model(chat_model, tmp_path_factory):
+    """A model whose template skips a developer's message, and a file whose second row has one."""
+    folder = shutil.copytree(chat_model, tmp_path_factory.mktemp("skipping") / "model")
+    template = FULL.replace("in messages", "in messages if m.role != 'developer'")
+    template = template.replace(CALLS, QWEN_CALLS)
+    chat_tokenizer(template).save(folder)
+    rows = []
+    for reward, prompt in enumerate([chat("q"), [{"role": "developer", "content": "French"}, *chat("q")]]):
+        answers = {"answer": "a", "chosen": "a", "rejected": "b", "completions": ["a"]}
+        rows.append({"prompt": prompt, "messages": prompt + LOOKUP[:1], "reward": reward, "group": 0, **answers})
+    return str(folder), write_rows(folder.with_name("rows.jsonl"), rows)
+
+
+SKIPPED = "rows.jsonl:2: the chat has content in message 1, whose role is 'developer'"
+SAMPLING = {"reward_funcs": ["exact_match"], "num_generations": 2, "max_completion_length": 4}
+
+
+@pytest.mark.parametrize(
+    ("task", "keys"),
+    [
+        ("sft", {}),
+        ("dpo", {}),
+        ("choice", {"choices": ["a", "b"]}),
+        ("grpo", SAMPLING),
+        ("grpo", SAMPLING | {"tools": [noon]}),
+        ("distill", {"num_generations": 1, "max_completion_length": 4}),
+        ("policy_gradient", {}),
+        (Imitate, {}),
+    ],
+)
+def test_every_task_refuses_a_row_that_its_template_does_not_write(task, keys, skipping_model):
+    model, rows = skipping_model
+    config = {"task": task, "output_dir": "unused", "model": {"source": model}, "data": {"train": rows}, **keys}
+    if task == "distill":
+        config["teacher_model_name_or_path"] = model
+    with pytest.raises(jp.InputError, match=SKIPPED):
+        preview(config | {"per_device_train_batch_size": 2})
+
+
+@pytest.mark.parametrize("name", ["score", "generate"])
+def test_every_command_refuses_a_row_that_its_template_does_not_write(name, skipping_model, command):
+    status, lines, errors = command(name, *skipping_model)
+    assert status != 0
+    assert not lines
+    assert SKIPPED in " ".join(errors.split())
 
 
 def test_a_new_tokenizer_has_every_character_of_a_chat(tmp_path):
@@ -198,6 +277,14 @@ def test_preview_shows_the_accepted_answers_of_a_choice(chat_model):
     assert got == ["q:{ a<end>}", "q:{ c<end>}"]
 
 
+def test_an_end_token_that_a_candidate_spells_stays_text(chat_model):
+    keys = {"choices": ["<end>!", "b"], "stop_strings": ["\n"]}
+    tokenizer, (sequence,) = task_of(
+        config_for("choice", chat_model, [{"prompt": "q:", "answer": "<end>!"}], **keys)
+    ).training_sequences()
+    assert tokenizer.backend.convert_ids_to_tokens(sequence.ids) == list("q: <end>!\n")
+
+
 @pytest.fixture(scope="module")
 def donor(tmp_path_factory):
     """A model whose template closes a turn with a token that `chat_model` lacks."""
@@ -213,6 +300,7 @@ def test_a_template_from_a_model_brings_its_tokens(chat_model, donor):
     config = config_for("sft", chat_model, [{"messages": chat("q", "a")}], chat_template_path=donor)
     task = task_of(config)
     assert task._train[0][1][0].ids[-1] == task.tokenizer.eos_token_id == len(chat_tokenizer())
+    assert task.end_tokens == [0, len(chat_tokenizer())]
     table = jp.load_pretrained(chat_model).params["embedding"]
     np.testing.assert_allclose(task.initial_model().params["embedding"], [*table, table.mean(axis=0)], atol=1e-6)
     with pytest.raises(jp.InputError, match="tokens that the model lacks, and LoRA cannot train"):
@@ -249,6 +337,19 @@ def test_a_base_model_tuned_on_chats_stops_at_the_end_of_its_turn(origin, chat_m
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     prompt = tokenizer.apply_chat_template(chat("hi"), add_generation_prompt=True, return_tensors="pt")["input_ids"]
     assert tokenizer.decode(model.generate(prompt, max_new_tokens=10)[0]) == "[u]hi<over>[a]yo<over>"
+
+
+def test_the_export_of_a_run_that_stored_no_closer_has_it(donor, command, tmp_path, monkeypatch):
+    def store_only_the_first_end_token(_, folder):
+        (folder / "generation_config.json").write_text('{"eos_token_id": 0}')
+
+    config = config_for("sft", donor, [{"messages": chat("hi", "yo")}], output_dir=str(tmp_path / "run"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Tokenizer, "save_generation_config", store_only_the_first_end_token)
+        jp.train(config | {"data": {"train": config["data"]["train"]}}, max_steps=0)
+    assert command("checkpoint", "export", tmp_path / "run", tmp_path / "out")[0] == 0
+    saved = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert saved == {"eos_token_id": [0, len(chat_tokenizer())]}
 
 
 def test_a_completion_keeps_its_special_tokens_and_ends_with_its_turn():
