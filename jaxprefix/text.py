@@ -3,10 +3,12 @@
 import codecs
 import contextlib
 import contextvars
+import gzip
 import hashlib
 import io
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +19,7 @@ __all__ = [
     "file_within",
     "printable",
     "read_bytes",
+    "read_plain_or_gzip",
     "read_text",
     "reading_once",
     "text_fingerprint",
@@ -71,6 +74,20 @@ def read_bytes(path: str | Path, max_bytes: int) -> bytes:
 def read_text(path: str | Path, max_bytes: int) -> str:
     """Read UTF-8, with or without a byte-order mark, turning every kind of line end into `\\n`."""
     return decoded(read_bytes(path, max_bytes), path)
+
+
+def read_plain_or_gzip(path: str | Path, max_bytes: int) -> str:
+    """Read a file as `read_text` does, but first decompress it if its name ends in `.gz`."""
+    if Path(path).suffix.lower() != ".gz":
+        return read_text(path, max_bytes)
+    compressed = io.BytesIO(read_bytes(path, max_bytes))
+    try:
+        content = gzip.GzipFile(fileobj=compressed).read(max_bytes + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: this cannot be read as gzip: {error}.") from None
+    if len(content) > max_bytes:
+        raise UnsupportedError(f"{path}: uncompressed it has more than the limit of {max_bytes:,} bytes.")
+    return decoded(content, path)
 
 
 def decoded(content: bytes, path: str | Path) -> str:

@@ -21,6 +21,7 @@ _WRONG_SEPARATOR = re.compile(".[,;|]")
 _OUTPUT_SYMBOL = re.compile(r"\[.*\]")
 _DISAMBIGUATION_SYMBOL = re.compile(r"#[0-9]+")
 _ESCAPED_QUOTE = re.compile(r"""^\\(?=['"].)""")
+_OCTAL_ESCAPE = re.compile(r"\\[23][0-7]{2}")  # HTK writes each byte beyond ASCII like this.
 
 
 class _Entry(NamedTuple):
@@ -54,14 +55,7 @@ def read_lexicon(path: PathLike) -> dict[str, list[tuple[str, ...]]]:
     entries = _read_entries(path)
     if not entries:
         raise InputError(f"{path}: the file has only comments.")
-    if all(_WRONG_SEPARATOR.search(entry.word) for entry in entries):
-        raise entries[0].line.error(
-            "spaces or tabs must separate a word from its phones, but this file uses commas, semicolons or bars."
-        )
-    # A probability of 1 can be told from a phone named 1 only by looking at the whole file.
-    has_named_phones = any(not entry.phones[-1].isdigit() for entry in entries if entry.phones)
-    if has_named_phones and all(entry.phones[:1] == ("1",) for entry in entries):
-        raise _probability_error(entries[0])
+    _check_columns(entries)
     lexicon: dict[str, list[tuple[str, ...]]] = {}
     for entry in entries:
         _check_entry(entry)
@@ -117,12 +111,28 @@ def _probability_error(entry: _Entry) -> InputError:
     )
 
 
+def _check_columns(entries: list[_Entry]) -> None:
+    """Refuse the layouts that show only in the file as a whole."""
+    if all(_WRONG_SEPARATOR.search(entry.word) for entry in entries):
+        raise entries[0].line.error(
+            "spaces or tabs must separate a word from its phones, but this file uses commas, semicolons or bars."
+        )
+    # A probability of 1 can be told from a phone named 1 only by looking at the whole file.
+    has_named_phones = any(not entry.phones[-1].isdigit() for entry in entries if entry.phones)
+    if has_named_phones and all(entry.phones[:1] == ("1",) for entry in entries):
+        raise _probability_error(entries[0])
+    if all(len(entry.phones) > 1 and entry.phones[0] == entry.word for entry in entries):
+        raise entries[0].line.error("each word is given twice, as in Kaldi's align_lexicon.txt. Remove one column.")
+
+
 def _check_entry(entry: _Entry) -> None:
     line, word, phones = entry
     if not phones:
         raise line.error(f"the word {word[:40]!r} has no phones. Separate the fields with spaces or tabs.")
     if _PROBABILITY.fullmatch(phones[0]):
         raise _probability_error(entry)
+    if _OCTAL_ESCAPE.search(word):
+        raise line.error(f"the word {word[:40]} has HTK's octal escapes. Write its letters as UTF-8.")
     # In "new york<tab>N UW ...", the word "york" would silently be read as a phone.
     columns = line.text.strip().split("\t")
     if len(columns) == 2 and 1 < len(columns[0].split()) <= len(phones):

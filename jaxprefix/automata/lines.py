@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxprefix.automata.arcs import MAX_WEIGHT
 from jaxprefix.errors import InputError, UnsupportedError
-from jaxprefix.text import read_text
+from jaxprefix.text import read_plain_or_gzip
 
 __all__ = ["Line", "PathLike", "naming", "read_lines"]
 
@@ -63,7 +63,7 @@ class Line(NamedTuple):
 
 def read_lines(path: PathLike) -> Iterator[Line]:
     """Split the lines of a UTF-8 file at spaces and tabs. Other white space can be part of a symbol."""
-    text = read_text(path, MAX_BYTES)
+    text = read_plain_or_gzip(path, MAX_BYTES)
     if not text.strip():
         raise InputError(f"{path}: the file is empty.")
     num_lines = text.count("\n")

@@ -1,10 +1,7 @@
 """Read rows from JSON lines, JSON, CSV and Parquet files, or from Python."""
 
-import gzip
-import io
 import json
 import math
-import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +9,7 @@ from typing import Any
 from jaxprefix.data.columns import Row, checked_names
 from jaxprefix.data.spreadsheets import spreadsheet_rows
 from jaxprefix.errors import InputError, UnsupportedError
-from jaxprefix.text import decoded, read_bytes, read_text, user_path
+from jaxprefix.text import read_plain_or_gzip, read_text, user_path
 
 __all__ = [
     "FORMATS",
@@ -63,23 +60,12 @@ def read_rows(path: str | Path, needed: Collection[str], optional: Collection[st
         return rows_of(str(path), records, needed, optional)
     if suffix not in (*_SPREADSHEETS, *_JSON_LINES, ".json", ""):
         raise UnsupportedError(f"{path}: cannot read {suffix} files. Use .jsonl, .json, .csv, .tsv or .parquet.")
-    text = _read_gzip(path) if Path(path).suffix.lower() == ".gz" else read_text(path, _MAX_BYTES)
+    text = read_plain_or_gzip(path, _MAX_BYTES)
     if suffix in _SPREADSHEETS:
         rows = list(spreadsheet_rows(str(path), text, needed, optional, prefers_tabs=suffix == ".tsv"))
     else:
         rows = [_to_row(place, record, needed, optional) for place, record in _json_records(path, text)]
     return _not_empty(rows, path)
-
-
-def _read_gzip(path: str | Path) -> str:
-    compressed = io.BytesIO(read_bytes(path, _MAX_BYTES))
-    try:
-        content = gzip.GzipFile(fileobj=compressed).read(_MAX_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path}: this cannot be read as gzip: {error}.") from None
-    if len(content) > _MAX_BYTES:
-        raise UnsupportedError(f"{path}: uncompressed it has more than the limit of {_MAX_BYTES:,} bytes. Split it.")
-    return decoded(content, path)
 
 
 def rows_of(name: str, records: Iterable[Any], needed: Collection[str], optional: Collection[str] = ()) -> list[Row]:

@@ -1,4 +1,5 @@
 import functools
+import gzip
 import random
 import shutil
 from xml.etree import ElementTree
@@ -141,6 +142,8 @@ def test_a_damaged_file_is_read_or_refused_by_name(saved, read, text):
         (automata.read_lexicon, "yes 1 Y\nno 1 N\n", ":1: pronunciation probabilities"),
         (automata.read_lexicon, "yes [YES] 0.5 Y\n", ":1: pronunciation probabilities"),
         (automata.read_lexicon, "yes 1e-05 Y\n", ":1: pronunciation probabilities"),
+        (automata.read_lexicon, "yes yes Y\nno no N\n", ":1: each word is given twice"),
+        (automata.read_lexicon, "yes Y\ncaf\\303\\251 K\n", ":2: the word caf.* has HTK's octal escapes"),
         (automata.read_lexicon, "yes;Y EH S\nno;N OW\n", ":1: spaces or tabs must separate a word"),
         (automata.read_lexicon, "no\tN OW\nnew york\tN UW Y\n", ":2: 'new york', before the tab, is more than one"),
         (read_arpa, ARPA.replace("\\end\\", ""), "cut short"),
@@ -184,6 +187,11 @@ def test_a_hash_begins_a_comment_unless_phones_follow_it(saved):
 def test_arpa_headings_may_be_in_capitals(saved):
     capitals = ARPA.replace("data", "DATA").replace("gram", "GRAM").replace("end", "END")
     assert contents(read_arpa(saved(capitals))) == contents(read_arpa(saved(ARPA)))
+
+
+def test_an_arpa_file_may_be_compressed(saved, tmp_path):
+    (tmp_path / "model.arpa.gz").write_bytes(gzip.compress(ARPA.encode()))
+    assert contents(read_arpa(tmp_path / "model.arpa.gz")) == contents(read_arpa(saved(ARPA)))
 
 
 def test_a_large_arpa_model_is_refused_before_its_bigrams_are_parsed(saved):
