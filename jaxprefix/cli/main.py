@@ -156,7 +156,7 @@ def transcribe(
     n_best: Annotated[int | None, Option(min=1, help="Also print this many hypotheses, with their scores.")] = None,
     best_path: Annotated[bool, Option("--best-path", help="Take each frame's likeliest letter.")] = False,
 ) -> None:
-    """Print each recording's text. By default, a run decodes as its evaluation did, and wav2vec2 by the best path."""
+    """Print each recording's text. By default, a run decodes as its evaluation did, and others by the best path."""
     from jaxprefix.speech.commands import transcribe_file
 
     files = {"words": words, "arpa": arpa, "graph": graph}

@@ -243,7 +243,7 @@ class _Frames(NamedTuple):
             silent_tokens.update(token for token in units.tokens if len(token) == 1 and is_silent(token))
         silent_tokens.discard(units.delimiter)
         silence = likeliest(silent_tokens)
-        delimiter = likeliest({units.delimiter})
+        delimiter = likeliest({units.delimiter} & set(units.tokens))
         speech = likeliest(set(units.tokens) - silent_tokens - {units.delimiter})
 
         pause = np.maximum(silence, delimiter)

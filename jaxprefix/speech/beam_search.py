@@ -25,7 +25,7 @@ from jaxprefix.extras import speech_library
 from jaxprefix.speech.units import Units
 from jaxprefix.speech.vocabulary import spellable_words, token_sequences
 
-__all__ = ["BeamSearch", "Hypothesis"]
+__all__ = ["BeamSearch", "Hypothesis", "has_beam_search"]
 
 _MODEL_FILE = "grammar.arpa.txt"
 _SETTINGS_FILE = "grammar.json"
@@ -195,7 +195,7 @@ class BeamSearch:
             for tokens in token_sequences(units, word, str(self.model.path)):
                 spellings += [(path, label, look_ahead) for path in self._paths(tokens)]
         if units.blank is None:
-            spellings += [(path, len(words), 0.0) for path in self._paths([units.tokens[units.delimiter]])]
+            spellings += [(path, len(words), 0.0) for path in self._paths([units.delimiter_id])]
 
         # Words beyond the limit on homophones end in a copy of their last column, which gives them another node.
         copies: dict[tuple[int, int], int] = {}
@@ -286,10 +286,15 @@ def _language_model_class() -> Any:
     return Callbacks
 
 
+def has_beam_search() -> bool:
+    """Return whether the decoder's library is installed. The `speech` extra leaves it out from Python 3.13 on."""
+    return importlib.util.find_spec("flashlight") is not None
+
+
 def _flashlight() -> Any:
-    if sys.version_info >= (3, 13) and not importlib.util.find_spec("flashlight"):
+    if sys.version_info >= (3, 13) and not has_beam_search():
         raise UnsupportedError(
-            "The beam search needs flashlight-text, which has wheels only up to Python 3.12. Use that version, or "
-            "set the beam to 0 for the exact search."
+            "A large ARPA model, a beam and an n-best list need the package flashlight-text, which has no wheels for "
+            "Python 3.13 or later. Install jaxprefix with its speech extra under Python 3.11 or 3.12."
         )
     return speech_library("flashlight.lib.text.decoder")

@@ -114,7 +114,7 @@ class Grammar(NamedTuple):
                 groups[arc.label, arc.target].append(arc)
 
         # Any number of delimiters may stand between two words.
-        delimiter = units.tokens[units.delimiter]
+        delimiter = units.delimiter_id
         arcs: list[tuple] = [(state, state, delimiter) for state in range(word_graph.num_states)]
 
         new_states = itertools.count(word_graph.num_states)

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from jaxprefix.automata.arcs import MAX_ARCS
 from jaxprefix.automata.arpa import BackoffModel
-from jaxprefix.speech.beam_search import BeamSearch
+from jaxprefix.speech.beam_search import BeamSearch, has_beam_search
 from jaxprefix.speech.config import Decoding
 from jaxprefix.speech.grammars import Grammar
 from jaxprefix.speech.units import Units
@@ -27,9 +28,7 @@ def named_search(units: Units, decode: Decoding) -> Search | None:
     if not decode.arpa:
         return None
     model = BackoffModel.read(decode.arpa, for_graph=decode.beam == 0)
-    beam = decode.beam
-    if beam is None and len(model.histories()) * len(model.words) > _MAX_EXACT_WORD_ARCS:
-        beam = DEFAULT_BEAM
+    beam = _default_beam(model) if decode.beam is None else decode.beam
     if beam:
         return BeamSearch(units, model, beam, decode.lm_weight, decode.word_bonus)
     return Grammar.of_arpa(units, model, decode)
@@ -51,3 +50,10 @@ def save_search(search: Search | None, folder: Path) -> None:
     """Replace the search in a model's folder, or remove it if `search` is None."""
     Grammar.save(search if isinstance(search, Grammar) else None, folder)
     BeamSearch.save(search if isinstance(search, BeamSearch) else None, folder)
+
+
+def _default_beam(model: BackoffModel) -> int:
+    """Return 0 for a model that suits the exact search. Without a beam search, any model that fits a graph does."""
+    limit = _MAX_EXACT_WORD_ARCS if has_beam_search() else MAX_ARCS
+    num_word_arcs = len(model.histories()) * len(model.words)
+    return DEFAULT_BEAM if num_word_arcs > limit else 0

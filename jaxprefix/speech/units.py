@@ -15,7 +15,7 @@ from typing import Any, Self
 from jaxprefix import automata
 from jaxprefix.automata import Automaton
 from jaxprefix.checkpoints import read_json, write_json
-from jaxprefix.errors import InputError
+from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.speech.normalizing import fold, is_turkish_alphabet, is_turkish_text, plain_words, words_in_alphabet
 
 __all__ = ["Lexicon", "Units", "read_lexicon"]
@@ -139,6 +139,13 @@ class Units:
         return (max(self.tokens.values()) + 1) * self.states_per_token
 
     @property
+    def delimiter_id(self) -> int:
+        """The id of the delimiter. Some tokenizers of phones have none, which raises `UnsupportedError`."""
+        if self.delimiter not in self.tokens:
+            raise UnsupportedError("The model's tokenizer has no word_delimiter_token to put between words.")
+        return self.tokens[self.delimiter]
+
+    @property
     def spells(self) -> bool:
         """Whether these units are for CTC on letters, so that any sequence of columns can be read as a text."""
         return self.blank is not None and self.lexicon is None
@@ -185,7 +192,7 @@ class Units:
         token_ids = []
         for position, word in enumerate(words):
             if position > 0:
-                token_ids.append(self.tokens[self.delimiter])
+                token_ids.append(self.delimiter_id)
             token_ids += self.spellings(word, place)[0]
         return token_ids
 
@@ -276,7 +283,7 @@ class Units:
                 position += 1
                 output = position
             arcs.append((state, state + 1, token_id, 0.0, output))
-            starts_word = token_id == self.tokens[self.delimiter]
+            starts_word = token_id == self.delimiter_id
         return Automaton.from_arcs(arcs, {0: 0.0}, {len(arcs): 0.0})
 
     def _token_ids(self, symbols: Iterable[str], kind: str, word: str, place: str) -> list[int]:

@@ -71,7 +71,7 @@ def token_sequences(units: Units, word: str, place: str) -> Iterator[list[int]]:
         tokens = list(first_part)
         for part in later_parts:
             if units.spells:
-                tokens.append(units.tokens[units.delimiter])
+                tokens.append(units.delimiter_id)
             tokens += part
         yield tokens
 

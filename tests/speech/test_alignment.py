@@ -8,8 +8,9 @@ import pytest
 import jaxprefix as jp
 from jaxprefix import automata
 from jaxprefix.speech.alignment import Transcript
+from jaxprefix.speech.config import Decoding
 from jaxprefix.speech.formats import ctm_names
-from jaxprefix.speech.grammars import best_path
+from jaxprefix.speech.grammars import Grammar, best_path
 from jaxprefix.speech.units import Units
 from tests.speech.written_scores import LETTERS, scores
 
@@ -60,6 +61,13 @@ def test_a_word_outside_the_lexicon_is_a_wildcard_of_an_hmm():
     words = align("the red eye", "|DA|IDI|AI", units)
     assert spans(words) == [(2, 6), (8, 14), (16, 20)]
     assert [word.wildcard for word in words] == [False, True, False]
+
+
+def test_a_model_of_phones_needs_no_delimiter():
+    units = Units({"<pad>": 0, "D": 1, "A": 2, "I": 3}, None, "<pad>", lexicon={"the": [("D", "A")], "i": [("I",)]})
+    assert spans(align("The I", ".DA..I.", units)) == [(1, 3), (5, 6)]
+    with pytest.raises(jp.UnsupportedError, match="no word_delimiter_token"):
+        Grammar.of_words(units, ["the"], "words.txt", Decoding())
 
 
 def test_other_speech_is_skipped_before_between_and_after_the_words():
