@@ -32,7 +32,7 @@ BENCHMARKS = {
     "ouro_size": ([], 16),
     "gpu_counts": ([], 0),
     "automata_speed": (["ctc", "sparse", "dense", "scaling"], 4),
-    "speech_speed": (["{clips}"], 4),
+    "speech_speed": ([], 4),
 }
 ENVIRONMENT = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # Large arrays get huge pages, for every contender alike.
@@ -53,7 +53,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(BENCHMARKS), help=f"By default all: {', '.join(BENCHMARKS)}.")
     parser.add_argument("--picture", default="runs/speed-up.png", help="Where sharing_curve draws.")
-    parser.add_argument("--clips", help="For speech_speed, which needs real recordings and wav2vec2's weights.")
     arguments = parser.parse_args()
     unknown = set(arguments.names) - set(BENCHMARKS)
     if unknown:
@@ -69,8 +68,8 @@ def main() -> None:
         for name in arguments.names:
             words, needed = BENCHMARKS[name]
             print(f"\n## {name}", flush=True)
-            if needed > gigabytes or ("{clips}" in words and not arguments.clips):
-                print(f"Skipped: it needs {f'{needed} GB' if needed > gigabytes else '--clips'}.")
+            if needed > gigabytes:
+                print(f"Skipped: it needs {needed} GB.")
                 continue
             command = [
                 sys.executable,

@@ -1,112 +1,150 @@
-"""wav2vec2 against transformers on real speech, and word times against a reference and over a long recording."""
+"""wav2vec2's forward pass against transformers', and the beam search with a large trigram. All inputs are generated."""
 
 import argparse
-import itertools
 import json
-import resource
-import subprocess
-import sys
+import string
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import soundfile
-from timing import median_seconds, print_table
+from timing import RACE, alone, installed, print_table, race, resident_bytes, rounds
+
+import jaxprefix as jp
+from jaxprefix.speech.config import Decoding
+from jaxprefix.speech.evaluation import word_error_rate
+from jaxprefix.speech.searches import named_search
+from jaxprefix.speech.units import Units
 
 RATE = 16_000
+FRAMES_PER_SECOND = 50
+LETTERS = Units.new([string.ascii_lowercase], None, None)
+# These lengths are padded by 4.1% in all, which is the mean over all lengths from 2 to 10 seconds.
+CLIP_SECONDS = (2.0, 3.4, 5.5, 7.4, 9.2)
 
 
-def transcription(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
+def forward(arguments: argparse.Namespace) -> None:
+    if not installed("torch"):
+        print("The forward pass is skipped: it needs torch.")
+        return
     import torch
     import transformers
 
-    import jaxprefix as jp
-    from jaxprefix.checkpoints import model_files
-    from jaxprefix.speech.audio import read_manifest
-    from jaxprefix.speech.recognizer import Recognizer
-
-    recordings = [r for name in ("librivox", "ljspeech") for r in read_manifest(arguments.clips / f"{name}.jsonl")]
-    model = jp.load_pretrained(arguments.model)
-    recognizer = Recognizer.load(model_files(arguments.model))
-    peer = transformers.AutoModelForCTC.from_pretrained(arguments.model)
-    processor = transformers.AutoProcessor.from_pretrained(arguments.model)
-
-    def ours() -> list:
-        all_scores = (recognizer.scores(model, recognizer.inputs(recording)) for recording in recordings)
-        return [(scores, recognizer.transcribe(scores)) for scores in all_scores]
+    peer = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config()).eval()
+    with tempfile.TemporaryDirectory() as folder:
+        peer.save_pretrained(folder)
+        Path(folder, "vocab.json").write_text(json.dumps(LETTERS.tokens))
+        speech = jp.speech.load(folder)
+    random = np.random.default_rng(0)
+    clips = [random.normal(size=round(seconds * RATE)).astype(np.float32) for seconds in CLIP_SECONDS]
+    extract = transformers.Wav2Vec2FeatureExtractor()
+    if torch.cuda.is_available():
+        peer.cuda()
 
     @torch.inference_mode()
-    def theirs() -> list:
-        inputs = (processor(r.samples(RATE), sampling_rate=RATE, return_tensors="pt").input_values for r in recordings)
-        all_logits = (peer(x).logits[0] for x in inputs)
-        return [(logits.log_softmax(-1).numpy(), processor.decode(logits.argmax(-1))) for logits in all_logits]
+    def peer_scores(clip: np.ndarray) -> np.ndarray:
+        inputs = extract(clip, sampling_rate=RATE, return_tensors="pt").input_values
+        return peer(inputs.to(peer.device)).logits[0].log_softmax(-1).cpu().numpy()
 
-    results: dict = {}
-    seconds = median_seconds({"ours": ours, "theirs": theirs}, arguments.repeats, results)
-    pairs = list(zip(results["ours"], results["theirs"], strict=True))
-    peer.double()
-    with torch.inference_mode():
-        inputs = (processor(r.samples(RATE), sampling_rate=RATE, return_tensors="pt").input_values for r in recordings)
-        exact = [peer(x.double()).logits[0].log_softmax(-1).numpy() for x in inputs]
-    scores = {name: np.concatenate([x for x, _ in rows]) for name, rows in results.items()} | {
-        "float64": np.concatenate(exact)
+    contenders = {
+        "ours": lambda: np.concatenate([speech.scores(clip, sampling_rate=RATE) for clip in clips]),
+        "theirs": lambda: np.concatenate([peer_scores(clip) for clip in clips]),
     }
-    for a, b in itertools.combinations(scores, 2):
-        yield f"Largest difference in a log-probability, {a} and {b}", f"{np.abs(scores[a] - scores[b]).max():.1e}"
-    yield "Equal transcripts", f"{sum(a[1] == b[1] for a, b in pairs)} of {len(pairs)}"
-    yield (
-        "Seconds: ours, transformers', speed-up",
-        "{:.1f}, {:.1f}, {:.2f}".format(*seconds.values(), seconds["theirs"] / seconds["ours"]),
-    )
+    results: dict = {}
+    seconds = rounds(contenders, arguments.repeats, results)
+    np.testing.assert_allclose(results["ours"], results["theirs"], atol=1e-3)
+    work = f"wav2vec2-base, {len(clips)} clips of {sum(CLIP_SECONDS):.0f} s in all"
+    print_table(RACE, [race(work, "transformers", seconds["ours"], seconds["theirs"])])
 
 
-def aligned(model: str, manifest: Path) -> list[list[dict]]:
-    command = [sys.executable, "-m", "jaxprefix", "align", model, manifest]
-    return [json.loads(line)["words"] for line in subprocess.check_output(command).splitlines()]
+def write_trigram(path: Path, num_words: int, num_ngrams: int) -> list[str]:
+    """Write a model of random words with Zipf's frequencies, and return a text that is drawn from its unigrams."""
+    random = np.random.default_rng(0)
+    spellings: set[str] = set()
+    while len(spellings) < num_words:
+        spellings.add("".join(random.choice(list(string.ascii_lowercase), size=random.integers(2, 11))))
+    words = sorted(spellings, key=lambda word: (len(word), word))
+    frequencies = 1 / np.arange(1, num_words + 1)
+    frequencies /= frequencies.sum()
+
+    def distinct(rows: np.ndarray, count: int) -> np.ndarray:
+        return random.permutation(np.unique(rows, axis=0))[:count]
+
+    def draw(count: int) -> np.ndarray:
+        return random.choice(num_words, size=count, p=frequencies)
+
+    count = (num_ngrams - num_words) // 2
+    bigrams = distinct(np.column_stack([draw(3 * count), draw(3 * count)]), count)
+    trigrams = distinct(np.column_stack([random.choice(bigrams, 2 * count), draw(2 * count)]), count)
+    with path.open("w") as file:
+        print(f"\\data\\\nngram 1={num_words + 2}\nngram 2={len(bigrams)}\nngram 3={len(trigrams)}", file=file)
+        print("\\1-grams:\n-99\t<s>\t0\n-1.3\t</s>", file=file)
+        for order, ngrams in enumerate([np.arange(num_words)[:, None], bigrams, trigrams], start=1):
+            if order > 1:
+                print(f"\\{order}-grams:", file=file)
+            backoff = "\t-0.3" if order < 3 else ""
+            weights = np.log10(frequencies[ngrams[:, -1]]) + 0.3 * (order - 1)
+            for weight, ngram in zip(weights.tolist(), ngrams.tolist(), strict=True):
+                print(f"{weight:.4f}\t{' '.join(words[index] for index in ngram)}{backoff}", file=file)
+        print("\\end\\", file=file)
+    return [words[index] for index in draw(120)]
 
 
-def alignment(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
-    rows, references = (
-        [json.loads(line) for line in (arguments.clips / name).read_text().splitlines()]
-        for name in ("librivox.jsonl", "librivox_word_times.jsonl")
-    )
-    clips = aligned(arguments.model, arguments.clips / "librivox.jsonl")
-    wanted = [word["start"] for row in references for word in row["words"] if not word["word"].startswith(("<", "["))]
-    errors = np.abs(np.subtract([word["start"] for words in clips for word in words], wanted))
-    yield "Word starts within 0.12 s of the reference", f"{np.sum(errors <= 0.1201)} of {len(errors)}"
+def noisy_scores(words: list[str], clarity: float) -> np.ndarray:
+    """Each letter takes a frame, followed by two blanks. The right column stands `clarity` above noise of size 2."""
+    columns = []
+    for token in LETTERS.spelled(words, "text"):
+        columns += [token, 0, 0]
+    noise = np.random.default_rng(0).normal(size=(len(columns), LETTERS.columns))
+    logits = clarity * np.eye(LETTERS.columns)[columns] + 2 * noise
+    return (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)).astype(np.float32)
 
-    sounds = [soundfile.read(arguments.clips / row["audio_filepath"], dtype="int16")[0] for row in rows]
-    rounds = int(np.ceil(60 * arguments.minutes * RATE / sum(map(len, sounds))))
-    offsets = np.cumsum([0, *map(len, sounds * rounds)]) / RATE
+
+def measure_search(path: Path, words: list[str]) -> list[tuple[str, str]]:
+    start = time.perf_counter()
+    search = named_search(LETTERS, Decoding(arpa=str(path)))
+    rows = [(f"Loading {len(search.model.weights):,} n-grams", f"{time.perf_counter() - start:.1f} s")]
+
+    def timed(label: str, scores: np.ndarray, count: int) -> str:
+        start = time.perf_counter()
+        text = search.n_best(scores, count)[0].text
+        speed = len(scores) / FRAMES_PER_SECOND / (time.perf_counter() - start)
+        rows.append((label, f"{speed:.1f} times as fast as real time"))
+        return text
+
+    scores = noisy_scores(words, clarity=8)
+    texts = {"the best path": LETTERS.text(scores.argmax(axis=1).tolist())}
+    texts["the search"] = timed(f"Searching noisy scores with a beam of {search.beam}", scores, 1)
+    timed("The same for a 10-best list", scores, 10)
+    timed("Searching pure noise", noisy_scores(words, clarity=0), 1)
+    for name, text in texts.items():
+        error_rate = word_error_rate([{"reference": " ".join(words), "text": text}], turkish=False)
+        rows.append((f"Word error rate of {name} on the noisy scores", f"{error_rate:.0%}"))
+    rows.append(("Peak memory of the process", f"{resident_bytes('VmHWM') / 1e9:.2f} GB"))
+    return rows
+
+
+def beam_search(arguments: argparse.Namespace) -> None:
+    if not installed("flashlight"):
+        print("The beam search is skipped: it needs flashlight-text.")
+        return
     with tempfile.TemporaryDirectory() as folder:
-        soundfile.write(Path(folder, "long.wav"), np.concatenate(sounds * rounds), RATE)
-        text = " ".join(row["text"] for row in rows * rounds)
-        Path(folder, "long.jsonl").write_text(json.dumps({"audio_filepath": "long.wav", "text": text}))
-        started = time.perf_counter()
-        (joined,) = aligned(arguments.model, Path(folder, "long.jsonl"))
-    seconds = time.perf_counter() - started
-    memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
-    yield f"Aligning {offsets[-1] / 60:.1f} minutes", f"{seconds:.0f} s, {memory:.2f} GB"
-    alone = [
-        (offset + w["start"], w["duration"])
-        for offset, words in zip(offsets, clips * rounds, strict=False)
-        for w in words
-    ]
-    shifts = np.abs(np.cumsum([(w["start"], w["duration"]) for w in joined], axis=1) - np.cumsum(alone, axis=1))
-    for edge, shift in zip(("starts", "ends"), shifts.T, strict=True):
-        within = f"{np.sum(shift <= 0.1001)} of {len(shift)}; the farthest, {shift.max():.2f} s"
-        yield f"Its word {edge} within 0.1 s of the clips' own", within
+        path = Path(folder, "trigram.arpa")
+        words = write_trigram(path, arguments.words, arguments.ngrams)
+        print_table([f"A trigram of {arguments.words:,} words", "Result"], alone(measure_search, path, words))
+
+
+def main() -> None:
+    benchmarks = {function.__name__: function for function in (forward, beam_search)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(benchmarks), help=", ".join(benchmarks))
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--words", type=int, default=20_000)
+    parser.add_argument("--ngrams", type=int, default=1_000_000)
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        benchmarks[name](arguments)
 
 
 if __name__ == "__main__":
-    benchmarks = {f.__name__: f for f in (alignment, transcription)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("clips", type=Path, help="The folder of librivox.jsonl, its word times and ljspeech.jsonl.")
-    parser.add_argument("names", nargs="*", default=list(benchmarks), help=", ".join(benchmarks))
-    parser.add_argument("--model", default="facebook/wav2vec2-base-960h")
-    parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--repeats", type=int, default=1)
-    arguments = parser.parse_args()
-    print_table(["Measure", "Result"], (row for name in arguments.names for row in benchmarks[name](arguments)))
+    main()
