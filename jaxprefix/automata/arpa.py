@@ -28,8 +28,8 @@ def read_arpa(path: PathLike, tokens: Mapping[str, int]) -> Automaton:
 
     Backing off is worked out exactly, so each sentence has one path and each history has an arc for every word. The
     usual back-off epsilons would add paths that the model does not have. The graph grows with the number of histories
-    times the number of words, which suits phones, tokens and small vocabularies. To decode with a larger model, give its
-    file to `speech.load`, which searches it with a beam.
+    times the number of words, which suits phones, tokens and small vocabularies. To decode with a larger model, give
+    its file to `speech.load`, which searches it with a beam.
 
     Args:
         path: The ARPA file, as UTF-8 text. It may be compressed, with a name that ends in `.gz`.
