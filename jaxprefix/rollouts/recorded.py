@@ -108,17 +108,23 @@ def _learned_turns(episode: Episode, episode_advantage: float | None, sharers: c
     """A turn that episodes share stays in each with an equal part of its weight, so any of them can make a batch."""
     turns = []
     for turn in episode.turns:
+        if not _is_learned(turn, episode):
+            continue
         advantage = episode_advantage if turn.advantage is None else turn.advantage
         weight = 1.0 if turn.weight is None else turn.weight
         if turn.node is not None:
             weight /= sharers[turn.node]
-        if advantage is not None and weight and turn.output_ids:
-            turns.append(dataclasses.replace(turn, advantage=advantage, weight=weight))
+        turns.append(dataclasses.replace(turn, advantage=advantage, weight=weight))
     return turns
 
 
+def _is_learned(turn: Turn, episode: Episode) -> bool:
+    has_advantage = turn.advantage is not None or episode.reward is not None
+    return has_advantage and turn.weight != 0 and bool(turn.output_ids)
+
+
 def _count_sharers(group: Iterable[tuple[str, Episode]]) -> collections.Counter:
-    """Count the episodes that have each node, and refuse a name that stands for two different turns."""
+    """Count the episodes that learn each node, and refuse a name that stands for two different turns."""
     counts: collections.Counter = collections.Counter()
     first_seen: dict[int | str, tuple[str, Turn]] = {}
     for place, episode in group:
@@ -131,5 +137,5 @@ def _count_sharers(group: Iterable[tuple[str, Episode]]) -> collections.Counter:
                     f"{place}: the node {turn.node!r} has other tokens here than at {first_place}. Within a group, a "
                     "node must name one sampled turn."
                 )
-            counts[turn.node] += 1
+            counts[turn.node] += _is_learned(turn, episode)
     return counts

@@ -17,9 +17,8 @@ TRAJECTORIES = "trajectories.jsonl"
 # A sampler's rounding may leave a certain token's log-probability just above 0. A probability is further above.
 _ROUNDING = 1e-3
 
-_Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
-_TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
-_Name = pydantic.StrictInt | pydantic.StrictStr
+_Number = Annotated[float, Field(allow_inf_nan=False)]
+_TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,7 +42,7 @@ class Turn:
     reward: _Number | None = None
     advantage: _Number | None = None
     weight: Annotated[_Number, Field(ge=0)] | None = None
-    node: _Name | None = None
+    node: int | str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,8 +58,8 @@ class Episode:
         failure: Why the episode ended without a reward, such as a time-out.
     """
 
-    step: pydantic.StrictInt | None = None
-    group: _Name
+    step: int | None = None
+    group: int | str
     reward: _Number | None
     messages: Sequence[dict[str, Any]] = ()
     turns: Sequence[Turn] = ()

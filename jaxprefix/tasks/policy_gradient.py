@@ -190,7 +190,10 @@ class PolicyGradient(Task):
         tokens, marked = pad_marked([rows for _, rows in examples], self._width)
 
         # A token that has no gradient counts in the averages, but is not scored. An estimate leaves out no work.
-        has_gradient = inputs.mask & ((inputs.advantages != 0) | self._uses_reference | is_rehearsal())
+        has_advantage = inputs.advantages != 0
+        if self.config.importance_sampling_level == "sequence":  # Every token is then part of its episode's ratio.
+            has_advantage = has_advantage.any(axis=1, keepdims=True)
+        has_gradient = inputs.mask & (has_advantage | self._uses_reference | is_rehearsal())
         scored = np.zeros_like(marked)
         scored[marked] = has_gradient[inputs.mask]
 

@@ -28,10 +28,15 @@ def test_a_line_that_is_read_is_written_back_unchanged(changes):
     assert Episode.from_json(LINE | changes, "a.jsonl:1").as_json() == LINE | changes
 
 
+def test_numbers_are_read_as_table_libraries_write_them():
+    line = LINE | {"step": 1.0, "group": 0.0, "reward": True, "turns": [TURN | {"output_ids": [3.0]}]}
+    assert json.dumps(Episode.from_json(line, "a.jsonl:1").as_json()) == json.dumps(LINE)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"reward": "good"}, "reward: Input should be a valid number, got 'good'"),
+        ({"reward": "good"}, "reward: Input should be a valid number"),
         ({"reward": float("inf")}, "reward: Input should be a finite number"),
         ({"group": [1]}, "group must be a whole number or text"),
         ({"turns": [{"output_ids": [3]}]}, "turns[0].prompt_ids is missing"),

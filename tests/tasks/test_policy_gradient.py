@@ -1,9 +1,12 @@
 """Learning from recorded episodes, against the same loss written turn by turn on the dense model."""
 
+import json
+
 import numpy as np
 import pytest
 
 import jaxprefix as jp
+from tests.agents import Walk, agent_config, first_step, save_agent
 from tests.runs import chat, chat_tokenizer, config_for, read_lines, step_of, task_of, write_rows
 from tests.tiny import dense_gradient, dense_readout, relative_error
 
@@ -27,6 +30,17 @@ def as_rows(turns):
         tokens[row, : len(ids)] = ids
         scored[row, len(each["prompt_ids"]) : len(ids)] = True
     return tokens, scored
+
+
+def only_the_last(messages):
+    return messages[-1:]
+
+
+def own_logprobs(source, turns):
+    """The model's log-probabilities of turns that are equally long."""
+    tokens, scored = as_rows(turns)
+    logprobs, *_ = dense_readout(jp.load_pretrained(source), tokens, scored)
+    return np.asarray(logprobs)[scored].reshape(len(turns), -1)
 
 
 def gradient_of(source, episodes, **keys):
@@ -62,8 +76,7 @@ def test_each_turn_is_learned_under_the_ids_that_it_saw_with_its_groups_advantag
 
 def test_tokens_are_weighted_and_clipped_by_their_ratio_to_the_recorded_probability(chat_model):
     turns = [turn([5], [7, 8, 9]), turn([5], [10, 11, 12])]
-    tokens, scored = as_rows(turns)
-    own = np.asarray(dense_readout(jp.load_pretrained(chat_model), tokens, scored)[0])[scored].reshape(2, 3)
+    own = own_logprobs(chat_model, turns)
     ratios = np.array([0.7, 1.1, 1.3])
     recorded = (own - np.log(ratios)).tolist()
     episodes = [episode(1 - row, turns[row] | {"logprobs": recorded[row]}) for row in range(2)]
@@ -83,16 +96,44 @@ def test_a_turn_that_episodes_share_is_learned_once_with_its_own_advantage_and_w
     assert_is_dense_gradient(model, params, [shared, left, right], [0.5, 1, -0.5], count=5.5)
 
 
+def test_a_shared_turn_keeps_its_whole_weight_when_an_episode_fails_after_it(chat_model):
+    shared = turn([5], [6, 7], node=0)
+    other = turn([5], [8], node=1)
+    episodes = [episode(1, shared), episode(None, shared, failure="It crashed."), episode(0, other)]
+    model, params, _ = gradient_of(chat_model, episodes, per_device_train_batch_size=2)
+    assert_is_dense_gradient(model, params, [shared, other], [0.5, -0.5], count=3)
+
+
+def test_an_episodes_ratio_includes_its_turns_without_an_advantage(chat_model):
+    turns = [turn([5], [6, 7], advantage=0.0), turn([5, 6, 7, 8], [9, 10], advantage=1.0)]
+    own = own_logprobs(chat_model, turns)
+    turns[0]["logprobs"] = (own[0] + 0.4).tolist()
+    turns[1]["logprobs"] = own[1].tolist()
+    model, params, _ = gradient_of(chat_model, [episode(0, *turns)], importance_sampling_level="sequence")
+    assert_is_dense_gradient(model, params, turns, [np.exp(-0.2) / 2] * 2, count=4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"branching": [2, 2]}, {"branching": [2, 2], "context": only_the_last, "temperature": 0.7}],
+    ids=["chains", "tree", "rewritten tree"],
+)
+def test_the_lines_of_a_grpo_step_give_that_steps_gradient(keys, tmp_path):
+    source = save_agent(tmp_path)
+    wanted, report, _ = first_step(agent_config(source, environment=Walk, max_turns=3, max_turn_length=2, **keys))
+    lines = json.loads(json.dumps(report.trajectories))
+    _, params, metrics = gradient_of(source, lines, temperature=keys.get("temperature", 1.0))
+    assert metrics["sampling/sampling_logp_difference/mean"] < 1e-5
+    assert relative_error(params, wanted.params) < 1e-4
+
+
 def test_a_cut_keeps_each_token_with_its_own_turns_advantage(chat_model):
     cut = turn([5, 6, 7], [8, 9, 10], advantage=1.0)
     lost = turn([5, 6, 7, 11, 12, 13], [14], advantage=2.0)
     kept = turn([5], [15, 16], advantage=-3.0)
     model, params, _ = gradient_of(chat_model, [episode(0, cut, lost, kept)], max_length=5)
     assert_is_dense_gradient(model, params, [turn([5, 6, 7], [8, 9]), kept], [1, -3], count=4)
-
-
-def only_the_last(messages):
-    return messages[-1:]
 
 
 @pytest.mark.parametrize(
