@@ -11,8 +11,7 @@ __all__ = ["Curve", "curves_of"]
 
 _MAX_POINTS = 200
 _MAX_DOTS = 25
-# After an evaluation's metrics, these come first.
-_LEADING = ("reward", "loss", "accuracy", "entropy", "kl")
+_MAIN_METRICS = ("accuracy", "wer", "reward", "loss", "entropy", "kl", "grad_norm")
 
 
 class Curve(NamedTuple):
@@ -36,6 +35,11 @@ class Curve(NamedTuple):
     gaps: int
 
     @property
+    def is_main(self) -> bool:
+        """Whether the page shows the curve at once. A run logs dozens of others."""
+        return self.name.removeprefix("eval/") in _MAIN_METRICS
+
+    @property
     def is_constant(self) -> bool:
         return not self.limits[0] < self.limits[1]
 
@@ -54,11 +58,10 @@ def curves_of(lines: Iterable[Mapping[str, Any]]) -> list[Curve]:
     return [_curve(name, np.array(logged[name], float)) for name in sorted(logged, key=_rank)]
 
 
-def _rank(name: str) -> tuple[bool, int, str]:
+def _rank(name: str) -> tuple[int, str, str]:
+    """An evaluation's metric stands beside training's of the same name."""
     bare = name.removeprefix("eval/")
-    if bare in (*_LEADING, "wer"):
-        return False, _LEADING.index(name) if name in _LEADING else -1, name
-    return True, name != bare, name
+    return (*_MAIN_METRICS, bare).index(bare), bare, name
 
 
 def _curve(name: str, logged: Float[np.ndarray, "n 2"]) -> Curve:
