@@ -10,6 +10,8 @@ from jaxprefix.text import read_text, user_path
 
 __all__ = ["ChatFormat", "template_fingerprint"]
 
+_BUNDLED = "bundled:"
+
 
 class ChatFormat(NamedTuple):
     """What a run changes in its model's tokenizer.
@@ -30,6 +32,8 @@ class ChatFormat(NamedTuple):
         source = chat_template_path
         if not source:
             return cls(eos_token=eos_token)
+        if source.startswith(_BUNDLED):
+            return cls(_bundled_template(source), eos_token=eos_token)
         if user_path(source).is_file() or Path(source).suffix in (".jinja", ".j2"):
             return cls(read_text(source, max_bytes=2**20), eos_token=eos_token)
         donor = Tokenizer.load(source)
@@ -48,6 +52,13 @@ class ChatFormat(NamedTuple):
                 raise InputError(f"eos_token: {self.eos_token!r} is not a token of the model's vocabulary.")
             backend.eos_token = self.eos_token
         return Tokenizer(backend, tokenizer.generation_config)
+
+
+def _bundled_template(name: str) -> str:
+    files = {f"{_BUNDLED}{file.stem}": file for file in Path(__file__).with_name("bundled").glob("*.jinja")}
+    if name not in files:
+        raise InputError(f"chat_template_path: there is no template {name}. Choose one of: {', '.join(sorted(files))}.")
+    return files[name].read_text(encoding="utf-8")
 
 
 def template_fingerprint(source: str | None) -> str | None:

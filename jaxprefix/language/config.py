@@ -69,7 +69,8 @@ class LanguageConfig(RunConfig):
     group_by_prefix: bool = True
     """In shuffling, keep together rows that share most of their tokens. Each row still comes once in an epoch."""
     chat_template_path: str | None = None
-    """A Jinja file to use as the chat template, or a model whose template and special tokens are taken."""
+    """A Jinja file to use as the chat template, or a model whose template and special tokens are taken.
+    `bundled:brief_tools` adds tools to ChatML in few tokens."""
     eos_token: str | None = None
     """The token that ends a text or an answer, in place of the tokenizer's. It must be in the vocabulary."""
     chat_template_kwargs: dict[str, Any] = Field(default={})
