@@ -97,7 +97,7 @@ def read_weights(folder: Path, place: Place = place_weight) -> PyTree:
 def open_tensors(module: Module, folder: Path, shards: Iterable[str]) -> Iterator[Readers]:
     """Give a reader for each stored tensor. None is read until it is asked for, so the host never holds them all."""
     with contextlib.ExitStack() as stack:
-        readers = {}
+        readers: Readers = {}
         for shard in sorted(shards):
             if shard.endswith(WEIGHTS) and not (folder / shard).exists():
                 raise InputError(f"{folder / shard}: no such file. {_ONLY_SAFETENSORS}")

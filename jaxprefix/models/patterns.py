@@ -8,7 +8,7 @@ stack, which is named "layers".
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxprefix.models.blocks import Block
@@ -60,7 +60,7 @@ def cycles_of(blocks: tuple[Block, ...]) -> tuple[Cycle, ...]:
     return tuple(cycles)
 
 
-def _fewest_stacks(kinds: Sequence[Hashable]) -> list[_Repetition]:
+def _fewest_stacks(kinds: Sequence[object]) -> list[_Repetition]:
     """Find the best cover of the layers from each `start` on, beginning with the last layer."""
     count = len(kinds)
     best: dict[int, list[_Repetition]] = {count: []}

@@ -13,10 +13,12 @@ from jaxprefix.estimating.cards import CARDS
 from jaxprefix.estimating.counts import Counts
 from jaxprefix.estimating.hlo import Hlo
 from tests.every_task import TASKS, config_of
+from tests.models.families import PLAIN, tiny_config
 
 LAYERS = 2
 MODEL = QWEN3_1_7B | {"num_hidden_layers": LAYERS, "vocab_size": 32_768}
 MATRICES = 32_768 * 2048 + LAYERS * 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
+WINDOWS = MODEL | {"model_type": "gemma3_text", "sliding_window": 128, "sliding_window_pattern": 2}
 SHAPE = 512, 8, 32
 TOKENS = 512 + 8 * 31
 CUDNN = "__cudnn$fmhaScaleBiasSoftmax"
@@ -60,6 +62,36 @@ def test_a_tree_is_not_padded_and_runs_cudnn_forward_once(checkpointing, program
     assert hlo(programs["forward"]).calls_of(CUDNN) == LAYERS
     assert hlo(programs["backward"]).calls_of(f"{CUDNN}Backward") == LAYERS
     assert hlo(programs["backward"]).calls_of(CUDNN) == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("family", "cudnn_calls"), [("gemma3_text", LAYERS), ("gemma2", 0)])
+def test_a_model_with_windows_has_the_same_budgets(family, cudnn_calls, programs):
+    """Gemma 2 caps its scores, which cuDNN cannot do."""
+    model = WINDOWS | {"model_type": family}
+    peak, _, counts = walked(model, "grpo", (512, 16, 256))
+    assert counts.slots / counts.tokens <= 1.25
+    assert counts.decoding()["host_synchronisations"] == 1
+    assert 1 < counts.decoding()["bytes_moved_over_needed"] <= 1.3
+    assert peak.holders["weights"] == pytest.approx(4 * MATRICES, rel=1e-3)
+    assert hlo(programs["fill"]).calls_of(CUDNN) == cudnn_calls
+
+    counts = walked(model, "sft", SHAPE).counts
+    assert counts.slots / counts.tokens <= 1.25
+    assert 4 * TOKENS / counts.work >= 0.8
+    assert hlo(programs["forward"]).calls_of(CUDNN) == cudnn_calls
+    assert hlo(programs["backward"]).calls_of(CUDNN) == 0
+    for name in ("fill", "pull_piece", "forward", "backward"):
+        assert hlo(programs[name]).host_synchronisations() == 0, name
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", PLAIN)
+def test_every_family_is_estimated(family, tmp_path):
+    model = tiny_config(family) | {"vocab_size": 128}
+    report = estimate(step_config(tmp_path, model, "grpo", (8, 2, 4)), device="h100")
+    assert report["fits"]
+    assert report["decoding_step"]["exchanged_gb"] == 0
 
 
 @pytest.mark.long

@@ -11,7 +11,7 @@ from jaxprefix.checkpoints import RunFolder, digests
 from jaxprefix.run_config import MeshConfig
 from jaxprefix.training.devices import on_mesh
 from jaxprefix.training.optimizer import initial_state
-from tests.models.families import HYBRID, tiny_config
+from tests.models.families import PLAIN, tiny_config
 from tests.runs import TINY, grpo_config, read_lines, step_of, task_of
 from tests.sampling.episodes import Episode
 from tests.speech.tones import speech_config
@@ -61,8 +61,8 @@ def test_a_caches_turns_and_gradient_are_the_dense_ones(options):
 
 
 @LONG
-@pytest.mark.parametrize("family", HYBRID)
-def test_a_hybrids_tree_and_cache_are_the_dense_ones(family):
+@pytest.mark.parametrize("family", PLAIN)
+def test_a_familys_tree_and_cache_are_the_dense_ones(family):
     random = np.random.default_rng(1)
     model = tiny_model(**tiny_config(family))
     tokens, scored = random_tree(random, rows=12, width=150)
