@@ -165,8 +165,8 @@ class _Conv(nn.Module):
 class _TimeNorm(nn.Module):
     """Computes `windows @ matrix` with each channel normalised over time, as a group norm does, but without padding.
 
-    A window of the waveform has far fewer samples than the product has channels. So the statistics are taken from the
-    windows and folded into the matrix, and the model's largest array is written only once.
+    A window of the waveform has far fewer samples than the product has channels. So the windows are centred and
+    masked, which saves two passes over the product, the model's largest array.
     """
 
     @nn.compact
@@ -178,13 +178,11 @@ class _TimeNorm(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (channels,))
 
         num_frames = jnp.maximum(mask.sum(axis=1, keepdims=True, dtype=windows.dtype), 1)
-        frame_weights = mask.astype(windows.dtype) / num_frames
-        centred = windows - (frame_weights * windows).sum(axis=1, keepdims=True)
-        # This is a square root of the windows' covariance, which itself would lose the quiet channels to rounding.
-        root = jnp.linalg.qr(jnp.sqrt(frame_weights) * centred, mode="r")
-        variance = (jnp.matmul(root, matrix, precision="highest") ** 2).sum(axis=1, keepdims=True)
+        mean_window = jnp.where(mask, windows, 0).sum(axis=1, keepdims=True) / num_frames
+        centred = jnp.where(mask, windows - mean_window, 0) @ matrix
+        variance = (centred**2).sum(axis=1, keepdims=True) / num_frames
         gain = scale[None, None] * lax.rsqrt(variance + _FEATURE_NORM_EPSILON)
-        return centred @ (matrix[None] * gain) + bias[None, None]
+        return centred * gain + bias[None, None]
 
 
 class _PositionalConv(nn.Module):
