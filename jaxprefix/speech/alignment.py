@@ -42,6 +42,8 @@ _LONG_PAUSE_FRAMES = 12
 
 _SENTENCE_ENDS = ".!?\N{HORIZONTAL ELLIPSIS}\N{IDEOGRAPHIC FULL STOP}\N{DEVANAGARI DANDA}"
 
+_Span = tuple[int, int]  # A first frame, and the frame after the last.
+
 
 class Word(NamedTuple):
     """An aligned word.
@@ -132,7 +134,9 @@ class Transcript:
 
         written_of_frame = written_of_state[path.states]
         spans = _spans(written_of_frame, len(self.written))
-        is_free = written_of_frame < 0
+        # Skipped speech is scored as the pause that the transcript has there.
+        columns = np.where(written_of_frame < 0, self.units.columns + _PAUSE, path.labels)
+        reaches = _reaches(spans, len(scores))
         wildcards = {part.written for part in self.parts if not part.spellings}
         words = []
         for index, (start, stop) in enumerate(spans):
@@ -141,7 +145,7 @@ class Transcript:
                 start, stop = frames.speech_within(start, stop)
                 confidence = 0.0
             elif stop > start:
-                confidence = frames.confidence(path.labels, is_free, start, stop)
+                confidence = frames.confidence(columns, (start, stop), reaches[index])
             duration = round(time_of(stop) - time_of(start), 3)
             words.append(Word(self.written[index], time_of(start), duration, round(confidence, 3), index in wildcards))
         return words
@@ -256,32 +260,31 @@ class _Frames(NamedTuple):
         extended = np.column_stack([scores[:, : units.columns], pause, skip, wildcard])
         return cls(extended, is_speech, is_delimiter, units)
 
-    def speech_within(self, start: int, stop: int) -> tuple[int, int]:
+    def speech_within(self, start: int, stop: int) -> _Span:
         """Narrow a span to its first and last frame of speech, or to one frame if it has none."""
         speech = start + np.flatnonzero(self.is_speech[start:stop])
         if not len(speech):
             return start, start + 1
         return int(speech[0]), int(speech[-1]) + 1
 
-    def confidence(
-        self, labels: Int[np.ndarray, " T"], is_free: Bool[np.ndarray, " T"], start: int, stop: int
-    ) -> float:
-        """Return the geometric mean of the path's probabilities in a word's span, leaving out its agreed blanks.
+    def confidence(self, columns: Int[np.ndarray, " T"], span: _Span, reach: _Span) -> float:
+        """Return the geometric mean of the probabilities of `columns` in a word's span, without its agreed blanks.
 
-        A model that spells marks the ends of words. Letters between those marks and the span count against the word,
-        so that "he" is not certain inside "other". `is_free` marks the frames that belong to no word.
+        A model that spells marks the ends of words. The letters that it heard between those marks count too, as far as
+        `reach`, so that "he" is not certain inside "other".
         """
+        start, stop = span
+        own_frames = np.arange(start, stop)
+        is_token = columns[own_frames] != self.units.tokens.get(self.units.blank or "")
+        is_token &= columns[own_frames] < self.units.columns
+        is_heard = self.is_speech[own_frames] | self.is_delimiter[own_frames]
+        frames = own_frames[is_token | is_heard].tolist()
         if self.units.spells:
-            while start > 0 and is_free[start - 1] and not self.is_delimiter[start - 1]:
-                start -= 1
-            while stop < len(labels) and is_free[stop] and not self.is_delimiter[stop]:
-                stop += 1
-        frames = np.arange(start, stop)
-        reads_token = ~is_free[frames] & (labels[frames] != self.units.tokens.get(self.units.blank or ""))
-        is_heard = self.is_speech[frames] | self.is_delimiter[frames]
-        frames = frames[reads_token | is_heard]
-        columns = np.where(is_free[frames], self.units.columns + _PAUSE, labels[frames])
-        return float(np.exp(self.scores[frames, columns].mean()))
+            earliest, latest = reach
+            for outwards in (range(start - 1, earliest - 1, -1), range(stop, latest)):
+                same_word = itertools.takewhile(lambda frame: not self.is_delimiter[frame], outwards)
+                frames += [frame for frame in same_word if self.is_speech[frame]]
+        return float(np.exp(self.scores[frames, columns[frames]].mean()))
 
 
 def _in_long_pause(is_speech: Bool[np.ndarray, " T"]) -> Bool[np.ndarray, " T"]:
@@ -304,7 +307,7 @@ def _ends_sentence(word: str) -> bool:
     return any(mark in _SENTENCE_ENDS for mark in closing_punctuation)
 
 
-def _spans(owners: Int[np.ndarray, " T"], count: int) -> list[tuple[int, int]]:
+def _spans(owners: Int[np.ndarray, " T"], count: int) -> list[_Span]:
     """Return the first frame of each of `count` owners and the frame after its last. `owners` ascend, or are -1.
 
     An owner without a frame gets an empty span at the end of the span before it.
@@ -320,3 +323,11 @@ def _spans(owners: Int[np.ndarray, " T"], count: int) -> list[tuple[int, int]]:
             stop = int(frames[after_last - 1]) + 1
         spans.append((start, stop))
     return spans
+
+
+def _reaches(spans: list[_Span], num_frames: int) -> dict[int, _Span]:
+    """Widen each span that is not empty to take in its two neighbours, or else the end of the recording."""
+    indices = [index for index, (start, stop) in enumerate(spans) if stop > start]
+    starts = [0, *(spans[index][0] for index in indices)]
+    stops = [*(spans[index][1] for index in indices), num_frames]
+    return {index: (starts[rank], stops[rank + 1]) for rank, index in enumerate(indices)}

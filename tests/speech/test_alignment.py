@@ -93,6 +93,13 @@ def test_a_misplaced_word_has_a_low_confidence(text, path):
     assert word.confidence < 0.3
 
 
+def test_words_that_were_heard_as_one_are_certain_only_if_all_their_letters_match():
+    assert [word.confidence for word in align("in - to", "|IN.TO|", certainty=0.99)] == [0.99, 1, 0.99]
+    first, _ = align("he was", "|HE.ART|", certainty=0.99)
+    assert first.start == 1
+    assert first.confidence < 0.3
+
+
 @pytest.mark.parametrize("states_per_token", [None, 1])
 def test_without_skips_the_path_is_the_best_one_of_the_training_graph(states_per_token):
     lexicon = {"x": [("a", "a"), ("b",)], "y": [("a", "b", "c")]}
