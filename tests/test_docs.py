@@ -7,6 +7,7 @@ import pytest
 
 import jaxprefix as jp
 from scripts import api_reference, config_reference
+from tests.speech.tones import write_example
 from tests.tiny import relative_error, tiny_looped, tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +42,7 @@ OUTCOMES = {
     ),
     "data.md": lambda names, out, folder: names["brevity"](["abcde"], prompts=["x"]) == [-0.05],
     "own-tasks.md": lambda names, out, folder: set(map(int, jax.tree.leaves(names["model"].versions))) == {4},
+    "speech.md": lambda names, out, folder: names["text"] == "cab bab" and out.startswith("cab 0.08 0.3 "),
 }
 
 
@@ -54,6 +56,11 @@ def has_a_finite_result(names, out, folder):
 def test_a_pages_example_does_what_it_says_on_a_tiny_model(page, chat_model, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jp, "load_pretrained", lambda source: tiny_looped("ouro") if "Ouro" in source else tiny_model())
+    if page == "speech.md":
+        write_example(tmp_path)
+        Path("tones.wav").rename("talk.wav")
+        Path("facebook").mkdir()
+        Path("tones-model").rename("facebook/wav2vec2-base-960h")  # A folder comes before a hub id.
     names = {"__name__": "example"}
     with jax.numpy_dtype_promotion("standard"):  # As for a user: optax's Adam does not run under "strict".
         exec(EXAMPLES[page].replace("HuggingFaceTB/SmolLM2-135M-Instruct", chat_model), names)
