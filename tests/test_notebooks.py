@@ -14,6 +14,12 @@ import jaxprefix as jp
 ROOT = Path(__file__).parents[1]
 # What must hold in each notebook's kernel once it has run.
 CLAIMS = {
+    "agents": """
+_, returns = curve("eval/reward")
+assert returns[0] < 0.6 and returns[-1] == 3, returns
+assert len(episode["turns"]) == len(episode["messages"]) // 2
+assert "<mark" in page
+""",
     "automata": """
 assert all(history[-1, 1] < 0.2 for history in histories.values()), histories
 edges = np.flatnonzero(np.diff(truth[0, : lengths[0]] > 0)) + 1
