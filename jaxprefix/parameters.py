@@ -16,30 +16,35 @@ class ParamSpec(NamedTuple):
 
     Attributes:
         kind: "linear" is a linear map's matrix and "adapter" is one of LoRA's two factors; both are stored
-            `[in, out]`. "table" has a row for each token of the vocabulary.
+            `[in, out]`. "table" has a row for each token of the vocabulary. "experts" has such a matrix for each
+            expert. "router" is a matrix that is never rounded.
         own_axes: How many of the last axes may be sharded. Any axis that stacks layers comes before them.
         hf_name: What follows the module's name in the name of the Hugging Face tensor.
         tensor_axis: The axis that the mesh's `tensor` axis cuts, counted from the end; None if it cuts none.
         decays: Whether weight decay acts on the parameter.
         adaptable: Whether LoRA can adapt the parameter.
+        by_expert: Whether the first of its own axes lists experts, so that the mesh's `expert` axis cuts it.
+        has_hf_layout: Whether Hugging Face stores this matrix `[in, out]` too.
     """
 
-    kind: Literal["linear", "adapter", "table", "vector", "convolution", "undeclared"]
+    kind: Literal["linear", "adapter", "table", "experts", "router", "vector", "convolution", "undeclared"]
     own_axes: int
     hf_name: str | None
     tensor_axis: int | None = None
     decays: bool = True
     adaptable: bool = False
+    by_expert: bool = False
+    has_hf_layout: bool = False
 
     @property
     def is_matrix(self) -> bool:
         """Whether this is an operand of a matrix product, which a bfloat16 model rounds."""
-        return self.kind in ("linear", "adapter", "table")
+        return self.kind in ("linear", "adapter", "table", "experts")
 
     @property
     def is_transposed_in_hf(self) -> bool:
         """Whether Hugging Face stores it as `[out, in]`."""
-        return self.kind in ("linear", "adapter")
+        return self.kind in ("linear", "adapter", "experts") and not self.has_hf_layout
 
 
 class ModuleSpec(NamedTuple):
@@ -50,11 +55,13 @@ class ModuleSpec(NamedTuple):
         cut_by_input: Whether `tensor` cuts the inputs of its matrices in place of their outputs. As in Megatron-LM,
             this is true of the second of two linear maps, whose inputs arrive already cut.
         adaptable: False keeps LoRA away from the module.
+        has_hf_layout: Whether Hugging Face stores its matrices `[in, out]` too.
     """
 
     hf_parent: str | None = None
     cut_by_input: bool = False
     adaptable: bool = True
+    has_hf_layout: bool = False
 
 
 _LEAVES = {
@@ -66,9 +73,16 @@ _LEAVES = {
     "scale": ParamSpec("vector", own_axes=1, hf_name="weight", decays=False),
     "bias": ParamSpec("vector", own_axes=1, hf_name="bias", decays=False),
     "qk_bias": ParamSpec("vector", own_axes=1, hf_name="qk_bias", decays=False),
+    "sinks": ParamSpec("vector", own_axes=1, hf_name="sinks"),
     # Gated DeltaNet's decay.
     "A_log": ParamSpec("vector", own_axes=1, hf_name="A_log", decays=False),
     "dt_bias": ParamSpec("vector", own_axes=1, hf_name="dt_bias", decays=False),
+    # A mixture of experts.
+    "router_matrix": ParamSpec("router", own_axes=2, hf_name="weight"),
+    "gate_up_proj": ParamSpec("experts", own_axes=3, hf_name="gate_up_proj", tensor_axis=-1, by_expert=True),
+    "down_proj": ParamSpec("experts", own_axes=3, hf_name="down_proj", tensor_axis=-2, by_expert=True),
+    "gate_up_proj_bias": ParamSpec("vector", own_axes=2, hf_name="gate_up_proj_bias", decays=False, by_expert=True),
+    "down_proj_bias": ParamSpec("vector", own_axes=2, hf_name="down_proj_bias", decays=False, by_expert=True),
     # Convolutions, in PyTorch's layout.
     "weight": ParamSpec("convolution", own_axes=3, hf_name="weight"),
     "weight_g": ParamSpec("convolution", own_axes=3, hf_name="weight_g"),
@@ -87,6 +101,9 @@ _MODULES = {
     "up_proj": ModuleSpec("mlp"),
     "gate_up_proj": ModuleSpec("mlp"),
     "down_proj": ModuleSpec("mlp", cut_by_input=True),
+    "router": ModuleSpec("mlp"),
+    "experts": ModuleSpec("mlp"),
+    "clamped_experts": ModuleSpec("mlp", has_hf_layout=True),
     # The last linear map of a mixer that does not attend.
     "out_proj": ModuleSpec(cut_by_input=True),
     # Ouro's exit gate.
@@ -123,4 +140,6 @@ def param_spec(name: str | Sequence[str]) -> ParamSpec:
         spec = spec._replace(tensor_axis=-2)
     if not owner.adaptable:
         spec = spec._replace(adaptable=False)
+    if owner.has_hf_layout:
+        spec = spec._replace(has_hf_layout=True)
     return spec

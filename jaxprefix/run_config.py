@@ -28,6 +28,8 @@ class MeshConfig(Section):
     """The devices that share the rows too, and each hold a part of the weights. By default, all that are left."""
     tensor: PositiveInt = 1
     """The devices that work on the same rows, each with a part of the heads and of the MLP."""
+    expert: PositiveInt = 1
+    """The devices that work on the same rows, each with a part of a model's experts and all of its other weights."""
     distributed: bool = Field(default=False, exclude=True)
     """Join other processes through `jax.distributed`, which finds them under Slurm, Open MPI or on a TPU pod."""
     coordinator_address: str | None = Field(default=None, exclude=True)

@@ -3,6 +3,8 @@
 A *lane* is one shard of the batch. There is one lane for each position along the axes `data` and `fsdp` together, and
 each lane runs its own rows. An array of tokens holds the lanes' tokens one lane after another. Weights are sharded
 along `fsdp` and `tensor`, and the compiler gathers the parts that a lane needs.
+
+A mesh may have a fourth axis, `expert`. The devices along it work on the same rows, each with some of the experts.
 """
 
 import math
@@ -24,6 +26,7 @@ from jaxprefix.parameters import param_spec
 
 __all__ = [
     "AXES",
+    "EXPERT",
     "LANES",
     "Place",
     "any_process",
@@ -38,12 +41,14 @@ __all__ = [
     "per_lane",
     "place_weight",
     "resize_lanes",
+    "sum_over_expert_shards",
     "to_host",
     "weight_sharding",
 ]
 
 AXES = ("data", "fsdp", "tensor")
 LANES = ("data", "fsdp")
+EXPERT = "expert"
 
 # A collective whose peer is gone names its library in the error. If the peer only goes silent, JAX's heartbeat ends
 # this process instead.
@@ -54,11 +59,11 @@ Place = Callable[[str, Any], Any]
 
 
 def axis_sizes() -> dict[str, int]:
-    """Return the size of each of `AXES`. The result is empty if no mesh is set, and inside `jax.shard_map`."""
+    """Return the size of each axis. The result is empty if no mesh is set, and inside `jax.shard_map`."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.manual_axes:
         return {}
-    if set(mesh.axis_names) != set(AXES):
+    if set(mesh.axis_names) - {EXPERT} != set(AXES):
         if mesh.size <= 1:
             return {}
         raise UnsupportedError(
@@ -93,8 +98,38 @@ def per_lane(function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree, 
     if heads % sizes["tensor"]:
         in_specs = jax.tree.map(lambda spec: _without_axis(spec, "tensor"), in_specs)
         out_specs = jax.tree.map(lambda spec: _without_axis(spec, "tensor"), out_specs)
-    manual_axes = AXES if heads or sizes["tensor"] == 1 else LANES
-    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=set(manual_axes), check_vma=False)
+    axis_names = {axis for axis, size in sizes.items() if heads or axis in LANES or size == 1}
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=axis_names, check_vma=False)
+
+
+def sum_over_expert_shards(function: Callable[..., Array], params: PyTree, *rows: Array) -> Array:
+    """Compute `function(first, params, *rows)` for each lane's rows and each device's experts, and sum over the latter.
+
+    The leading axis of `params` lists experts, and `first` is the number of a device's first one. Lanes are kept apart,
+    inside `per_lane` or not, because sorting their rows together would send them to and fro.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    free = {axis: size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes}
+    experts = len(jax.tree.leaves(params)[0])
+    lanes = math.prod(free.get(axis, 1) for axis in LANES)
+    shards = free.get(EXPERT, 1)
+    by_lane = LANES if lanes > 1 and len(rows[0]) % lanes == 0 else ()
+    by_expert = (EXPERT,) if shards > 1 and experts % shards == 0 else ()
+    if not (by_lane or by_expert):
+        return function(0, params, *rows)
+
+    def on_a_device(firsts: Array, params: PyTree, rows: tuple[Array, ...]) -> Array:
+        return lax.psum(function(firsts[0], params, *rows), by_expert)
+
+    unused = [axis for axis, size in free.items() if size == 1]
+    sharded = jax.shard_map(
+        on_a_device,
+        in_specs=(P(by_expert), P(by_expert), P(by_lane)),
+        out_specs=P(by_lane),
+        axis_names={*by_lane, *by_expert, *unused},
+        check_vma=False,
+    )
+    return sharded(jnp.arange(experts), params, rows)
 
 
 def constrain(tree: PyTree, *spec: Any) -> PyTree:
@@ -122,7 +157,7 @@ def _without_axis(spec: P, mesh_axis: str) -> P:
 
 
 def _weight_spec(name: str, shape: tuple[int, ...]) -> P:
-    """Shard a matrix's features along `tensor`, and a weight's longest remaining dimension along `fsdp`.
+    """Shard experts along `expert`, a matrix's features along `tensor`, and the longest other dimension along `fsdp`.
 
     A dimension is sharded only if the mesh's axis divides it evenly. The layers of a stack are never sharded.
     """
@@ -132,8 +167,11 @@ def _weight_spec(name: str, shape: tuple[int, ...]) -> P:
     declared = param_spec(name)
     own_dims = range(len(shape))[-declared.own_axes :]
 
+    has_all_dims = len(own_dims) == declared.own_axes
+    if declared.by_expert and has_all_dims and EXPERT in sizes and shape[own_dims[0]] % sizes[EXPERT] == 0:
+        spec[own_dims[0]] = EXPERT
     features = declared.tensor_axis
-    if features is not None and len(own_dims) == 2 and sizes["tensor"] > 1 and shape[features] % sizes["tensor"] == 0:
+    if features is not None and has_all_dims and sizes["tensor"] > 1 and shape[features] % sizes["tensor"] == 0:
         spec[features] = "tensor"
 
     candidates = [dim for dim in own_dims if spec[dim] is None and shape[dim] % sizes["fsdp"] == 0]

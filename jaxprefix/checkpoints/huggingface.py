@@ -87,6 +87,8 @@ def read_weights(folder: Path, place: Place = place_weight) -> PyTree:
     if is_rehearsal():
         return blank_weights(shapes, place)
     with open_tensors(module, folder, shards) as readers, blame(folder):
+        if isinstance(module, Decoder):
+            readers = module.unpacked(readers)
         if "head" not in shapes and "embedding" in shapes and "lm_head.weight" in readers:
             # Of two tied tensors, safetensors' `save_model` stores only the head.
             readers.setdefault(f"{module.tensor_name(('embedding',))}.weight", readers["lm_head.weight"])
@@ -138,6 +140,8 @@ def model_tensors(model: Model, dtype: str = "float32") -> dict[str, np.ndarray]
         if tensor.dtype == np.float32 and np.dtype(dtype).itemsize < 4:
             tensor = rounded_without_bias(tensor, dtype)
         tensors[name] = to_host(tensor)
+    if isinstance(model.module, Decoder):
+        tensors = model.module.packed(tensors)
     if model.frozen is None:
         tensors.update(model.module.buffers(model.params))
     return {name: np.ascontiguousarray(to_host(tensor), dtype) for name, tensor in tensors.items()}

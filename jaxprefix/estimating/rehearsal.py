@@ -16,7 +16,6 @@ from jaxtyping import PyTree
 
 from jaxprefix.compiling import Compiled, Placeholder, standing_in
 from jaxprefix.estimating.cards import Card
-from jaxprefix.sharding import AXES
 
 __all__ = ["Call", "Peak", "Rehearsal"]
 
@@ -64,14 +63,16 @@ class Rehearsal:
     """
 
     card: Card
-    mesh_shape: tuple[int, int, int] = (1, 1, 1)
+    mesh_shape: dict[str, int] = dataclasses.field(default_factory=dict)
     observers: list = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
-        devices = np.reshape(self.card.devices(math.prod(self.mesh_shape)), self.mesh_shape)
+        axes = tuple(self.mesh_shape)
+        sizes = tuple(self.mesh_shape.values())
+        devices = np.reshape(self.card.devices(math.prod(sizes)), sizes)
         # A run on one device has no mesh. This one only tells the compiler the device.
         self._mesh = (
-            jax.sharding.Mesh(devices, AXES) if devices.size > 1 else jax.sharding.Mesh(devices.ravel(), "only")
+            jax.sharding.Mesh(devices, axes) if devices.size > 1 else jax.sharding.Mesh(devices.ravel(), "only")
         )
         self.peak = Peak("", {})
         self._programs: dict[Any, _Program] = {}

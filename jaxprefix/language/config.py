@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import pydantic
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxprefix.checkpoints.source_config import SourceConfig
 from jaxprefix.data import DataConfig
@@ -77,6 +77,8 @@ class LanguageConfig(RunConfig):
     """Options that are passed to the chat template."""
     backprop_depth: NonNegativeInt | None = None
     """Differentiate through only this many of a looped model's last loops; by default all."""
+    router_aux_loss_coef: NonNegativeFloat | None = None
+    """The weight of the loss that spreads tokens evenly over a model's experts. By default the model's own."""
     use_peft: bool = False
     """Freeze the model and train a LoRA adapter."""
     lora_r: PositiveInt = 16

@@ -14,6 +14,7 @@ from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.products import Arithmetic
 from jaxprefix.models.blocks import Block
 from jaxprefix.models.config_keys import check_options, context_length, head_size, positive
+from jaxprefix.models.routing import Router
 
 __all__ = ["Architecture", "Lora"]
 
@@ -51,6 +52,7 @@ class Architecture:
         embedding_scale, branch_scale, logit_scale: The factors on the embeddings, on the output of each branch of a
             layer, and on the logits.
         logit_cap: If it is set, a logit `x` becomes `logit_cap * tanh(x / logit_cap)`.
+        router: How tokens are routed in the layers that have experts; None if no layer has any.
         depth: The config's number of loops; None for a model that is not looped.
         norm_between_loops: Whether the next loop reads the output of the final norm, or its input.
         exit_threshold: The config's `early_exit_threshold`; None for a model that has no exit gate.
@@ -81,6 +83,7 @@ class Architecture:
     branch_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    router: Router | None = None
     depth: int | None = None
     norm_between_loops: bool = True
     exit_threshold: float | None = None

@@ -212,6 +212,14 @@ class Decoder:
         """Give the name that a stored tensor goes by here, or None for one that is not read, such as RoPE's tables."""
         return None if stored.endswith(("rotary_emb.inv_freq", "freqs_cis")) else stored
 
+    def unpacked(self, stored: Mapping[str, Callable[[], np.ndarray]]) -> dict[str, Callable[[], np.ndarray]]:
+        """Turn functions that read a file's tensors into ones that read the tensors of transformers' model."""
+        return dict(stored)
+
+    def packed(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Turn the tensors of transformers' model into those that an exported file holds."""
+        return dict(tensors)
+
     def buffers(self, params: PyTree) -> dict[str, Array]:
         """Compute the tensors that are not parameters, but that the makers' loader expects to find in the file."""
         return {}

@@ -18,6 +18,7 @@ from jaxprefix.models.layout import Layout, Products, Recurrent
 from jaxprefix.models.leaves import rms_norm
 from jaxprefix.models.patterns import Stack
 from jaxprefix.models.rope import RopeTables
+from jaxprefix.models.routing import PROBABILITIES, ROUTES, Routed
 
 __all__ = ["BRANCH_OUTPUTS", "LayerSettings", "apply_layer", "init_layers", "transformer_layer"]
 
@@ -84,11 +85,13 @@ class LayerSettings(NamedTuple):
         window: Its window; None if no layer of the stack has one.
         rope: The index of its rope among the stack's; None if the stack has at most one.
         is_last: Whether this is the model's last layer; None if that is not known.
+        number: Its number in the model, if its routing is to be reported; otherwise None.
     """
 
     window: Int[Array, ""] | None
     rope: Int[Array, ""] | None
     is_last: Bool[Array, ""] | None
+    number: Int[Array, ""] | None = None
 
 
 def apply_layer(
@@ -111,8 +114,12 @@ def apply_layer(
     if rope_tables is not None and settings.rope is not None:
         rope_tables = rope_tables[settings.rope]
     runner = _Applying(arch, layout, params, memory, settings, known=layout.recall(memory))
+    if layout.routes is not None and settings.number is not None:
+        runner.known[ROUTES] = jnp.moveaxis(layout.routes[settings.number], 0, -1)
     x = transformer_layer(arch, block, runner, x, rope_tables)
-    return x, layout.keep(runner.state, runner.recorded)
+    routing = [runner.recorded.pop(name) for name in (ROUTES, PROBABILITIES) if name in runner.recorded]
+    kept = layout.keep(runner.state, runner.recorded)
+    return x, kept if settings.number is None else Routed(kept, settings.number, *routing)
 
 
 class _PerToken(nn.Module):
@@ -176,7 +183,10 @@ class _Applying:
     state: PyTree = None
 
     def per_token(self, name: str, function: Callable[..., PyTree], *inputs: PyTree) -> PyTree:
-        records = self.layout.records
+        def records(product: str) -> bool:
+            if product in (ROUTES, PROBABILITIES):
+                return self.settings.number is not None
+            return self.layout.records(product)
 
         def apply(params: PyTree, known: Products, *inputs: PyTree) -> tuple[PyTree, Products]:
             products = {linear: {"known": y} for linear, y in known.items()}

@@ -42,6 +42,9 @@ class Recurrent(NamedTuple):
 class Layout(abc.ABC):
     """The operations that a decoder needs from an arrangement of tokens."""
 
+    routes: Int[Array, "layers k *tokens"] | None = None
+    """The experts that each token goes to, as far as they are known. If set, each visit reports its routing."""
+
     @property
     @abc.abstractmethod
     def positions(self) -> Int[Array, "*tokens"]:

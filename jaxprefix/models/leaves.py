@@ -10,7 +10,7 @@ from jaxprefix.kernels.products import project
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.layout import PROJECTED
 
-__all__ = ["Linear", "rms_norm"]
+__all__ = ["Linear", "known_as", "rms_norm"]
 
 
 def rms_norm(arch: Architecture, name: str | None = None) -> nn.Module:
@@ -59,16 +59,16 @@ class Linear(nn.Module):
             y += project(low_rank, self.get_variable("params", "lora_B"), arch.arithmetic)
 
         if self.has_variable("products", "known"):
-            y = _known_as(y, self.get_variable("products", "known"))
+            y = known_as(y, self.get_variable("products", "known"))
         if self.is_mutable_collection("products") and not self.is_initializing():
             self.put_variable("products", "output", y)
         return checkpoint_name(y, PROJECTED)
 
 
 @jax.custom_jvp
-def _known_as(y: Array, value: Array) -> Array:
+def known_as(y: Array, value: Array) -> Array:
     """Return `value` with the derivative of `y`. The compiler then drops the product that would have computed `y`."""
     return value
 
 
-_known_as.defjvps(lambda tangent, *_: tangent, None)
+known_as.defjvps(lambda tangent, *_: tangent, None)

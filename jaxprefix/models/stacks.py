@@ -11,13 +11,15 @@ from jaxtyping import Array, PyTree
 from jaxprefix.compiling import compiled
 from jaxprefix.kernels import fused
 from jaxprefix.kernels.attention import ATTENDED
-from jaxprefix.kernels.products import Arithmetic, prepared
+from jaxprefix.kernels.products import Arithmetic, prepared, rounded_weights
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.depths import Loop
+from jaxprefix.models.experts import Experts
 from jaxprefix.models.layers import LayerSettings, apply_layer
 from jaxprefix.models.layout import Layout
 from jaxprefix.models.patterns import Cycle, Stack
 from jaxprefix.models.rope import Rope
+from jaxprefix.models.routing import ROUTES
 from jaxprefix.models.scan import ordered_scan
 from jaxprefix.parameters import param_spec
 
@@ -64,7 +66,7 @@ def _cycle_loop(arch: Architecture, cycle: Cycle, params: PyTree, layout: Layout
     weights = {name: params[name] for name in names}
     is_unrolled = isinstance(weights[names[0]], tuple)
     layers = {stack.name: _layer(arch, stack, layout) for stack in cycle}
-    settings = {stack.name: _settings(arch, stack, is_unrolled) for stack in cycle}
+    settings = {stack.name: _settings(arch, stack, layout, is_unrolled) for stack in cycle}
 
     def one_of_each(x: Array, weights: PyTree, memory: PyTree, settings: PyTree) -> tuple[Array, PyTree]:
         kept = {}
@@ -108,7 +110,7 @@ def _ropes(stack: Stack) -> list[Rope | None]:
     return list(dict.fromkeys(block.rope for block in stack.blocks))
 
 
-def _settings(arch: Architecture, stack: Stack, is_unrolled: bool) -> LayerSettings:
+def _settings(arch: Architecture, stack: Stack, layout: Layout, is_unrolled: bool) -> LayerSettings:
     """Give the settings of all layers of `stack`, on a leading axis."""
     settings = LayerSettings(window=None, rope=None, is_last=None)
     if any(block.window for block in stack.blocks):
@@ -117,6 +119,9 @@ def _settings(arch: Architecture, stack: Stack, is_unrolled: bool) -> LayerSetti
     ropes = _ropes(stack)
     if len(ropes) > 1:
         settings = settings._replace(rope=jnp.array([ropes.index(block.rope) for block in stack.blocks], jnp.int32))
+    if layout.routes is not None and isinstance(stack.blocks[0].feed_forward, Experts):
+        # The balancing loss reads every token's routing, so even the last of these layers skips none.
+        return settings._replace(number=jnp.array(stack.layers))
     # Decoding reads the output at every token, and so does the next loop of a looped model.
     last_layer = arch.num_hidden_layers - 1
     if last_layer in stack.layers and not (is_unrolled or arch.depth):
@@ -140,6 +145,8 @@ def unstacked(stacks: dict[str, PyTree], arithmetic: Arithmetic) -> dict[str, tu
 
     def prepare(path: jax.tree_util.KeyPath, x: Array) -> PyTree:
         spec = param_spec([part.key for part in path])
+        if spec.kind == "experts" and arithmetic.bf16 and x.dtype == jnp.float32:
+            return rounded_weights(x)
         return prepared(x, arithmetic) if spec.kind == "linear" else x
 
     def unstack(layers: PyTree) -> tuple[PyTree, ...]:
@@ -150,8 +157,8 @@ def unstacked(stacks: dict[str, PyTree], arithmetic: Arithmetic) -> dict[str, tu
 
 
 def _saving(names: Sequence[str]) -> Callable[..., bool]:
-    """Make the policy for `jax.checkpoint` that saves the values of these `names`."""
-    policy = jax.checkpoint_policies.save_only_these_names(*names)
+    """Make the policy for `jax.checkpoint` that saves the values of these `names`, and any routes."""
+    policy = jax.checkpoint_policies.save_only_these_names(*names, ROUTES)
     if ATTENDED in names:
         return jax.checkpoint_policies.save_from_both_policies(policy, fused.is_kernel_output)
     return policy

@@ -46,7 +46,7 @@ def _refuse_derivative(refusal: str, primals: PyTree, tangents: PyTree) -> NoRet
     raise UnsupportedError(refusal)
 
 
-def tied_to(model: Model, readout: Readout, work: Any) -> Readout:
+def tied_to(model: Model, readout: PyTree, work: Any) -> PyTree:
     """`readout`, whose derivative in `model.params` is the gradient of `work`, a `Work` on the `detached` model."""
     if not is_traced(model.params):
         return readout

@@ -22,8 +22,9 @@ from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.products import Arithmetic
 from jaxprefix.kernels.readout import Readout, Targets, find_floors, read_out
 from jaxprefix.kernels.tree_attention import TreeMask, attend
-from jaxprefix.models import Conditioning, Decoder, Depths
+from jaxprefix.models import Architecture, Conditioning, Decoder, Depths
 from jaxprefix.models.layout import PROJECTED, Layout, Recurrent
+from jaxprefix.models.routing import UNKNOWN, Routing, split_routing
 from jaxprefix.programs.accumulate import add_pullback
 from jaxprefix.programs.boundary import Boundary, placed
 from jaxprefix.programs.plan import Microbatch
@@ -42,6 +43,7 @@ __all__ = [
     "read_targets",
     "run",
     "run_tokens",
+    "unknown_routes",
     "zero_weights",
 ]
 
@@ -108,6 +110,7 @@ class TreeLayout(Layout):
     batch: Microbatch
     boundaries: list[Boundary]
     masks: TreeMasks
+    routes: Int[Array, "layers k T"] | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def positions(self) -> Int[Array, " T"]:
@@ -167,23 +170,24 @@ class TreeLayout(Layout):
 
 def run(
     layout: TreeLayout, weights: PyTree, conditioning: Conditioning, targets: Targets
-) -> tuple[Boundary, Readout | None]:
+) -> tuple[Boundary, Readout | None, Routing | None]:
     """Run a microbatch and score its targets. This is the function that is differentiated."""
     options = layout.pass_options
-    boundary = run_tokens(layout, weights, conditioning)
+    boundary, routing = run_tokens(layout, weights, conditioning)
     if not options.reads:
-        return boundary, None
+        return boundary, None, routing
     parents = parents_of_targets(layout, boundary)
     counts = layout.batch.reads
     readout, _ = read_targets(layout.module, options.depths, options.filters, weights, parents, targets, counts)
-    return boundary, readout
+    return boundary, readout, routing
 
 
-def run_tokens(layout: TreeLayout, weights: PyTree, conditioning: Conditioning) -> Boundary:
+def run_tokens(layout: TreeLayout, weights: PyTree, conditioning: Conditioning) -> tuple[Boundary, Routing | None]:
     """Run a microbatch's tokens through the model."""
     tokens = constrain(layout.batch.tokens, LANES)
-    states, keys_values = layout.module.states(weights, tokens, layout, layout.pass_options.depths, conditioning)
-    return placed(Boundary(keys_values, states))
+    states, kept = layout.module.states(weights, tokens, layout, layout.pass_options.depths, conditioning)
+    keys_values, routing = split_routing(kept, layout.routes)
+    return placed(Boundary(keys_values, states)), routing
 
 
 def parents_of_targets(layout: TreeLayout, own: Boundary) -> Float[Array, "Z T D"]:
@@ -244,26 +248,45 @@ def forward(
     batch: Microbatch,
     conditioning: Conditioning,
     temperature: Float[Array, ""],
-) -> tuple[Boundary, Readout | None, SavedPullback]:
+    routes: Int[Array, "layers k T"] | None = None,
+) -> tuple[Boundary, Readout | None, Routing | None, SavedPullback]:
     """Run `batch` below the microbatches that have these `boundaries` and `ends`.
 
     Only `pass_options.size` of its slots are computed. The results are padded to its capacity again, so that what
-    reads them is compiled for one shape.
+    reads them is compiled for one shape. A model with experts takes the `routes` that are known.
     """
     capacity = len(batch.tokens) // lane_count()
     batch = _trimmed(batch, pass_options.size)
     conditioning = conditioning.resized(pass_options.size.slots)
+    routes = None if routes is None else resize_lanes(routes, pass_options.size.slots)
     masks = masks_of(batch, ends, module.arch.platform, pass_options.short)
     targets = Targets(batch.targets, jnp.full(len(batch.targets), temperature))
 
-    def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, Readout | None]:
-        layout = TreeLayout(module, pass_options, batch, boundaries, masks)
-        boundary, readout = run(layout, merge_weights(params, frozen), conditioning, targets)
+    def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[tuple, Routing | None]:
+        layout = TreeLayout(module, pass_options, batch, boundaries, masks, routes=routes)
+        boundary, readout, routing = run(layout, merge_weights(params, frozen), conditioning, targets)
         boundary = placed(jax.tree.map(lambda x: resize_lanes(x, capacity, axis=-2), boundary))
-        return boundary, jax.tree.map(lambda x: resize_lanes(x, capacity), readout)
+        readout, routing = jax.tree.map(lambda x: resize_lanes(x, capacity), (readout, routing))
+        return (boundary, readout, routing and routing.probabilities), routing
 
-    outputs, pullback = jax.vjp(differentiated, params, boundaries)
-    return *outputs, SavedPullback.strip(pullback, (params, frozen, boundaries), outputs, pass_options)
+    outputs, pullback, routing = jax.vjp(differentiated, params, boundaries, has_aux=True)
+    boundary, readout, _ = outputs
+    if routing:
+        routing = routing._replace(routes=constrain(routing.routes, None, None, LANES))
+    return (
+        boundary,
+        readout,
+        routing,
+        SavedPullback.strip(pullback, (params, frozen, boundaries), outputs, pass_options),
+    )
+
+
+@compiled(static=["arch", "slots"], gives="activations")
+def unknown_routes(arch: Architecture, slots: int) -> Int[Array, "layers k slots"]:
+    """Make routes that leave every choice to the routers, and that lie on the mesh as those from `forward` do."""
+    assert arch.router
+    routes = jnp.full((arch.num_hidden_layers, arch.router.per_token, slots), UNKNOWN, jnp.int16)
+    return constrain(routes, None, None, LANES)
 
 
 def _trimmed(batch: Microbatch, size: Size) -> Microbatch:
@@ -280,14 +303,18 @@ def backward(
     inputs: tuple[PyTree, PyTree, list[Boundary]],
     boundary: Boundary | None,
     readout: Readout | None,
+    probabilities: Float[Array, "E T"] | None,
     sums: tuple[PyTree, list[Boundary]],
 ) -> tuple[PyTree, list[Boundary]]:
     """Add one microbatch's share to `sums`, the gradients of the parameters and of its sources' boundaries.
 
-    `boundary` and `readout` are the cotangents of its outputs, or None for zeros.
+    `boundary`, `readout` and the routers' `probabilities` are the cotangents of its outputs, or None for zeros.
     """
-    no_boundary, no_readout = pullback.zero_cotangents()
-    return add_pullback(pullback.restore(inputs), (boundary or no_boundary, readout or no_readout), sums)
+    no_boundary, no_readout, no_probabilities = pullback.zero_cotangents()
+    if probabilities is None:
+        probabilities = no_probabilities
+    cotangents = boundary or no_boundary, readout or no_readout, probabilities
+    return add_pullback(pullback.restore(inputs), cotangents, sums)
 
 
 @compiled(gives="gradient")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self, Unpack
 
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jaxprefix.kernels.filters import Filters
 from jaxprefix.kernels.readout import Readout
 from jaxprefix.models import Architecture, Conditioning, DepthOptions, Depths, as_tokens
 from jaxprefix.programs.autodiff import constant, detached
+from jaxprefix.programs.balancing import ExpertLoad, rows_through
 from jaxprefix.programs.boundary import Boundary
 from jaxprefix.programs.plan import Plan
 from jaxprefix.programs.prompt_ends import PromptEnds
@@ -117,7 +119,7 @@ class Program(struct.PyTreeNode):
         rows = as_tokens(tokens, ndim=2)
         prompt_ends = self._prompt_ends.for_rows(len(rows))
         conditioning = self._conditioning(arch, latent, rows.shape)
-        sizing = self._tree.options.sizing(arch.platform)
+        sizing = self._tree.options.sizing(arch)
         plan, is_valid = plan_rows(
             arch, rows, mask, conditioning, prompt_ends=prompt_ends, read=read, sizing=sizing, **layout
         )
@@ -156,6 +158,7 @@ class _ScoredTree(struct.PyTreeNode):
     program: Program
     results: Int[np.ndarray | Array, "B S"]
     first_own: int = struct.field(pytree_node=False)
+    of_routers: Sequence[Float[np.ndarray, "E T"]] = ()
 
     def tokens_run(self) -> Int[Array, ""]:
         return jnp.asarray(sum(node.batch.size.sum() for node in self.program._tree.nodes))
@@ -163,8 +166,18 @@ class _ScoredTree(struct.PyTreeNode):
     def gradient(self, model: Model, cotangent: Readout) -> Gradients:
         program = self.program._checked(model, "replay")
         targets = [node.batch.targets for node in program._tree.nodes[self.first_own :]]
-        grads = program._tree.pull_back(model, to_targets(cotangent, self.results, targets) if targets else [])
+        of_targets = to_targets(cotangent, self.results, targets) if targets else []
+        grads = program._tree.pull_back(model, of_targets, self.of_routers)
         return Gradients(program._stamp.poison(grads), program._stamp)
+
+    def balanced(self, model: Model, coefficient: float) -> tuple[float, Self]:
+        if is_traced(self):
+            raise UnsupportedError("The balancing loss is counted on the host, so it cannot be used inside jax.jit.")
+        nodes = self.program._checked(model, "replay")._tree.nodes
+        counts = rows_through(nodes, self.first_own, np.asarray(self.results))
+        load = ExpertLoad.of(model.module.arch.router.experts, [node.routing for node in nodes if node.routing], counts)
+        slope = coefficient * load.slope
+        return load.loss, self.replace(of_routers=[np.outer(slope, each).astype(np.float32) for each in counts])
 
 
 def prefix_program(

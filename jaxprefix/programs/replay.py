@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -11,9 +12,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.errors import InputError
 from jaxprefix.kernels.readout import Readout
-from jaxprefix.programs.autodiff import ONLY_FIRST_ORDER, constant, tied_to
+from jaxprefix.programs.autodiff import ONLY_FIRST_ORDER, constant, detached, tied_to
 
-__all__ = ["Replay", "Work", "rearranged", "without_work"]
+__all__ = ["Replay", "Work", "balanced", "rearranged", "without_work"]
 
 
 class Work(Protocol):
@@ -24,6 +25,9 @@ class Work(Protocol):
 
     def gradient(self, model: Model, cotangent: Readout) -> Gradients:
         """Check `model`, and pull `cotangent` back to its parameters."""
+
+    def balanced(self, model: Model, coefficient: float) -> tuple[float, "Work"]:
+        """Check `model`, and give the balancing loss, and work whose gradient has that of `coefficient` times it."""
 
 
 class Replay(struct.PyTreeNode):
@@ -62,6 +66,19 @@ class Replay(struct.PyTreeNode):
         """How many tokens went through the model, those of enclosing programs included."""
         return self._work.tokens_run()
 
+    def balancing_loss(self, model: Model) -> Float[Array, ""]:
+        """Compute the loss that spreads tokens evenly over a model's experts, which transformers calls `aux_loss`.
+
+        It is taken over each row's tokens before its last scored one, so a shared token counts once for each row
+        through it. `jax.grad` passes through it with a backward pass of its own, which `backward` can save.
+
+        Raises:
+            InputError: If `model` has no experts.
+        """
+        loss, replay = balanced(self, detached(model), 1.0)
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, np.float32), _readout_of(self))
+        return tied_to(model, jnp.float32(loss), _BalancingAlone(replay._work, zeros))
+
     def backward(
         self,
         model: Model,
@@ -69,6 +86,7 @@ class Replay(struct.PyTreeNode):
         *,
         entropy: Float[ArrayLike, "..."] | None = None,
         exit_distribution: Float[ArrayLike, "..."] | None = None,
+        balancing_loss: float = 0.0,
     ) -> Gradients:
         """Turn the cotangent of `logprobs`, and optionally those of other readouts, into the parameters' gradient.
 
@@ -79,6 +97,7 @@ class Replay(struct.PyTreeNode):
             model: The model that was replayed.
             cotangent: The cotangent of `logprobs`.
             entropy, exit_distribution: The cotangents of those readouts; by default 0.
+            balancing_loss: The weight of `balancing_loss` in the loss, for a model with experts.
 
         Raises:
             BindingError: If `model` is not, in its present state, the one that was replayed.
@@ -93,7 +112,9 @@ class Replay(struct.PyTreeNode):
             exit_distribution=self._checked(exit_distribution) if has_exits else None,
         )
         params, cotangents = constant((model.params, cotangents), ONLY_FIRST_ORDER)
-        return self._work.gradient(model.replace(params=params), cotangents)
+        model = model.replace(params=params)
+        work = balanced(self, model, balancing_loss)[1]._work if balancing_loss else self._work
+        return work.gradient(model, cotangents)
 
     def _checked(self, cotangent: ArrayLike | None) -> Any:
         """A cotangent from the host stays there. JAX would compile a program for each new shape to move it."""
@@ -105,12 +126,33 @@ class Replay(struct.PyTreeNode):
         return cotangent if isinstance(cotangent, jax.Array) else np.asarray(cotangent, np.float32)
 
 
+def _readout_of(replay: Replay) -> Readout:
+    return Readout(replay.logprobs, replay.entropy, replay.accuracy, replay.exit_distribution)
+
+
+def balanced(replay: Replay, model: Model, coefficient: float) -> tuple[float, Replay]:
+    """The balancing loss, and a replay whose `backward` adds the gradient of `coefficient` times that loss."""
+    if model.module.arch.router is None:
+        raise InputError("This model has no experts, so it has no balancing loss.")
+    loss, work = replay._work.balanced(model, coefficient)
+    return loss, replay.replace(_work=work)
+
+
+class _BalancingAlone(struct.PyTreeNode):
+    """Stands for `balanced` work in `tied_to`, whose only readout is then the balancing loss."""
+
+    work: Work
+    zeros: Readout
+
+    def gradient(self, model: Model, cotangent: Float[Array, ""]) -> Gradients:
+        return self.work.gradient(model, self.zeros) * cotangent
+
+
 def rearranged(
     replay: Replay, arrange: Callable[[np.ndarray], np.ndarray], back: Callable[[Readout], Readout]
 ) -> Replay:
     """The same work, with each readout laid out anew on the host by `arrange`. `back` undoes that for cotangents."""
-    readout = Readout(replay.logprobs, replay.entropy, replay.accuracy, replay.exit_distribution)
-    arranged = jax.tree.map(lambda x: arrange(np.asarray(x)), readout)
+    arranged = jax.tree.map(lambda x: arrange(np.asarray(x)), _readout_of(replay))
     return Replay(**arranged._asdict(), _work=_Rearranged(replay._work, back))
 
 
@@ -123,6 +165,10 @@ class _Rearranged(struct.PyTreeNode):
 
     def gradient(self, model: Model, cotangent: Readout) -> Gradients:
         return self.work.gradient(model, self.back(jax.tree.map(np.asarray, cotangent)))
+
+    def balanced(self, model: Model, coefficient: float) -> tuple[float, Work]:
+        loss, work = self.work.balanced(model, coefficient)
+        return loss, self.replace(work=work)
 
 
 def without_work(replay: Replay) -> Replay:
@@ -138,3 +184,6 @@ class _Count(struct.PyTreeNode):
 
     def gradient(self, model: Model, cotangent: Readout) -> Gradients:
         raise InputError("A loss only returns its value. The trainer calls backward itself.")
+
+    def balanced(self, model: Model, coefficient: float) -> tuple[float, Work]:
+        raise InputError("The trainer adds the balancing loss itself, with the weight router_aux_loss_coef.")

@@ -12,9 +12,9 @@ from jaxtyping import Array, Float, PyTree
 from jaxprefix.binding import Model
 from jaxprefix.compiling import is_traced
 from jaxprefix.kernels.filters import Filters
-from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.readout import Readout
-from jaxprefix.models import Conditioning, Depths
+from jaxprefix.models import Architecture, Conditioning, Depths
+from jaxprefix.models.routing import Routing
 from jaxprefix.programs import passes
 from jaxprefix.programs.boundary import Boundary, with_capacity, zero_boundary
 from jaxprefix.programs.context import Context
@@ -39,8 +39,15 @@ class Options:
     token_budget: int | None
     checkpointing: bool | None
 
-    def sizing(self, platform: Platform) -> Sizing:
-        return Sizing(platform, self.token_budget, in_blocks=platform.is_cpu and bool(self.checkpointing))
+    def sizing(self, arch: Architecture) -> Sizing:
+        return Sizing(
+            arch.platform, self.token_budget, in_blocks=_recomputes_in_blocks(arch) and bool(self.checkpointing)
+        )
+
+
+def _recomputes_in_blocks(arch: Architecture) -> bool:
+    """A block would give each expert too few rows for a product, and would add a gradient of all experts."""
+    return arch.platform.is_cpu and arch.router is None
 
 
 class Node(struct.PyTreeNode):
@@ -50,6 +57,7 @@ class Node(struct.PyTreeNode):
         sources: The nodes that hold its ancestors.
         context: If there is one, the node reads its first `packed` sources through it, as if they were one.
         boundary, pullback: None if they were let go; the backward pass then runs the node again.
+        routing: That of a model with experts. It is never let go, so every run of the node takes the same routes.
     """
 
     batch: Microbatch
@@ -60,6 +68,7 @@ class Node(struct.PyTreeNode):
     packed: int = struct.field(pytree_node=False, default=0)
     boundary: Boundary | None = None
     pullback: SavedPullback | None = None
+    routing: Routing | None = None
 
 
 Nodes = Sequence[Node] | Mapping[int, Node]
@@ -89,7 +98,7 @@ class Tree(struct.PyTreeNode):
         first = len(nodes)
         short = plan.width <= SHORT and all(node.pass_options.short for node in nodes)
         checkpointing = self._must_recompute(model, plan)
-        in_blocks = checkpointing and model.module.arch.platform.is_cpu
+        in_blocks = checkpointing and _recomputes_in_blocks(model.module.arch)
 
         # A pass is compiled for the number of buffers that it reads. So the nodes of a program that has been extended
         # are read as one packed buffer, or every further turn would compile again.
@@ -133,11 +142,14 @@ class Tree(struct.PyTreeNode):
                     nodes[first + each] = nodes[first + each].replace(boundary=None)
         return self.replace(nodes=tuple(nodes), is_nested=first > 0), readouts
 
-    def pull_back(self, model: Model, cotangents: list[Readout]) -> PyTree:
+    def pull_back(self, model: Model, cotangents: list[Readout], of_routers: Sequence[np.ndarray] = ()) -> PyTree:
         """Turn the cotangents of the last nodes' readouts into a gradient, through those nodes and all before them.
 
         A node's output is read by the loss and by its descendants. Backpropagation is linear, so their cotangents can
         be summed first, and the node pulled back once for all of them. That is what sharing a gradient means.
+
+        Args:
+            of_routers: For every node, the cotangent of its routing's probabilities, if the loss reads those.
         """
         from_loss = dict(enumerate(cotangents, start=len(self.nodes) - len(cotangents)))
         from_readers: dict[int, Boundary] = {}  # The sum so far of the cotangents of each node's boundary.
@@ -159,7 +171,8 @@ class Tree(struct.PyTreeNode):
                 if node.pullback is None:
                     node = self._run_again(model, path, node, room)
                 sums = [from_readers.get(source) or zero_boundary(path[source].boundary) for source in node.sources]
-                own_cotangents = from_readers.pop(ready, None), from_loss.get(ready)
+                of_router = of_routers[ready] if of_routers else None
+                own_cotangents = from_readers.pop(ready, None), from_loss.get(ready), of_router
                 grads, sums = self._pull_node(model, path, node, own_cotangents, grads, sums)
                 from_readers.update(zip(node.sources, sums, strict=True))
                 readers_left.subtract(node.sources)
@@ -198,7 +211,10 @@ class Tree(struct.PyTreeNode):
 
     def _run(self, model: Model, nodes: Nodes, node: Node) -> tuple[Node, Readout]:
         ends = [nodes[source].batch.ends for source in node.sources[node.packed :]]
-        boundary, readout, pullback = passes.forward(
+        routes = node.routing.routes if node.routing else None
+        if model.module.arch.router and routes is None:
+            routes = passes.unknown_routes(model.module.arch, len(node.batch.tokens))
+        boundary, readout, routing, pullback = passes.forward(
             model.module,
             node.pass_options,
             model.params,
@@ -208,8 +224,9 @@ class Tree(struct.PyTreeNode):
             node.batch,
             node.conditioning,
             self.temperature,
+            routes,
         )
-        return node.replace(boundary=boundary, pullback=pullback), readout
+        return node.replace(boundary=boundary, pullback=pullback, routing=routing), readout
 
 
 def _kept(nodes: Sequence[Node]) -> int:

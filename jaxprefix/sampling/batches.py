@@ -33,6 +33,7 @@ class Batch(NamedTuple):
         slots: Where each token is to be stored; -1 for padding.
         taps: None unless the model has a convolution.
         resumption: None unless the model has a recurrent state.
+        routes: The experts that each token goes to, as far as they are known; None if no routing is to be reported.
     """
 
     tokens: Int[Array, " T"]
@@ -42,6 +43,7 @@ class Batch(NamedTuple):
     tables: Tables
     taps: Taps | None = None
     resumption: Resumption | None = None
+    routes: Int[Array, "layers k T"] | None = None
 
 
 class _Stretch(NamedTuple):

@@ -19,6 +19,7 @@ from jaxprefix.kernels.readout import Readout
 from jaxprefix.models import Conditioning, DepthOptions, Depths
 from jaxprefix.programs import Replay
 from jaxprefix.programs.autodiff import detached
+from jaxprefix.programs.balancing import ExpertLoad
 from jaxprefix.programs.trie import distinct_tokens
 from jaxprefix.sampling.completions import TokenRows
 from jaxprefix.sampling.gradient import pull_back
@@ -32,7 +33,17 @@ from jaxprefix.sampling.storage import Storage
 from jaxprefix.sampling.tokens import as_temperature
 from jaxprefix.sharding import lane_count, to_host
 
-__all__ = ["PrefixCache", "Turn", "open_cache", "prefix_cache", "replay_of", "reserve", "rows_of", "with_given_turn"]
+__all__ = [
+    "PrefixCache",
+    "Turn",
+    "expert_load",
+    "open_cache",
+    "prefix_cache",
+    "replay_of",
+    "reserve",
+    "rows_of",
+    "with_given_turn",
+]
 
 
 class Turn(NamedTuple):
@@ -225,14 +236,19 @@ class PrefixCache:
 
 
 class _SampledRows(struct.PyTreeNode):
-    """The `Work` behind a cache's replay."""
+    """The `Work` behind a cache's replay. `slope` is that of any balancing loss, as in `pull_back`."""
 
     cache: PrefixCache = struct.field(pytree_node=False)
+    slope: Float[np.ndarray, " E"] | None = None
 
     def tokens_run(self) -> Int[Array, ""]:
         rows = self.cache._rows
-        before_last_sampled = np.where(rows.records["sampled"], np.arange(rows.records.shape[1]), 0).max(axis=1)
-        return jnp.asarray(np.int32(distinct_tokens(rows.inputs(), before_last_sampled)))
+        return jnp.asarray(np.int32(distinct_tokens(rows.inputs(), _before_last_sampled(rows))))
+
+    def balanced(self, model: Model, coefficient: float) -> tuple[float, Self]:
+        self.cache._shared.check(model, "replay")
+        load = expert_load(self.cache)
+        return load.loss, self.replace(slope=coefficient * load.slope)
 
     def gradient(self, model: Model, cotangent: Readout) -> Gradients:
         shared = self.cache._shared
@@ -241,9 +257,11 @@ class _SampledRows(struct.PyTreeNode):
         by_depth = rows.records["logprobs"].shape[-1], *rows.records.shape
         on_host = jax.tree.map(lambda x: to_host(x).astype(np.float32).reshape(by_depth), cotangent)
         is_wanted = rows.records["sampled"] & np.any([x != 0 for x in jax.tree.leaves(on_host)], axis=(0, 1))
+        if self.slope is not None:
+            is_wanted = rows.records["sampled"]
         of_wanted = jax.tree.map(lambda x: x[:, is_wanted], on_host)
         with shared.storage.in_use():
-            return Gradients(pull_back(shared.storage, rows, is_wanted, of_wanted), shared.stamp)
+            return Gradients(pull_back(shared.storage, rows, is_wanted, of_wanted, self.slope), shared.stamp)
 
 
 def prefix_cache(
@@ -328,6 +346,19 @@ def rows_of(cache: PrefixCache) -> Rows:
 def replay_of(cache: PrefixCache, rows: Rows, model: Model) -> Replay:
     """The replay of `rows` that were sampled in the cache's storage, in place of its own."""
     return dataclasses.replace(cache, _rows=rows).replay(model)
+
+
+def expert_load(cache: PrefixCache) -> ExpertLoad:
+    """How sampling has spread the tokens of the cache's rows over the model's experts."""
+    route_log = cache._shared.storage.route_log
+    assert route_log
+    return route_log.load(cache._rows.inputs(), _before_last_sampled(cache._rows))
+
+
+def _before_last_sampled(rows: Rows) -> Int[np.ndarray, " R"]:
+    """Count each row's tokens before its last sampled one."""
+    sampled = rows.records["sampled"]
+    return np.where(sampled, np.arange(sampled.shape[1]), 0).max(axis=1)
 
 
 def _prefill(storage: Storage, rows: Rows) -> None:

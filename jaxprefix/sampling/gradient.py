@@ -26,6 +26,7 @@ from jaxprefix.programs.trie import Trie
 from jaxprefix.sampling import pullback
 from jaxprefix.sampling.index import ROOT, Path, SlotIndex
 from jaxprefix.sampling.pullback import Piece
+from jaxprefix.sampling.route_log import RouteLog
 from jaxprefix.sampling.rows import Rows, as_inputs
 from jaxprefix.sampling.sizes import power_of_two
 from jaxprefix.sampling.storage import Storage
@@ -37,12 +38,17 @@ _LARGE_PIECE = 3 * BLOCK  # Tokens. On a CPU the products of a weight's gradient
 
 
 def pull_back(
-    storage: Storage, rows: Rows, is_wanted: Bool[np.ndarray, "R S"], cotangent: Readout | Float[np.ndarray, "D n"]
+    storage: Storage,
+    rows: Rows,
+    is_wanted: Bool[np.ndarray, "R S"],
+    cotangent: Readout | Float[np.ndarray, "D n"],
+    slope: Float[np.ndarray, " E"] | None = None,
 ) -> PyTree:
     """Turn the cotangent of the `n` wanted tokens, row after row, into a gradient.
 
     Args:
         cotangent: On the host. It is that of the tokens' readouts, `[Z, n]`, or of the states that predict them.
+        slope: The cotangent of the routers' probabilities at every token that each row runs; by default 0.
     """
     model = storage.model
     storage.end_decoding()
@@ -50,7 +56,7 @@ def pull_back(
     if not is_wanted.any():
         return grads
 
-    lanes = [_Lane(rows, lane, is_wanted, cotangent) for lane in range(len(storage.indices))]
+    lanes = [_Lane(rows, lane, is_wanted, cotangent, storage.route_log, slope) for lane in range(len(storage.indices))]
     cuts = list(_cuts(storage, [lane.trie for lane in lanes]))
     longest = storage.workload.longest if storage.workload else power_of_two(rows.lengths.max())
     # On an accelerator an empty path costs as much as a full one.
@@ -141,7 +147,15 @@ def _joined(pieces: list[Piece]) -> Piece:
 class _Lane:
     """The tree of one lane's tokens that have a cotangent, or lead to one."""
 
-    def __init__(self, rows: Rows, lane: int, is_wanted: Bool[np.ndarray, "R S"], cotangent: PyTree) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        lane: int,
+        is_wanted: Bool[np.ndarray, "R S"],
+        cotangent: PyTree,
+        route_log: RouteLog | None,
+        slope: Float[np.ndarray, " E"] | None,
+    ) -> None:
         is_own = rows.lanes[np.nonzero(is_wanted)[0]] == lane
         is_wanted = is_wanted & (rows.lanes == lane)[:, None]
         chosen = np.flatnonzero(is_wanted.any(axis=1))
@@ -159,6 +173,11 @@ class _Lane:
             return np.array(sums)
 
         self._cotangent = jax.tree.map(by_node, cotangent)
+        self._route_log = route_log
+        self._slope = 0 if slope is None else slope
+        if route_log:
+            self._entries = route_log.find(self._inputs, lengths - 1)
+            self._row_counts = np.bincount(self.trie.paths[self._entries >= 0], minlength=len(self.trie.ends))
 
     def inputs_above(self, span: range) -> Int[np.ndarray, " _"]:
         """The inputs on the path to the first node of `span`."""
@@ -212,6 +231,13 @@ class _Lane:
             read_from=for_targets(np.where(parents < span.start, trie.depths[parents], path_size + place_of(parents))),
             reads=padded([len(read)], length=1),
         )
+        routes = None
+        of_router = None
+        if self._route_log:
+            routing = self._route_log.read(padded(self._entries[trie.rows[run], trie.depths[run]], fill=-1))
+            routes = routing.routes
+            of_router = np.zeros_like(routing.probabilities)
+            of_router += np.outer(self._slope, padded(self._row_counts[run]))
         return Piece(
             batch=batch,
             path=padded(path, fill=-1, length=path_size),
@@ -221,6 +247,8 @@ class _Lane:
             temperatures=for_targets(targets["temperature"], fill=1, dtype=np.float32),
             floors=for_targets(targets["floor"], fill=-np.inf, dtype=np.float32),
             cotangent=jax.tree.map(lambda x: for_targets(x[:, read], dtype=np.float32), self._cotangent),
+            routes=routes,
+            of_router=of_router,  # type: ignore[arg-type]
         )
 
 

@@ -40,6 +40,8 @@ class Piece(NamedTuple):
         continued: The position of each token that is on the path of the next piece; -1 for the others.
         temperatures, floors: Those of the batch's targets.
         cotangent: That of the targets' readouts, or of the states that predict the targets.
+        routes: The experts that sampling sent each token to, if the model has any.
+        of_router: The cotangent of the routers' probabilities, which is set whenever `routes` is.
     """
 
     batch: Microbatch
@@ -50,6 +52,8 @@ class Piece(NamedTuple):
     temperatures: Float[Array, " T"]
     floors: Float[Array, " T"]
     cotangent: Readout | Float[Array, "D T"]
+    routes: Int[Array, "layers k T"] | None = None
+    of_router: Float[Array, "E T"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,19 +120,24 @@ def pull_piece(
     masks = passes.masks_of(batch, [path_ends], module.arch.platform, pass_options.short)
     targets = Targets(batch.targets, piece.temperatures, piece.floors)
 
-    def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, PyTree]:
-        layout = TreeLayout(module, pass_options, batch, boundaries, masks)
+    def differentiated(params: PyTree, boundaries: list[Boundary]) -> tuple[Boundary, PyTree, Array | None]:
+        layout = TreeLayout(module, pass_options, batch, boundaries, masks, routes=piece.routes)
         if piece.slots is not None:
-            layout = _RecalledLayout(module, pass_options, batch, boundaries, masks, pool, piece.slots)
+            layout = _RecalledLayout(
+                module, pass_options, batch, boundaries, masks, pool, piece.slots, routes=piece.routes
+            )
         weights = merge_weights(params, frozen)
+        read: PyTree
         if isinstance(piece.cotangent, Readout):
-            return passes.run(layout, weights, conditioning.at(piece.kinds), targets)
-        boundary = passes.run_tokens(layout, weights, conditioning.at(piece.kinds))
-        return boundary, passes.parents_of_targets(layout, boundary)[-1].T
+            boundary, read, routing = passes.run(layout, weights, conditioning.at(piece.kinds), targets)
+        else:
+            boundary, routing = passes.run_tokens(layout, weights, conditioning.at(piece.kinds))
+            read = passes.parents_of_targets(layout, boundary)[-1].T
+        return boundary, read, routing.probabilities if routing else None
 
     # What later pieces sent to this piece's own tokens is used up here. The rest goes on to the earlier pieces.
     own = take(pending, piece.continued)
     pending = put(pending, piece.continued, jax.tree.map(jnp.zeros_like, own))
     _, pullback = jax.vjp(differentiated, params, [path])
-    grads, (pending,) = add_pullback(pullback, (own, piece.cotangent), (grads, [pending]))
+    grads, (pending,) = add_pullback(pullback, (own, piece.cotangent, piece.of_router), (grads, [pending]))
     return grads, pending

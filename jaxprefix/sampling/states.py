@@ -42,12 +42,21 @@ def states_after(model: Model, rows: TokenRows) -> Float[np.ndarray, "R D"]:
 
 
 def backward_from_states(
-    cache: PrefixCache, model: Model, predicted: Bool[np.ndarray, "R S"], cotangent: Float[np.ndarray, "n D"]
+    cache: PrefixCache,
+    model: Model,
+    predicted: Bool[np.ndarray, "R S"],
+    cotangent: Float[np.ndarray, "n D"],
+    slope: Float[np.ndarray, " E"] | None = None,
 ) -> Gradients:
-    """The gradient that follows from the cotangent of the states that predict some tokens. It leaves out the head's."""
+    """The gradient that follows from the cotangent of the states that predict some tokens. It leaves out the head's.
+
+    Args:
+        slope: That of any balancing loss, as in `pull_back`.
+    """
     cache._check(model)
-    with cache._shared.storage.in_use():
-        return Gradients(pull_back(cache._shared.storage, cache._rows, predicted, cotangent.T), cache._shared.stamp)
+    storage = cache._shared.storage
+    with storage.in_use():
+        return Gradients(pull_back(storage, cache._rows, predicted, cotangent.T, slope), cache._shared.stamp)
 
 
 @compiled()

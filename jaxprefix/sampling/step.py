@@ -22,6 +22,7 @@ from jaxprefix.kernels.readout import Targets
 from jaxprefix.models import Conditioning, Decoder, Depths
 from jaxprefix.models.layers import BRANCH_OUTPUTS
 from jaxprefix.models.layout import Layout, Products, Recurrent
+from jaxprefix.models.routing import Routing, split_routing
 from jaxprefix.programs.boundary import Boundary, take
 from jaxprefix.programs.passes import partition_of, read_targets
 from jaxprefix.sampling.batches import Batch
@@ -96,6 +97,7 @@ class _CachedLayout(Layout):
     batch: Batch
     pool: Pool | None
     recording: Recording
+    routes: Int[Array, "layers k T"] | None = None
 
     @property
     def positions(self) -> Int[Array, " T"]:
@@ -160,27 +162,36 @@ class _CachedLayout(Layout):
         return in_lanes(inputs, writes, snapshots, visit.number, trails, owners, self.batch.tables.own_ends)
 
 
-def _run(network: Network, weights: PyTree, pool: Pool | None, batch: Batch, conditioning: Conditioning) -> Pool:
-    """What the model leaves of `batch`, as a pool with a slot for each of its tokens."""
-    layout = _CachedLayout(batch, pool, network.recording)
+def _run(
+    network: Network, weights: PyTree, pool: Pool | None, batch: Batch, conditioning: Conditioning
+) -> tuple[Pool, Routing | None]:
+    """What the model leaves of `batch`, as a pool with a slot for each of its tokens, and their routing."""
+    layout = _CachedLayout(batch, pool, network.recording, batch.routes)
     tokens = constrain(batch.tokens, LANES)
     states, kept = network.module.states(weights, tokens, layout, network.depths, conditioning.at(batch.kinds))
+    kept, routing = split_routing(kept, batch.routes)
     keys_values = {stage: each and each.state for stage, each in kept.items()}
     activations: dict = {stage: each.activations if each else {} for stage, each in kept.items()}
-    return Pool(Boundary(keys_values, states), activations)
+    return Pool(Boundary(keys_values, states), activations), routing
 
 
-def _with_batch(network: Network, weights: PyTree, pool: Pool, batch: Batch, conditioning: Conditioning) -> Pool:
-    new = _run(network, weights, pool, batch, conditioning)
+def _with_batch(
+    network: Network, weights: PyTree, pool: Pool, batch: Batch, conditioning: Conditioning
+) -> tuple[Pool, Routing | None]:
+    new, routing = _run(network, weights, pool, batch, conditioning)
     # Unless the writes wait for the last layer's reads, a GPU's compiler copies the pool to keep them apart.
     slots, states = lax.optimization_barrier((batch.slots, new.boundary.states))
-    return pool.written(slots, new._replace(boundary=new.boundary._replace(states=states)))
+    if jax.process_count() > 1:
+        routing = constrain(routing)  # Each process must be sent all of it.
+    return pool.written(slots, new._replace(boundary=new.boundary._replace(states=states))), routing
 
 
 @compiled(static=["network"])
 def _one_token(network: Network, weights: PyTree, conditioning: Conditioning) -> Pool:
     zeros = jnp.zeros(lane_count(), jnp.int32)
-    return _run(network, weights, None, Batch(zeros, zeros, zeros, zeros, None), conditioning)  # type: ignore[arg-type]
+    batch = Batch(zeros, zeros, zeros, zeros, None)  # type: ignore[arg-type]
+    pool, _ = _run(network, weights, None, batch, conditioning)
+    return pool
 
 
 def pool_shapes(network: Network, weights: PyTree, conditioning: Conditioning) -> Pool:
@@ -189,13 +200,15 @@ def pool_shapes(network: Network, weights: PyTree, conditioning: Conditioning) -
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
 
 
-@compiled(static=["network"], donated=["pool"], gives="prefix cache")
-def fill(network: Network, weights: PyTree, pool: Pool, batch: Batch, conditioning: Conditioning) -> Pool:
+@compiled(static=["network"], donated=["pool"], gives=("prefix cache", "other"))
+def fill(
+    network: Network, weights: PyTree, pool: Pool, batch: Batch, conditioning: Conditioning
+) -> tuple[Pool, Routing | None]:
     """Run tokens that are given, such as a prompt's, and store them."""
     return _with_batch(network, weights, pool, batch, conditioning)
 
 
-@compiled(static=["network"], donated=["pool"], gives=("prefix cache", "other"), options=_STEP_OPTIONS)
+@compiled(static=["network"], donated=["pool"], gives=("prefix cache", "other", "other"), options=_STEP_OPTIONS)
 def step(
     network: Network,
     weights: PyTree,
@@ -204,17 +217,17 @@ def step(
     conditioning: Conditioning,
     draws: Draws,
     sampler: Sampler,
-) -> tuple[Pool, dict[str, Array]]:
+) -> tuple[Pool, dict[str, Array], Routing | None]:
     """Run and store the rows' last tokens, and draw their next ones.
 
     Returns:
-        The pool, and for each of `draws.rows` the fields of `record_type`.
+        The pool, for each of `draws.rows` the fields of `record_type`, and the routing of `batch`.
     """
     if not isinstance(network.module.head(weights).matrix, Prepared):
         weights = network.module.for_decoding(weights)
-    pool = _with_batch(network, weights, pool, batch, conditioning)
+    pool, routing = _with_batch(network, weights, pool, batch, conditioning)
     states = take(pool.boundary.states, draws.slots)
-    return pool, _for_the_host(_drawn(network, weights, states, draws, sampler))
+    return pool, _for_the_host(_drawn(network, weights, states, draws, sampler)), routing
 
 
 @compiled(static=["network", "filters"])

@@ -23,6 +23,7 @@ from jaxprefix.sampling import step as device
 from jaxprefix.sampling.batches import Batch, Run, plan_batch, unwritten_runs
 from jaxprefix.sampling.index import Path, SlotIndex
 from jaxprefix.sampling.pool import Pool, Recording, resized
+from jaxprefix.sampling.route_log import RouteLog
 from jaxprefix.sampling.sizes import Budgets, Sizes, Workload
 from jaxprefix.sampling.snapshots import Resumption, Snapshots
 from jaxprefix.sampling.step import Draws, Network, Sampler
@@ -63,6 +64,8 @@ class Storage:
         self.sizing = Sizing(model.module.arch.platform, budgets.token_budget)
         self.snapshots = Snapshots(lane_count(), self.sizes.snapshots)
         self.group = _GROUP[self.is_cpu]
+        arch = model.module.arch
+        self.route_log = RouteLog(arch) if arch.router and budgets.differentiated else None
         self._common_prefix: Int[np.ndarray, " _"] | None = None
         self._recycled_common_prefix: Int[np.ndarray, " _"] | None = None
         self._pool: Pool | None = None
@@ -152,15 +155,20 @@ class Storage:
             batch = self._plan(runs, size, group=size, apart=False)
             if self.sizes.snapshots:
                 batch = batch._replace(resumption=self._resume_runs(runs, size, most_runs))
-            self._pool = device.fill(self.network, self._weights(), self.pool, batch, self.conditioning)
+            self._pool, routing = device.fill(self.network, self._weights(), self.pool, batch, self.conditioning)
+            if self.route_log:
+                self.route_log.write(jax.device_get(routing))
             self._mark_written(batch.slots)
 
     def step(self, runs: Sequence[Sequence[Run]], draws: Draws, sampler: Sampler) -> dict[str, np.ndarray]:
         """Run and store each lane's `runs` of one token, and then draw. This is where the host waits for the device."""
         arguments = self._step_arguments(runs, draws, sampler)
-        self._pool, drawn = device.step(*arguments)
+        self._pool, drawn, routing = device.step(*arguments)
         self._mark_written(arguments[3].slots)
-        return jax.device_get(drawn)
+        drawn, routing = jax.device_get((drawn, routing))
+        if self.route_log:
+            self.route_log.write(routing)
+        return drawn
 
     def compile_step(self, draws: Draws, sampler: Sampler) -> None:
         device.step.precompile(*self._step_arguments([[] for _ in self.indices], draws, sampler))
@@ -198,7 +206,10 @@ class Storage:
         """On a CPU the tables have one width, the greatest, because only the part of them that is used costs time."""
         widest = min(self.sizes.capacity, group * self.model.module.arch.max_length)
         width = capacity_for(widest, TILE) if self.is_cpu else None
-        return plan_batch(self.indices, runs, size, group, width, apart=apart, reach=self.model.module.arch.reach)
+        batch = plan_batch(self.indices, runs, size, group, width, apart=apart, reach=self.model.module.arch.reach)
+        if self.route_log is None:
+            return batch
+        return batch._replace(routes=self.route_log.begin_pass(self.indices, runs, size))
 
     def _step_arguments(self, runs: Sequence[Sequence[Run]], draws: Draws, sampler: Sampler) -> tuple:
         width = len(draws.slots) // len(self.indices)

@@ -81,7 +81,7 @@ def sample_traced(storage: Storage, request: Request, sampler: Sampler) -> Turn:
             resumption=resumption,
         )
         draws = Draws(all_tips[:, step], jnp.full(len(tokens), step), jnp.asarray(rows.reshape(-1, 1)))
-        pool, fields = device.step(storage.network, weights, pool, batch, storage.conditioning, draws, sampler)
+        pool, fields, _ = device.step(storage.network, weights, pool, batch, storage.conditioning, draws, sampler)
         resumption = resumption and advanced(resumption, pool, batch.slots[:, None])
         tokens = tokens.at[:, step].set(jnp.where(is_live, fields["id"][:, 0], 0))
         entropy = entropy.at[:, step].set(jnp.where(is_live, fields["entropy"][:, 0, -1], 0))

@@ -87,7 +87,8 @@ class Choice(LanguageTask):
         last_tokens = sum(len(question.candidates.ids) for question in questions)  # They are scored, and not run.
         state, totals = self._counted(state, unshared + last_tokens, step)
         metrics |= {"tokens_saved": share_saved(replay, unshared)} | totals
-        return replay.backward(model, cotangent), state, Report(metrics, [])
+        grads, balancing = self._backward(replay, model, cotangent)
+        return grads, state, Report(metrics | balancing, [])
 
     def evaluate(self, model: Model, state: State, step: int, progress: Progress) -> Report:
         batches = []

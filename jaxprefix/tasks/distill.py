@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pydantic
 from jaxtyping import Bool, PRNGKeyArray
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 
 from jaxprefix.binding import Gradients, Model
 from jaxprefix.checkpoints import model_files as files_of
@@ -29,7 +29,7 @@ from jaxprefix.objectives import sampled_token_loss
 from jaxprefix.rollouts.config import SamplingConfig
 from jaxprefix.rollouts.sampler import RolloutSampler
 from jaxprefix.sampling import PrefixCache
-from jaxprefix.sampling.cache import with_given_turn
+from jaxprefix.sampling.cache import expert_load, with_given_turn
 from jaxprefix.sampling.states import backward_from_states, states_at
 from jaxprefix.tasks.language import LanguageTask, eval_means
 from jaxprefix.tasks.protocol import Progress, Report, State
@@ -51,6 +51,8 @@ class DistillConfig(SamplingConfig):
     """Compare the two models over the whole vocabulary, or estimate the reverse KL from the sampled tokens alone."""
     beta: float = Field(default=1.0, ge=0, le=1)
     """The divergence: 1 is the reverse KL, 0 the forward KL, and a value between them a generalised Jensen-Shannon."""
+    router_aux_loss_coef: NonNegativeFloat | None = 0.0
+    """The weight of the loss that spreads tokens evenly over the student's experts. With null, the model's own."""
 
     @property
     def teacher(self) -> SourceConfig:
@@ -174,8 +176,14 @@ class Distill(LanguageTask):
 
     def _by_vocabulary(self, model: Model, sampled: _Sampled) -> tuple[Gradients, dict[str, float]]:
         comparison = self._compare(model, sampled, differentiated=True)
-        grads = backward_from_states(sampled.cache, model, sampled.learned, comparison.cotangent)
-        return comparison.with_head(grads), {"loss": float(comparison.divergences.mean())}
+        metrics = {"loss": float(comparison.divergences.mean())}
+        slope = None
+        if self._balancing_weight:
+            load = expert_load(sampled.cache)
+            metrics["aux_loss"] = load.loss
+            slope = self._balancing_weight * load.slope
+        grads = backward_from_states(sampled.cache, model, sampled.learned, comparison.cotangent, slope)
+        return comparison.with_head(grads), metrics
 
     def _by_sampled_token(self, model: Model, sampled: _Sampled) -> tuple[Gradients, dict[str, float]]:
         teacher_cache = with_given_turn(self._teacher_cache(sampled), _drawn_tokens(sampled.cache), Filters())
@@ -191,7 +199,8 @@ class Distill(LanguageTask):
 
         cotangent = np.zeros(sampled.learned.shape, np.float32)
         cotangent[sampled.learned] = of_loss["logprobs"][mask]
-        return replay.backward(model, cotangent), metrics
+        grads, balancing = self._backward(replay, model, cotangent)
+        return grads, metrics | balancing
 
     def _rows(self, chosen: list[int], completions: list[Completion]) -> list[dict[str, str]]:
         """The completions of the `chosen` examples, which come first, with their prompts."""

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxprefix.binding import Model
+from jaxprefix.binding import Gradients, Model
 from jaxprefix.checkpoints import RunFolder, checksum
 from jaxprefix.data import Example, Tokenizer
 from jaxprefix.data.messages import texts_in
 from jaxprefix.data.turns import Marked
-from jaxprefix.errors import ChangedInputError
+from jaxprefix.errors import ChangedInputError, InputError
 from jaxprefix.language.config import LanguageConfig
 from jaxprefix.language.counts import RowCounts, TokenCounts
 from jaxprefix.language.order import Batches
@@ -21,6 +21,8 @@ from jaxprefix.language.reference import Reference
 from jaxprefix.language.scorer import Ids, Scorer
 from jaxprefix.language.start import StartingPoint
 from jaxprefix.models import Conditioning, base_model
+from jaxprefix.models.routing import Router
+from jaxprefix.programs.replay import Replay, balanced
 from jaxprefix.tasks.protocol import Progress, State
 
 __all__ = ["LanguageTask", "eval_means"]
@@ -50,6 +52,7 @@ class LanguageTask:
         self._start = StartingPoint.open(config, model_files, _all_texts([*train, *held_out], texts))
         self._tokenizer = self._start.tokenizer
         self._arch = self._start.module.arch
+        _check_experts(config, self._arch.router)
         self._row_counts = [RowCounts("train", len(train)), RowCounts("eval", len(held_out))]
         self._is_new_adapter = False
         # Under a new adapter the reference is the base, which the model has with it.
@@ -137,6 +140,23 @@ class LanguageTask:
     def _needs_first_params(self) -> bool:
         return self._uses_reference and not self._is_new_adapter
 
+    @property
+    def _balancing_weight(self) -> float:
+        """The weight of the balancing loss, which only a model with experts has."""
+        if self._arch.router is None:
+            return 0.0
+        weight = self.config.router_aux_loss_coef
+        return self._arch.router.aux_loss_coef if weight is None else weight
+
+    def _backward(
+        self, replay: Replay, model: Model, cotangent: Any, **others: Any
+    ) -> tuple[Gradients, dict[str, float]]:
+        """Call `replay.backward`, with any balancing loss added. That loss is the one metric."""
+        metrics = {}
+        if self._balancing_weight:
+            metrics["aux_loss"], replay = balanced(replay, model, self._balancing_weight)
+        return replay.backward(model, cotangent, **others), metrics
+
     def _counted(self, state: State, tokens: int, step: int) -> tuple[State, dict[str, float]]:
         """The state after a step that saw this many `tokens`, and the run's totals as metrics."""
         total = state["num_tokens"] + int(tokens)
@@ -182,6 +202,17 @@ def eval_means(batches: Sequence[tuple[int, dict[str, float]]]) -> dict[str, flo
     total = sum(weight for weight, _ in batches)
     names = batches[0][1]
     return {f"eval/{name}": sum(weight * metrics[name] for weight, metrics in batches) / total for name in names}
+
+
+def _check_experts(config: LanguageConfig, router: Router | None) -> None:
+    """Refuse the keys for experts wherever they would have no effect."""
+    shards = config.mesh.expert
+    if router is None and config.router_aux_loss_coef:
+        raise InputError(f"router_aux_loss_coef is {config.router_aux_loss_coef}, but the model has no experts.")
+    if router is None and shards > 1:
+        raise InputError(f"mesh.expert is {shards}, but the model has no experts. Use mesh.fsdp or mesh.tensor.")
+    if router and router.experts % shards:
+        raise InputError(f"mesh.expert is {shards}, which does not divide the {router.experts} experts of a layer.")
 
 
 def _all_texts(examples: Sequence[Example], others: Iterable[str]) -> Iterator[str]:

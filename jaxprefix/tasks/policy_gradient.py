@@ -193,7 +193,8 @@ class PolicyGradient(Task):
         has_advantage = inputs.advantages != 0
         if self.config.importance_sampling_level == "sequence":  # Every token is then part of its episode's ratio.
             has_advantage = has_advantage.any(axis=1, keepdims=True)
-        has_gradient = inputs.mask & (has_advantage | self._uses_reference | is_rehearsal())
+        needs_all = self._uses_reference or self._balancing_weight > 0 or is_rehearsal()
+        has_gradient = inputs.mask & (has_advantage | needs_all)
         scored = np.zeros_like(marked)
         scored[marked] = has_gradient[inputs.mask]
 

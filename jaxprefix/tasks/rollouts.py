@@ -131,7 +131,8 @@ class RolloutTask(LanguageTask, abc.ABC):
             advantages=np.array(rollout.advantages, np.float32),
             mask=pad_rows(rollout.completions, self._length)[1],
         )
-        grads = replay.backward(model, cotangents.pop("logprobs"), **cotangents)
+        grads, balancing = self._backward(replay, model, cotangents.pop("logprobs"), **cotangents)
+        metrics |= balancing
 
         state, totals = self._counted(state, tokens, step)
         is_used_up = (step + 1) % self._iterations == 0
@@ -260,8 +261,10 @@ class RolloutTask(LanguageTask, abc.ABC):
 
     def _with_gradient(self, rollout: Rollout) -> list[list[int]]:
         """A completion that has no gradient counts in the averages, but is left out of the backward pass."""
+        if self._regularized or self._balancing_weight:
+            return rollout.completions
         pairs = zip(rollout.completions, rollout.advantages, strict=True)
-        return [ids if np.any(advantage) or self._regularized else [] for ids, advantage in pairs]
+        return [ids if np.any(advantage) else [] for ids, advantage in pairs]
 
     def _likeliest_completions(self, model: Model, progress: Progress) -> list[Completion]:
         policy = self._policy

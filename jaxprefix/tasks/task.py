@@ -166,7 +166,8 @@ class Task(LanguageTask):
             grads, metrics = self._own_gradients(model, examples, state, step)
         else:
             replay, metrics, cotangent = self._run(self._scorer(model), examples, state, step, self._conditioning(step))
-            grads = replay.backward(model, cotangent.logprobs, entropy=cotangent.entropy)
+            grads, balancing = self._backward(replay, model, cotangent.logprobs, entropy=cotangent.entropy)
+            metrics |= balancing
         state, totals = self._counted(state, sum(len(row.ids) for _, rows in examples for row in rows), step)
         metrics |= totals
 

@@ -18,7 +18,7 @@ _FREE = {
     *("activation_checkpointing", "kv_budget", "mesh.data", "mesh.fsdp", "mesh.tensor", "mesh.timeout"),
     *("eval_steps", "per_device_eval_batch_size", "logging_steps", "log_completions", "full_determinism"),
     *("data.train", "data.eval", "data.max_eval_rows", "data.origin", "reward_timeout"),
-    *("report_to", "run_name", "environment_timeout", "environment_threads"),
+    *("mesh.expert", "report_to", "run_name", "environment_timeout", "environment_threads"),
 }
 # The keys that name a stored model, each with the key that pins it.
 _REVISIONS = {"model.source": "model.revision", "teacher_model_name_or_path": "teacher_model_revision"}

@@ -14,7 +14,7 @@ from jax.experimental import mesh_utils
 from jaxprefix.errors import InputError
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.run_config import MeshConfig
-from jaxprefix.sharding import AXES, axis_sizes, check_contact
+from jaxprefix.sharding import AXES, EXPERT, axis_sizes, check_contact
 
 __all__ = ["make_deterministic", "mesh_shape", "on_mesh"]
 
@@ -74,23 +74,25 @@ def _join(config: MeshConfig) -> None:
         raise InputError(f"mesh.distributed: {error} {remedy}") from None
 
 
-def mesh_shape(config: MeshConfig, count: int) -> tuple[int, int, int]:
-    """Return the size of each of the mesh's `AXES`, given `count` devices."""
-    fsdp = config.fsdp or max(count // (config.data * config.tensor), 1)
-    shape = (config.data, fsdp, config.tensor)
-    needed = math.prod(shape)
+def mesh_shape(config: MeshConfig, count: int) -> dict[str, int]:
+    """Return the size of each of the mesh's axes, given `count` devices."""
+    fsdp = config.fsdp or max(count // (config.data * config.tensor * config.expert), 1)
+    shape = dict(zip(AXES, (config.data, fsdp, config.tensor), strict=True))
+    if config.expert > 1:
+        shape[EXPERT] = config.expert
+    needed = math.prod(shape.values())
     # Devices may stay idle only in a single process, and only if the config asks for that by setting `fsdp`.
     must_use_all = jax.process_count() > 1 or not config.fsdp
     if needed > count or (must_use_all and needed < count):
-        sizes = ", ".join(f"{axis}={size}" for axis, size in zip(AXES, shape, strict=True))
+        sizes = ", ".join(f"{axis}={size}" for axis, size in shape.items())
         raise InputError(f"mesh: {sizes} takes {needed} devices, and there are {count}.")
     return shape
 
 
 def _build_mesh(config: MeshConfig) -> jax.sharding.Mesh:
-    shape = mesh_shape(config, jax.device_count())
+    axes, shape = zip(*mesh_shape(config, jax.device_count()).items(), strict=True)
     needed = math.prod(shape)
     if needed < jax.device_count():
-        return jax.sharding.Mesh(np.reshape(jax.devices()[:needed], shape), AXES)
+        return jax.sharding.Mesh(np.reshape(jax.devices()[:needed], shape), axes)
     # `create_device_mesh` puts the last axes on the fastest links, but it needs all the devices.
-    return jax.sharding.Mesh(mesh_utils.create_device_mesh(shape), AXES)
+    return jax.sharding.Mesh(mesh_utils.create_device_mesh(shape), axes)

@@ -95,7 +95,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "lora_modules_to_save": (None,),
     "lora_target_parameters": (None,),
     "lora_task_type": ("CAUSAL_LM", None),
-    "router_aux_loss_coef": (None, 0),
     "use_dora": (False,),
     # SFT and DPO.
     "dataset_kwargs": (None,),

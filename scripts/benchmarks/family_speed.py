@@ -16,6 +16,21 @@ LENGTH = 32
 TOKEN_RATIO = ROWS * (PROMPT + LENGTH - 1) / (PROMPT + ROWS * (LENGTH - 1))
 
 MODELS = {
+    # A small Qwen3 mixture, in which a token goes to 4 of 32 experts.
+    "experts": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 49_152,
+        "hidden_size": 512,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 256,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": True,
+    },
     # Gemma 3 270M with 12 of its 18 layers and a smaller vocabulary. Its window is cut to a quarter of the prompt.
     "window": {
         "model_type": "gemma3_text",

@@ -37,6 +37,17 @@ QWEN3_0_6B = {
     "tie_word_embeddings": True,
 }
 QWEN3_1_7B = QWEN3_0_6B | {"hidden_size": 2048, "intermediate_size": 6144}
+QWEN3_30B_A3B = QWEN3_1_7B | {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
 QWEN3_8B = QWEN3_0_6B | {
     "hidden_size": 4096,
     "intermediate_size": 12_288,

@@ -18,11 +18,14 @@ ACOUSTIC = [name for name in FAMILIES if name not in _DECODERS]
 HYBRID = ["lfm2", "qwen3_5_text"]
 """These have layers that convolve, or that carry a state."""
 
+WITH_EXPERTS = ["qwen3_moe", "gpt_oss"]
+
 WINDOW = 5
 
 _GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2}
 _GEMMA = {"sliding_window": WINDOW, "query_pre_attn_scalar": 20}
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 3.0], "long_factor": [2.0, 4.0, 8.0]}
 
@@ -60,10 +63,12 @@ SWITCHES = {
         "linear_value_head_dim": 5,
     },
     "smollm3": {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": WINDOW},
+    "qwen3_moe": {**_EXPERTS, "moe_intermediate_size": 12, "num_hidden_layers": 3, "mlp_only_layers": [0]},
+    "gpt_oss": {**_EXPERTS, "sliding_window": WINDOW, "swiglu_limit": 1.0},
 }
 """What a family's tiny config sets, so that each of its features changes the results."""
 
-_ONE_OF_EACH_KIND = ["gemma2"]
+_ONE_OF_EACH_KIND = ["gemma2", "gpt_oss"]
 
 IN_FULL = [name if name in _ONE_OF_EACH_KIND else pytest.param(name, marks=pytest.mark.long) for name in PLAIN]
 """All of `PLAIN`, for the tests that take seconds. `make test` runs those for one family of each kind of layer."""

@@ -11,6 +11,7 @@ from jaxprefix.checkpoints import RunFolder, digests
 from jaxprefix.run_config import MeshConfig
 from jaxprefix.training.devices import on_mesh
 from jaxprefix.training.optimizer import initial_state
+from tests.models.balancing import dense_balancing
 from tests.models.families import PLAIN, tiny_config
 from tests.runs import TINY, grpo_config, read_lines, step_of, task_of
 from tests.sampling.episodes import Episode
@@ -72,6 +73,30 @@ def test_a_familys_tree_and_cache_are_the_dense_ones(family):
         grads = jp.score(sharded, tokens, scored, token_budget=128).backward(sharded, cotangent).params
         Episode(sharded, seed=0, token_budget=8).play(turns=4).check(plain_model=model)
     assert relative_error(jax.device_get(grads), dense_gradient(model, tokens, scored, cotangent)) < 1e-4
+
+
+@LONG
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("gpt_oss", {"fsdp": 2, "tensor": 2, "expert": 2}), ("qwen3_moe", {"data": 4, "expert": 2})]
+)
+def test_sharded_experts_give_the_dense_gradient_and_balancing_loss(family, sizes):
+    random = np.random.default_rng(1)
+    model = tiny_model(**tiny_config(family))
+    tokens, scored = random_tree(random, rows=12)
+    cotangent = normal(random, tokens.shape)
+    with mesh(**sizes):
+        sharded = model.with_params(model.params)
+        replay = jp.score(sharded, tokens, scored, token_budget=64)
+        loss = float(replay.balancing_loss(sharded))
+        grads = replay.backward(sharded, cotangent, balancing_loss=30).params
+        Episode(sharded, seed=0, token_budget=8).play(turns=2).check(plain_model=model)
+
+    experts = [x for path, x in jax.tree.leaves_with_path(grads) if path[-1].key == "down_proj"]
+    assert share_on_a_device(experts) == sizes.get("data", 1) / 8
+    wanted_loss, of_balancing = dense_balancing(model, tokens, scored)
+    wanted = optax.tree.add_scale(dense_gradient(model, tokens, scored, cotangent), 30, of_balancing)
+    assert loss == pytest.approx(wanted_loss, rel=1e-5)
+    assert relative_error(jax.device_get(grads), wanted) < 1e-4
 
 
 def test_a_program_and_a_cache_are_refused_under_another_mesh():

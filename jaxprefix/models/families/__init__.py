@@ -18,6 +18,7 @@ from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.families import (
     gemma2,
     gemma3_text,
+    gpt_oss,
     granite,
     granitemoehybrid,
     huginn,
@@ -32,6 +33,7 @@ from jaxprefix.models.families import (
     qwen2,
     qwen3,
     qwen3_5_text,
+    qwen3_moe,
     smollm3,
 )
 from jaxprefix.models.nested import TEXT_TYPES, text_config
@@ -58,6 +60,8 @@ FAMILIES = {
     "smollm3": smollm3,
     "lfm2": lfm2,
     "qwen3_5_text": qwen3_5_text,
+    "qwen3_moe": qwen3_moe,
+    "gpt_oss": gpt_oss,
     "ouro": ouro,
     "nanbeige": nanbeige,
     "huginn": huginn,
