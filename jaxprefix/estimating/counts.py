@@ -10,8 +10,11 @@ from jaxtyping import PyTree
 
 from jaxprefix.estimating.hlo import Hlo
 from jaxprefix.estimating.rehearsal import Call
+from jaxprefix.models.layout import Recurrent
 from jaxprefix.programs.passes import PassOptions
 from jaxprefix.programs.plan import Microbatch
+from jaxprefix.sampling.batches import Batch
+from jaxprefix.sampling.pool import Pool
 from jaxprefix.sharding import lane_count
 
 __all__ = ["Counts"]
@@ -81,16 +84,35 @@ class Counts:
         self._add_microbatch(piece.batch, pass_options, forward + _BACKWARD)
 
     def _note_step(self, call: Call) -> None:
-        tables = call.arguments["batch"].tables
-        tokens = (tables.sizes.sum() + np.count_nonzero(tables.private >= 0)) / lane_count()
-        cache = call.arguments["pool"].boundary.keys_values
-        capacity = jax.tree.leaves(cache)[0].shape[-2] / lane_count()
         weights = dict(call.arguments["weights"])
         if "head" in weights:
             del weights["embedding"]  # Only a row of it is read for each token.
-        needed = int(_bytes_on_a_device(weights) + tokens / capacity * _bytes_on_a_device(cache))
+        needed = _bytes_on_a_device(weights) + _cache_bytes_needed(call.arguments["batch"], call.arguments["pool"])
         if self._fullest_step is None or needed > self._fullest_step[0]:
             self._fullest_step = needed, call._replace(arguments={})
+
+
+def _cache_bytes_needed(batch: Batch, pool: Pool) -> int:
+    """Count what one device must read of the cache in a decoding step.
+
+    A layer that attends needs every ancestor. Any other needs only each row's last taps, and one state for each row.
+    """
+    ancestors = batch.tables.sizes.sum() + np.count_nonzero(batch.tables.private >= 0)  # type: ignore[operator]
+    taps = np.count_nonzero(batch.taps.stored >= 0) if batch.taps else 0
+    needed = 0.0
+    for kept in pool.boundary.keys_values.values():
+        if isinstance(kept, Recurrent):
+            needed += _bytes_of_slots(kept.tapped, taps)
+        else:
+            needed += _bytes_of_slots(kept, ancestors)
+    if batch.resumption:
+        needed += _bytes_of_slots(batch.resumption.states, np.count_nonzero(batch.slots >= 0))
+    return int(needed)
+
+
+def _bytes_of_slots(tree: PyTree, count: Any) -> float:
+    """Give one device's share of the bytes of `count` slots, which are spread over all lanes."""
+    return sum(count / x.shape[-2] * _bytes_on_a_device(x) for x in jax.tree.leaves(tree))
 
 
 def _bytes_on_a_device(tree: PyTree) -> int:

@@ -10,6 +10,7 @@ Snapshots are stored as writes are, with their places on the second to last axis
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxprefix.kernels import tree_delta_rule
@@ -108,4 +109,6 @@ def fold(
     total = sums[..., -1:, :]
     written = (keys * jnp.exp(total - sums)).mT @ corrections
     earlier = take(snapshots, trails.snapshots)
-    return put(snapshots, places, jnp.exp(total[..., 0]) * earlier + written.reshape(earlier.shape))
+    states = jnp.exp(total[..., 0]) * earlier + written.reshape(earlier.shape)
+    # If the read were fused with the write, the compiler would copy all snapshots to keep the two apart.
+    return put(snapshots, places, lax.optimization_barrier(states))

@@ -55,6 +55,21 @@ QWEN3_8B = QWEN3_0_6B | {
     "num_attention_heads": 32,
     "tie_word_embeddings": False,
 }
+QWEN3_5_2B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "rope_theta": 1e7,
+    "max_position_embeddings": 262_144,
+    "tie_word_embeddings": True,
+}
 OURO_1_4B = {
     "model_type": "ouro",
     "vocab_size": 49_152,

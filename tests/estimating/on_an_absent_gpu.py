@@ -5,7 +5,7 @@ import math
 
 import pytest
 from gpu_counts import step_config, walked
-from shapes import QWEN3_1_7B
+from shapes import QWEN3_1_7B, QWEN3_5_2B
 
 from jaxprefix.cli.main import main
 from jaxprefix.estimating import estimate
@@ -19,6 +19,7 @@ LAYERS = 2
 MODEL = QWEN3_1_7B | {"num_hidden_layers": LAYERS, "vocab_size": 32_768}
 MATRICES = 32_768 * 2048 + LAYERS * 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
 WINDOWS = MODEL | {"model_type": "gemma3_text", "sliding_window": 128, "sliding_window_pattern": 2}
+HYBRID = QWEN3_5_2B | {"num_hidden_layers": 4, "vocab_size": 32_768}  # Only its last layer attends.
 SHAPE = 512, 8, 32
 TOKENS = 512 + 8 * 31
 CUDNN = "__cudnn$fmhaScaleBiasSoftmax"
@@ -113,6 +114,37 @@ def test_four_cards_exchange_nothing_while_they_decode(programs):
     assert counts.decoding()["host_synchronisations"] == 1
     assert hlo(programs["gathered"]).bytes_exchanged() == pytest.approx(2 * MATRICES, rel=0.01)
     assert peak.holders["optimizer state"] == pytest.approx(8 * MATRICES / 4, rel=0.01)
+
+
+@pytest.mark.long
+def test_a_hybrid_decodes_without_copying_its_states(programs):
+    counts = walked(HYBRID, "grpo", (512, 16, 256)).counts
+    assert counts.slots / counts.tokens <= 1.25
+    assert counts.decoding()["host_synchronisations"] == 1
+    assert 1 < counts.decoding()["bytes_moved_over_needed"] <= 1.3
+    assert hlo(programs["fill"]).calls_of(CUDNN) == 1
+    for name in ("fill", "fold", "pull_piece"):
+        assert hlo(programs[name]).host_synchronisations() == 0, name
+    # Moving one row's snapshot must cost less than reading those of all rows.
+    assert hlo(programs["fold"]).bytes_moved() < programs["empty_states"].memory_analysis().output_size_in_bytes
+
+
+@pytest.mark.long
+def test_a_hybrids_tree_is_not_padded_and_waits_for_the_host_in_no_layer(programs):
+    counts = walked(HYBRID, "sft", SHAPE).counts
+    assert counts.slots / counts.tokens <= 1.25
+    assert 4 * TOKENS / counts.work >= 0.8
+    assert hlo(programs["forward"]).calls_of(CUDNN) == 1
+    assert hlo(programs["backward"]).calls_of(CUDNN) == 0
+    for name in ("forward", "backward"):
+        assert hlo(programs[name]).host_synchronisations() == 0, name
+
+
+@pytest.mark.long
+def test_four_cards_exchange_nothing_while_a_hybrid_decodes(programs):
+    counts = walked(HYBRID, "grpo", SHAPE, prompts=4, cards=4).counts
+    assert counts.decoding()["exchanged_gb"] == 0
+    assert hlo(programs["fold"]).bytes_exchanged() == 0
 
 
 @pytest.mark.long
