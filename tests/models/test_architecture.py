@@ -23,6 +23,8 @@ def test_both_spellings_of_rope_theta_mean_the_same():
         ({"model_type": "gemma2", "hidden_activation": "gelu"}, "hidden_activation"),
         ({"model_type": "granitemoehybrid"}, "num_local_experts=8"),
         ({"model_type": "granitemoehybrid", "num_local_experts": 0}, "mamba"),
+        ({"model_type": "qwen3_5_text", "attn_output_gate": False}, "attn_output_gate"),
+        ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
         ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
@@ -69,6 +71,8 @@ def test_a_scaled_rope_sets_the_longest_sequence(config, most, named):
         ("gemma2", "query_pre_attn_scalar", None),
         ("granite", "attention_multiplier", None),
         ("granite", "logits_scaling", "4"),
+        ("lfm2", "conv_L_cache", 0),
+        ("qwen3_5_text", "linear_conv_kernel_dim", None),
     ],
 )
 def test_a_key_with_an_impossible_value_is_named(family, key, value):

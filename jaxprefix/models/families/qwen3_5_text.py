@@ -6,7 +6,7 @@ from jaxprefix.errors import InputError
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.attention import Attention
 from jaxprefix.models.blocks import Block
-from jaxprefix.models.config_keys import positive
+from jaxprefix.models.config_keys import positive, refuse_unless
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.delta_net import GatedDeltaNet
 from jaxprefix.models.mlp import GatedMlp
@@ -36,6 +36,7 @@ HF_NAMES = {
 
 def build(config: dict[str, Any]) -> Decoder:
     config = DEFAULTS | config
+    refuse_unless(config, attn_output_gate=(True,), output_gate_type=("swish", "silu"))
     delta_net = GatedDeltaNet(
         key_heads=positive(config, "linear_num_key_heads"),
         key_size=positive(config, "linear_key_head_dim"),
