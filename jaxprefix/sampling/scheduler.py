@@ -94,11 +94,10 @@ def sample_turn(storage: Storage, request: Request, sampler: Sampler) -> Drawn:
 
 def _widths(storage: Storage) -> tuple[int, ...]:
     """The numbers of places that a step may have."""
-    if not storage.is_cpu:
-        return _ACCELERATOR_WIDTHS
-    if storage.workload and storage.workload.rows <= _CPU_WIDTHS[0]:
+    if storage.is_cpu and storage.workload and storage.workload.rows <= _CPU_WIDTHS[0]:
         return _CPU_WIDTHS[:1]
-    return _CPU_WIDTHS
+    widths = _CPU_WIDTHS if storage.is_cpu else _ACCELERATOR_WIDTHS
+    return tuple(width for width in widths if width <= storage.sizes.most_rows)
 
 
 def _draws(chosen: Sequence[Sequence[_Branch]], width: int) -> Draws:

@@ -20,7 +20,8 @@ _FIRST_BYTES = 2**27  # A pool that may grow begins with this much, if that is m
 _USUAL_TOKENS = 4096  # What a cache is taken to hold when nothing is known of its use.
 _USUAL_ROWS = 32
 _LEAST_SNAPSHOTS = 8
-_MOST_SNAPSHOTS = {True: 32, False: 256}  # The rows of the widest step.
+_MOST_ROWS = {True: 32, False: 256}  # The rows of the widest step.
+_ALWAYS_ROWS = 16  # The rows of an accelerator's narrowest step.
 
 
 def power_of_two(count: int) -> int:
@@ -74,6 +75,7 @@ class Sizes:
         recorded: How many of its slots have activations.
         most_recorded: How many may have.
         snapshots: The recurrent states that it has at first, one for each row of a step; 0 if the model has none.
+        most_rows: The most rows that may step together.
     """
 
     recording: Recording
@@ -82,6 +84,7 @@ class Sizes:
     recorded: int
     most_recorded: int
     snapshots: int
+    most_rows: int
 
     @classmethod
     def choose(
@@ -90,8 +93,11 @@ class Sizes:
         """Snapshots and then keys and values get the cache's share of the memory, and activations what they leave."""
         is_cpu = model.module.arch.platform.is_cpu
         least = shapes("nothing")
-        snapshots = _snapshots(workload, is_cpu) if writes_in(least) else 0
-        memory = max(cache_bytes(model) - snapshots * snapshot_bytes(least), 0)
+        memory = cache_bytes(model)
+        most_rows = _most_rows(memory, snapshot_bytes(least), is_cpu)
+        snapshots = _snapshots(workload, most_rows) if writes_in(least) else 0
+        most_snapshots = snapshots if workload else most_rows
+        memory = max(memory - most_snapshots * snapshot_bytes(least), 0)
         state_bytes = bytes_per_token(least)
         affordable = min(memory // state_bytes, _MOST_SLOTS[is_cpu])
         limit = budgets.kv_budget or max(affordable, workload.longest if workload else 1)
@@ -111,7 +117,7 @@ class Sizes:
         else:
             capacity = power_of_two(_FIRST_BYTES // bytes_per_token(shapes(recording)))
         capacity = min(max(capacity, _LEAST_SLOTS), limit)
-        return cls(recording, capacity, limit, min(capacity, most_recorded), most_recorded, snapshots)
+        return cls(recording, capacity, limit, min(capacity, most_recorded), most_recorded, snapshots, most_rows)
 
     def grown(self, tokens: int, longest: int) -> Self:
         """Sizes that hold `tokens`, as far as the limit allows, and in any case a row of `longest`."""
@@ -123,9 +129,17 @@ class Sizes:
         return dataclasses.replace(self, capacity=capacity, recorded=recorded)
 
 
-def _snapshots(workload: Workload | None, is_cpu: bool) -> int:
+def _most_rows(memory: int, bytes_per_row: int, is_cpu: bool) -> int:
+    """Each row of a step needs a snapshot, and those may take half of the cache's `memory`."""
+    rows = _MOST_ROWS[is_cpu]
+    while rows > _ALWAYS_ROWS and rows * bytes_per_row > memory // 2:
+        rows //= 2
+    return rows
+
+
+def _snapshots(workload: Workload | None, most_rows: int) -> int:
     rows = workload.rows if workload else _USUAL_ROWS
-    return min(max(power_of_two(rows), _LEAST_SNAPSHOTS), _MOST_SNAPSHOTS[is_cpu])
+    return min(max(power_of_two(rows), _LEAST_SNAPSHOTS), most_rows)
 
 
 def _recording(budgets: Budgets, workload: Workload | None, fits: Callable[[Recording], bool]) -> Recording:

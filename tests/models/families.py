@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxprefix.models.families import FAMILIES
+from jaxprefix.models.families import FAMILIES, build_module
 from tests.tiny import CONFIG
 
 _DECODERS = {name: family for name, family in FAMILIES.items() if ".acoustic." not in family.__name__}
@@ -14,9 +14,6 @@ LOOPED = sorted({family.__name__.rpartition(".")[2] for family in _DECODERS.valu
 """These are compared with the results of their makers' code, in `tests/fixtures`. Aliases are listed only once."""
 
 ACOUSTIC = [name for name in FAMILIES if name not in _DECODERS]
-
-HYBRID = ["lfm2", "qwen3_5_text"]
-"""These have layers that convolve, or that carry a state."""
 
 WITH_EXPERTS = ["qwen3_moe", "gpt_oss"]
 
@@ -77,3 +74,7 @@ IN_FULL = [name if name in _ONE_OF_EACH_KIND else pytest.param(name, marks=pytes
 def tiny_config(family):
     """transformers gives the padding token's embedding no gradient, and some families' default is beyond `CONFIG`."""
     return CONFIG | {"model_type": family, "pad_token_id": None} | SWITCHES.get(family, {})
+
+
+HYBRID = [name for name in PLAIN if build_module(tiny_config(name)).arch.reach]
+"""These have layers that convolve, and may carry a state as well."""

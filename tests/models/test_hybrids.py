@@ -9,6 +9,7 @@ import pytest
 import jaxprefix as jp
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.programs import pad_rows
+from jaxprefix.sampling.snapshots import Snapshots
 from tests.models.families import HYBRID, tiny_config
 from tests.sampling.episodes import Episode
 from tests.tiny import VOCABULARY, dense_gradient, dense_readout, normal, relative_error, tiny_model
@@ -17,11 +18,14 @@ TOLERANCE = 1e-4
 LONG = pytest.mark.long
 SHAPE = 8, 160
 # Each row leaves the one before it after this many tokens: within a convolution's reach of the root and of another
-# fork, and before, at and after the end of a chunk of 64.
-FORKS = [0, 129, 127, 65, 64, 63, 2, 1]
-LENGTHS = np.array([160, 131, 150, 70, 140, 66, 90, 3])
+# fork, and before, at and after the end of a chunk of 64. The last row shares nothing, as a packed sample does.
+FORKS = [0, 129, 127, 65, 64, 63, 2, 0]
+LENGTHS = np.array([160, 131, 150, 70, 140, 66, 90, 9])
 
-every_hybrid = pytest.mark.parametrize("family", HYBRID)
+# Qwen3.5 has both a convolution and a state, so `make test` runs it alone.
+every_hybrid = pytest.mark.parametrize(
+    "family", [name if name == "qwen3_5_text" else pytest.param(name, marks=LONG) for name in HYBRID]
+)
 on_both_platforms = pytest.mark.parametrize("platform", ["cpu", "gpu"])
 
 
@@ -77,21 +81,32 @@ def test_changing_a_branch_changes_nothing_in_the_others(family):
         assert not is_same[row].all()
 
 
-@LONG
 @every_hybrid
 @pytest.mark.parametrize(
     ("platform", "options"),
     [
         ("cpu", {}),
-        ("cpu", {"token_budget": 100}),
-        ("cpu", {"token_budget": 512, "activation_checkpointing": True}),
-        ("gpu", {"token_budget": 256}),
+        pytest.param("cpu", {"token_budget": 100}, marks=LONG),
+        pytest.param("cpu", {"token_budget": 512, "activation_checkpointing": True}, marks=LONG),
+        pytest.param("gpu", {"token_budget": 256}, marks=LONG),
     ],
     ids=str,
 )
 def test_a_parent_gets_the_sum_of_its_branches_gradients(family, platform, options):
     model = hybrid(family, platform)
     assert_is_dense(model, jp.score(model, TOKENS, SCORED, **options), TOKENS, SCORED)
+
+
+@LONG
+@every_hybrid
+def test_jax_grad_gives_the_dense_gradient(family):
+    model = hybrid(family)
+
+    def objective(params):
+        return (jp.score(model.replace(params=params), TOKENS, SCORED).logprobs * COTANGENT).sum()
+
+    wanted = dense_gradient(model, TOKENS, SCORED, COTANGENT)
+    assert relative_error(jax.grad(objective)(model.params), wanted) < TOLERANCE
 
 
 @LONG
@@ -136,17 +151,53 @@ def test_nested_programs_go_on_from_where_each_prompt_ends(family):
     assert_is_dense(model, program(model, continuations, np.ones(continuations.shape, bool)), tokens, scored, place)
 
 
+def long_turns(model, **options):
+    """Sample twice for longer than a snapshot serves, with forks before each turn and given tokens between them."""
+    cache = jp.prefix_cache(model, [TOKENS[0, :70], TOKENS[6, :1], TOKENS[5, :66]], token_budget=128, **options)
+    cache, _ = cache.select([0, 0, 1, 2]).generate(jax.random.key(0), model, max_new_tokens=[40, 33, 70, 1])
+    cache = cache.select([0, 0, 1, 1, 2, 2, 3]).append(model, [[1], [], [2, 3], [2, 4, 5], TOKENS[1, :40], [], [6] * 9])
+    cache, _ = cache.generate(jax.random.key(1), model, max_new_tokens=36)
+    return cache
+
+
+@every_hybrid
+def test_a_fork_of_the_cache_goes_on_from_its_parents_state(family):
+    model = hybrid(family)
+    cache = long_turns(model)
+    wanted, _ = dense_readout(model, padded(cache.tokens), padded(cache.sampled))
+    assert relative_error(padded(cache.replay(model).logprobs), wanted) < TOLERANCE
+
+
 @LONG
 @every_hybrid
 @on_both_platforms
 @pytest.mark.parametrize("options", [{}, {"activation_checkpointing": True}, {"kv_budget": 170}], ids=str)
 def test_long_turns_that_fork_and_are_evicted_are_the_dense_ones(family, platform, options):
     model = hybrid(family, platform)
-    cache = jp.prefix_cache(model, [TOKENS[0, :70], TOKENS[6, :1], TOKENS[5, :66]], token_budget=128, **options)
-    cache, _ = cache.select([0, 0, 1, 2]).generate(jax.random.key(0), model, max_new_tokens=[40, 33, 70, 1])
-    cache = cache.select([0, 0, 1, 1, 2, 2, 3]).append(model, [[1], [], [2, 3], [2, 4, 5], TOKENS[1, :40], [], [6] * 9])
-    cache, _ = cache.generate(jax.random.key(1), model, max_new_tokens=36)
+    cache = long_turns(model, **options)
     assert_is_dense(model, cache.replay(model), cache.tokens, cache.sampled)
+
+
+@LONG
+def test_rows_wait_for_their_turn_if_memory_does_not_hold_a_state_for_each(monkeypatch):
+    model = hybrid("qwen3_5_text")
+
+    def draw():
+        cache = jp.prefix_cache(model, [TOKENS[0, :70]], kv_budget=1024).select([0] * 20)
+        return cache.generate(jax.random.key(0), model, max_new_tokens=40)[1].tokens
+
+    wanted = draw()
+    paths_in_a_pass = []
+    trails = Snapshots.trails
+
+    def counted(snapshots, pool, paths, rows):
+        paths_in_a_pass.append(len(paths[0]))
+        return trails(snapshots, pool, paths, rows)
+
+    monkeypatch.setattr(Snapshots, "trails", counted)
+    monkeypatch.setattr("jaxprefix.sampling.sizes.cache_bytes", lambda model: 0)
+    np.testing.assert_array_equal(draw(), wanted)
+    assert max(paths_in_a_pass) <= 16
 
 
 @LONG
