@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import jax
 from gradients import assert_close, dense, group, shared
-from shapes import random_model
+from shapes import QWEN3_5_2B, random_model
 from timing import median_seconds, print_table
 
 PROMPT = 512
@@ -42,6 +42,18 @@ MODELS = {
         "num_key_value_heads": 1,
         "head_dim": 256,
         "sliding_window": 128,
+    },
+    # Qwen3.5-2B at a quarter of its width, with 16 of its 24 layers, half of its heads and a smaller vocabulary.
+    "hybrid": {
+        **QWEN3_5_2B,
+        "vocab_size": 49_152,
+        "hidden_size": 512,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 8,
     },
 }
 HEADER = ["Model", "Parameters", "Dense, s", "Shared, s", "Speed-up", "Of the token ratio"]
