@@ -82,6 +82,7 @@ def _gathered(stored: Writes, snapshots: Array, visit: Array, trails: Trails) ->
 def _recur_once(
     inputs: DeltaInputs, probes: Float[Array, "T H 2 k"], chunks: Chunks, platform: Platform
 ) -> tuple[Float[Array, "T H v"], Writes]:
+    assert chunks.entering is not None
     arithmetic = Arithmetic(platform, bf16=False, elementwise=not platform.is_cpu)
     since_snapshot = (chunks.sums[..., -1] + inputs.log_decays)[..., None, None]
     overlaps = product(probes, chunks.keys, arithmetic, transpose_b=True)

@@ -6,6 +6,7 @@ pairs of a block and a chunk than there are blocks and chunks. A CPU loops over 
 computes that greatest number at once.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -118,7 +119,7 @@ def _read_in_turn_backward(inputs: tuple, d_reads: Array) -> tuple:
     def pull_one(number: Array, sums: tuple[Array, Chunks]) -> tuple[Array, Chunks]:
         d_probes, d_chunks = sums
         pair = _element(pairs, number)
-        _, pullback = jax.vjp(lambda *operands: _read_pair(*operands, pair), *_operands(probes, chunks, pair))
+        _, pullback = jax.vjp(functools.partial(_read_pair, pair=pair), *_operands(probes, chunks, pair))
         d_block, d_chunk = pullback(d_reads[pair.readers])
         d_chunks = jax.tree.map(lambda total, part: total.at[pair.chunk].add(part), d_chunks, d_chunk)
         return d_probes.at[pair.readers].add(d_block), d_chunks

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.blocks import Runner
 from jaxprefix.models.leaves import Linear
+from jaxprefix.models.rope import RopeTables
 
 __all__ = ["Depthwise", "GatedConvolution"]
 
@@ -49,7 +50,7 @@ class GatedConvolution:
     bias: bool = False
 
     def inputs(
-        self, arch: Architecture, module: nn.Module, x: Channels, rope_tables: None
+        self, arch: Architecture, module: nn.Module, x: Channels, rope_tables: RopeTables | None
     ) -> tuple[Channels, Channels]:
         projected = Linear(arch, 3 * arch.hidden_size, self.bias, name="in_proj")(x)
         input_gate, output_gate, signal = jnp.split(projected, 3, axis=-1)

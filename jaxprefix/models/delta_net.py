@@ -13,6 +13,7 @@ from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.blocks import Runner
 from jaxprefix.models.convolution import Depthwise
 from jaxprefix.models.leaves import Linear
+from jaxprefix.models.rope import RopeTables
 
 __all__ = ["GatedDeltaNet"]
 
@@ -47,7 +48,7 @@ class GatedDeltaNet:
     reach: int
 
     def inputs(
-        self, arch: Architecture, module: nn.Module, x: Float[Array, "*tokens D"], rope_tables: None
+        self, arch: Architecture, module: nn.Module, x: Float[Array, "*tokens D"], rope_tables: RopeTables | None
     ) -> _Projected:
         def projected(name: str, features: int) -> Array:
             return Linear(arch, features, bias=False, name=name)(x)

@@ -92,7 +92,9 @@ def carried(pool: Pool, paths: Sequence[Sequence[Path]], rows: int) -> Resumptio
     def advance(resumption: Resumption, slots: Array) -> tuple[Resumption, None]:
         return advanced(resumption, pool, slots), None
 
-    return lax.scan(advance, at_roots, slots.reshape(len(slots), -1, RECENT).swapaxes(0, 1))[0]
+    stretches = jnp.asarray(slots.reshape(len(slots), -1, RECENT).swapaxes(0, 1))
+    at_ends, _ = lax.scan(advance, at_roots, stretches)
+    return at_ends
 
 
 def advanced(resumption: Resumption, pool: Pool, slots: Int[Array, "R n"]) -> Resumption:
@@ -148,8 +150,9 @@ class Snapshots:
         idle = _Fold(source=-1, slots=np.zeros(0, np.int32), target=-1)
         for folds in itertools.zip_longest(*plans, fillvalue=idle):
             sources, slots, targets = zip(*folds, strict=True)
-            trails = Trails(np.int32(sources), last_slots(slots, len(folds), _FOLDED))  # type: ignore[arg-type]
-            self._states = fold(self._states, writes, trails, np.int32(targets))
+            recent = last_slots(slots, len(folds), _FOLDED)
+            trails = Trails(np.array(sources, np.int32), recent)  # type: ignore[arg-type]
+            self._states = fold(self._states, writes, trails, np.array(targets, np.int32))
         by_lane = map(_trails, self._slots, tails)
         return self._states, jax.tree.map(lambda *parts: np.concatenate(parts), *by_lane)
 
@@ -169,7 +172,7 @@ def _folds(
     """Plan a snapshot at the end of each of one lane's paths that has none near, and enter it in `snapshot_slots`."""
     last_snapshot = functools.partial(_last_snapshot, snapshot_slots)
     used = _trails(snapshot_slots, tails).snapshots
-    distant = np.flatnonzero((used < 0) & (tails[:, 0] >= 0))
+    distant = np.flatnonzero((used < 0) & (tails[:, 0] >= 0)).tolist()
     # A snapshot must not be replaced while another path has yet to start from it.
     used[distant] = [last_snapshot(paths[row])[0] for row in distant]
     for row in distant:
