@@ -49,7 +49,7 @@ def compare(ours, peers, repeats=15):
     seconds = median_seconds(ours | peers, repeats)
     for (work, run), (peer, peer_run) in itertools.product(ours.items(), peers.items()):
         value, gradient = run()
-        peer_value, peer_gradient = peer_run()
+        peer_value, peer_gradient = jax.tree.map(jnp.asarray, peer_run())
         np.testing.assert_allclose(value, peer_value, rtol=1e-4)
         assert all(jax.tree.leaves(jax.tree.map(agree, gradient, peer_gradient))), f"{work} differs from {peer}."
         del gradient, peer_gradient

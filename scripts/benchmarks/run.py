@@ -31,7 +31,7 @@ BENCHMARKS = {
     "looped_speed": ([], 2),
     "ouro_size": ([], 16),
     "gpu_counts": ([], 0),
-    "automata_speed": (["ctc", "sparse", "dense", "scaling"], 4),
+    "automata_speed": (["ctc", "rnnt", "sparse", "dense", "expected", "scaling"], 6),
     "speech_speed": ([], 4),
 }
 ENVIRONMENT = {
