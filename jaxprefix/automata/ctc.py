@@ -9,8 +9,8 @@ from jaxprefix.automata.checks import check_scores
 from jaxprefix.automata.ctc_kernel import sum_alignments
 from jaxprefix.automata.indexing import all_columns, used_columns
 from jaxprefix.automata.sharding import batch_sharded
+from jaxprefix.automata.softmax import softmax_parts
 from jaxprefix.automata.transcripts import check_transcripts, finished_loss, sanitized_labels
-from jaxprefix.automata.wide import finite_peak
 
 __all__ = ["ctc_loss"]
 
@@ -99,18 +99,13 @@ def _sequence_loss_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 def _loss_and_gradient(logits: Array, is_frame: Array, columns: Array, num_labels: Array) -> tuple[Array, Array]:
-    peak = finite_peak(logits)
-    exponentials = jnp.exp(jnp.where(is_frame[:, None], logits - peak[:, None], 0))
-    # A norm is at least one, unless all logits of its frame are -inf.
-    norms = exponentials.sum(-1)
-    norms = jnp.where(norms == 0, 1, norms)
-
+    peaks, exponentials, norms = softmax_parts(logits, is_frame)
     used_logits, slots, places = used_columns(logits, columns)
     repeats_next = columns == jnp.roll(columns, -1)
     log_total, scales, posteriors = sum_alignments(used_logits, is_frame, slots, repeats_next, num_labels)
 
     # Every alignment reads each frame once, so the softmax's normalisers can be applied to the total.
-    log_norm = jnp.sum(jnp.where(is_frame, peak - scales + jnp.log(norms), 0))
+    log_norm = jnp.sum(jnp.where(is_frame, peaks - scales + jnp.log(norms), 0))
     loss = jnp.maximum(log_norm - log_total, 0)  # Rounding can take a confident loss below zero.
 
     # A logit of NaN or +inf must give NaN, so that `zero_infinity` does not hide it.

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxprefix.automata import wide
-from jaxprefix.automata.indexing import segment_sum, shift, take
+from jaxprefix.automata.indexing import row_of, segment_sum, shift, take_from_row
 from jaxprefix.automata.sharding import varying
 from jaxprefix.automata.sweep import Frame, sweep
 from jaxprefix.automata.wide import Wide, finite_peak
@@ -30,7 +30,7 @@ _BLOCK = 16
 
 
 class _WidePair(NamedTuple):
-    """Forward probabilities, or emission probabilities, for the two states of each position."""
+    """The forward probabilities of the two states of each position."""
 
     blank: Wide
     label: Wide
@@ -68,34 +68,31 @@ def sum_alignments(
 
     Returns:
         The logarithm of the sum over alignments of `exp(logits - scales)`, the scale of each frame, and the posterior
-        probability of each class in each frame.
+        probability of each class in each frame. The last two mean nothing in a padding frame.
     """
     frames, classes = logits.shape
     positions = jnp.arange(len(columns), dtype=jnp.int32)
-    is_blank = (jnp.arange(classes, dtype=jnp.int32) == columns[0])[None]
     num_blocks = math.ceil(frames / _BLOCK)
-    block_size = math.ceil(frames / num_blocks)
-    logits, new_index = _padding_moved_to_end(logits, is_frame, is_blank, num_blocks * block_size)
-    logits = logits.reshape(num_blocks, block_size, classes)
-    scales = finite_peak(logits)
+    steps = jnp.arange(math.ceil(frames / num_blocks), dtype=jnp.int32)
 
-    def advance(alpha: _WidePair, emissions: _WidePair) -> tuple[_WidePair, _Shares]:
-        either = wide.add(alpha.blank, alpha.label)
-        # A label state is entered from itself or from the position before. If that position has the same label, only
-        # its blank state may move on.
-        moving_on = wide.where(repeats_next, alpha.blank, either)
-        arrived = wide.add(alpha.label, moving_on.shifted(1))
-        advanced = _WidePair(blank=either.times(emissions.blank), label=arrived.times(emissions.label))
-        return advanced, _Shares(alpha.label.share_of(either), alpha.label.share_of(arrived))
+    def in_blocks(x: Array) -> Array:
+        return jnp.pad(x, (0, num_blocks * len(steps) - frames)).reshape(num_blocks, -1)
+
+    scales = finite_peak(logits)
+    # Subtracting a scale from a large logit would round, whereas dividing wide numbers does not.
+    inverse_scales = wide.exp(-in_blocks(scales)[..., None])
+    is_frame_by_block = in_blocks(is_frame)
 
     def advance_block(alpha: _WidePair, block: Frame) -> tuple[_WidePair, _Shares]:
-        # Subtracting a scale from a large logit would round, whereas dividing wide numbers does not.
-        inverse_scales = wide.exp(-scales[block, :, None])
-        position_logits = jax.vmap(take, in_axes=(0, None))(logits[block], columns)
-        label_emissions = wide.exp(position_logits).times(inverse_scales).normalized()
-        blank_emissions = Wide(label_emissions.mantissa[:, 0], label_emissions.exponent[:, 0])
-        alpha = _WidePair(alpha.blank.normalized(), alpha.label.normalized())
-        return jax.lax.scan(advance, alpha, _WidePair(blank_emissions, label_emissions))
+        times = block * len(steps) + steps
+        position_logits = jax.vmap(take_from_row, in_axes=(None, 0, None))(logits, times, columns)
+        emissions = wide.exp(position_logits).times(row_of(inverse_scales, block))
+        is_real = row_of(is_frame_by_block, block)
+
+        def advance(alpha: _WidePair, step: Frame) -> tuple[_WidePair, _Shares]:
+            return _advance(alpha, row_of(emissions, step), row_of(is_real, step), repeats_next)
+
+        return jax.lax.scan(advance, _WidePair(alpha.blank.normalized(), alpha.label.normalized()), steps)
 
     def final_occupancy(alpha: _WidePair) -> _Occupancy:
         is_last = positions == num_labels
@@ -105,18 +102,13 @@ def sum_alignments(
             label=jnp.where(is_last, alpha.label.share_of(either), 0),
         )
 
-    def retreat(occupancy: _Occupancy, shares: _Shares) -> tuple[_Occupancy, Array]:
-        # A label state's occupancy either looped or moved on from the position before.
-        looped = occupancy.label * shares.of_arrived
-        moved_on = shift(occupancy.label - looped, -1)
-        # What came through the sum of a position's two states is divided between them by their shares.
-        through_either = occupancy.blank + jnp.where(repeats_next, 0, moved_on)
-        from_label = through_either * shares.of_either
-        earlier = _Occupancy(blank=occupancy.blank + moved_on - from_label, label=looped + from_label)
-        return earlier, occupancy.label
+    def retreat_block(occupancy: _Occupancy, block: Frame, shares: _Shares) -> tuple[_Occupancy, Array]:
+        is_real = row_of(is_frame_by_block, block)
 
-    def retreat_block(occupancy: _Occupancy, _: Frame, shares: _Shares) -> tuple[_Occupancy, Array]:
-        occupancy, by_position = jax.lax.scan(retreat, occupancy, shares, reverse=True)
+        def retreat(occupancy: _Occupancy, step: Frame) -> tuple[_Occupancy, Array]:
+            return _retreat(occupancy, row_of(shares, step), row_of(is_real, step), repeats_next), occupancy.label
+
+        occupancy, by_position = jax.lax.scan(retreat, occupancy, steps, reverse=True)
         by_class = segment_sum(by_position.T, columns, classes).T
         return occupancy, by_class
 
@@ -128,26 +120,37 @@ def sum_alignments(
     alpha, _, by_block = sweep(advance_block, final_occupancy, retreat_block, start, num_blocks, low_memory=False)
 
     # The posteriors of a frame sum to one, so the blank has whatever the labels leave.
-    label_posteriors = take(by_block.reshape(-1, classes), new_index)
+    label_posteriors = by_block.reshape(-1, classes)[:frames]
+    is_blank = (jnp.arange(classes, dtype=jnp.int32) == columns[0])[None]
     posteriors = jnp.where(is_blank, 1 - label_posteriors.sum(-1, keepdims=True), label_posteriors)
     total = wide.add(alpha.blank, alpha.label).take(num_labels)
-    return total.normalized().log(), take(scales.reshape(-1), new_index), posteriors
+    return total.normalized().log(), scales, posteriors
 
 
-def _padding_moved_to_end(
-    logits: Float[Array, "frames classes"],
-    is_frame: Bool[Array, " frames"],
-    is_blank: Bool[Array, "1 classes"],
-    size: int,
-) -> tuple[Float[Array, "size classes"], Int[Array, " frames"]]:
-    """Return the real frames followed by certain blanks up to `size`, and the new index of each real frame.
+def _advance(alpha: _WidePair, emissions: Wide, is_frame: Array, repeats_next: Array) -> tuple[_WidePair, _Shares]:
+    """Return alpha one frame later, and the shares that `_retreat` needs."""
+    either = wide.add(alpha.blank, alpha.label)
+    # A label state is entered from itself or from the position before. If that position has the same label, only its
+    # blank state may move on.
+    moving_on = wide.where(repeats_next, alpha.blank, either)
+    arrived = wide.add(alpha.label, moving_on.shifted(1))
+    blank_emission = Wide(emissions.mantissa[0], emissions.exponent[0])
+    advanced = _WidePair(
+        blank=wide.where(is_frame, either.times(blank_emission), alpha.blank),
+        label=wide.where(is_frame, arrived.times(emissions), alpha.label),
+    )
+    return advanced, _Shares(alpha.label.share_of(either), alpha.label.share_of(arrived))
 
-    A certain blank at the end changes no total, whereas one between two frames would split a label in two.
-    """
-    times = jnp.arange(size, dtype=jnp.int32)
-    new_index = jnp.maximum(is_frame.cumsum(dtype=jnp.int32) - 1, 0)
-    # A padding frame shares the new index of a real frame, so it offers 0, which loses to that frame's old index.
-    old_index = jnp.zeros_like(times).at[new_index].max(jnp.where(is_frame, times[: len(logits)], 0))
-    is_real = times[:, None] < is_frame.sum(dtype=jnp.int32)
-    certain_blank = jnp.where(is_blank, 0, -jnp.inf)
-    return jnp.where(is_real, take(logits, old_index), certain_blank), new_index
+
+def _retreat(occupancy: _Occupancy, shares: _Shares, is_frame: Array, repeats_next: Array) -> _Occupancy:
+    """Return the occupancy one frame earlier."""
+    # A label state's occupancy either looped or moved on from the position before.
+    looped = occupancy.label * shares.of_arrived
+    moved_on = shift(occupancy.label - looped, -1)
+    # What came through the sum of a position's two states is divided between them by their shares.
+    through_either = occupancy.blank + jnp.where(repeats_next, 0, moved_on)
+    from_label = through_either * shares.of_either
+    return _Occupancy(
+        blank=jnp.where(is_frame, occupancy.blank + moved_on - from_label, occupancy.blank),
+        label=jnp.where(is_frame, looped + from_label, occupancy.label),
+    )

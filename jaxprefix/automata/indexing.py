@@ -7,9 +7,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
-__all__ = ["IN_BOUNDS", "all_columns", "by_slot", "segment_sum", "shift", "take", "take_from_row", "used_columns"]
+__all__ = [
+    "IN_BOUNDS",
+    "all_columns",
+    "by_slot",
+    "row_of",
+    "segment_sum",
+    "shift",
+    "take",
+    "take_from_row",
+    "used_columns",
+]
 
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -17,6 +27,13 @@ IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices
 def take(x: Array, indices: Int[Any, "..."]) -> Array:
     """Compute `x[indices]`."""
     return x.at[indices].get(**IN_BOUNDS)
+
+
+def row_of(tree: PyTree, row: Int[Array, ""]) -> PyTree:
+    """Take one row of each leaf. Under `vmap` this reads in place, whereas `lax.scan` transposes what it scans over."""
+    return jax.tree.map(
+        lambda x: jax.lax.dynamic_index_in_dim(x, row, keepdims=False, allow_negative_indices=False), tree
+    )
 
 
 def take_from_row(x: Float[Array, "rows columns"], row: Int[Array, ""], columns: Int[Array, " n"]) -> Array:

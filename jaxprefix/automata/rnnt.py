@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxprefix.automata.arrays import as_array
 from jaxprefix.automata.rnnt_kernel import Moves, lattice_total
 from jaxprefix.automata.sharding import batch_sharded
+from jaxprefix.automata.softmax import Softmax, softmax_parts
 from jaxprefix.automata.transcripts import check_transcripts, finished_loss, sanitized_labels
-from jaxprefix.automata.wide import finite_peak
 from jaxprefix.errors import InputError
 
 __all__ = ["rnnt_joiner_loss", "rnnt_loss"]
@@ -177,34 +177,27 @@ def _move_scores(logits: Array, logit_paddings: Array, labels: Array, label_padd
 
 @jax.custom_jvp
 def _log_softmax_at(logits: Float[Array, "*cells classes"], columns: Moves, is_cell: Bool[Array, "*cells"]) -> Moves:
-    scores, _ = _scores_and_softmax(logits, columns, is_cell)
-    return scores
+    return _scores_at(logits, columns, softmax_parts(logits, is_cell))
 
 
 @_log_softmax_at.defjvp
 def _log_softmax_at_jvp(primals: tuple, tangents: tuple) -> tuple[Moves, Moves]:
-    """Masks take the place of gathers, so that the gradient is written in one pass and nothing is scattered."""
+    """Masks take the place of gathers, so that the gradient overwrites the exponentials in one pass."""
     logits, columns, is_cell = primals
-    scores, softmax = _scores_and_softmax(logits, columns, is_cell)
-    tangent = tangents[0].astype(jnp.float32)
+    softmax = softmax_parts(logits, is_cell)
+    tangent = jnp.where(is_cell[..., None], tangents[0].astype(jnp.float32), 0)
     classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
-    mean = jnp.sum(softmax * tangent, axis=-1)
+    mean = jnp.sum(softmax.exponentials * tangent, axis=-1) / softmax.norms
     derivatives = [jnp.where(classes == column[..., None], tangent, 0).sum(-1) - mean for column in columns]
-    return scores, Moves(*derivatives)
+    return _scores_at(logits, columns, softmax), Moves(*derivatives)
 
 
-def _scores_and_softmax(logits: Array, columns: Moves, is_cell: Array) -> tuple[Moves, Array]:
-    peak = finite_peak(logits).astype(jnp.float32)
-    centred = jnp.where(is_cell[..., None], logits.astype(jnp.float32) - peak[..., None], 0)
-    # A norm is at least one, unless all logits of its cell are -inf. A logit of +inf must give NaN.
-    norms = jnp.exp(centred).sum(-1)
-    log_norms = jnp.log(jnp.where(norms == 0, 1, norms)) + jnp.where(norms < jnp.inf, 0, jnp.nan)
+def _scores_at(logits: Array, columns: Moves, softmax: Softmax) -> Moves:
     scores = []
     for column in columns:
         logit = jnp.take_along_axis(logits, column[..., None], axis=-1, mode="promise_in_bounds")[..., 0]
-        scores.append(logit.astype(jnp.float32) - peak - log_norms)
-    # Reusing the exponentials above would make the compiler store them all.
-    return Moves(*scores), jnp.exp(centred - log_norms[..., None])
+        scores.append(logit.astype(jnp.float32) - softmax.peaks - jnp.log(softmax.norms))
+    return Moves(*scores)
 
 
 @jax.jit

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxprefix.automata.indexing import IN_BOUNDS, segment_sum, shift, take
 
-__all__ = ["Wide", "add", "exp", "finite_peak", "where"]
+__all__ = ["Wide", "add", "exp", "finite_peak", "plain_exp", "where"]
 
 # The exponent that stands for zero. It is finite, so that the difference of two exponents is never NaN.
 ZERO_EXPONENT = -1e30
@@ -26,6 +26,8 @@ _LN2_PARTS = (0.69140625, 0.001739501953125, math.log(2) - 0.69140625 - 0.001739
 # A float32 stores its exponent plus the bias above the bits of its mantissa.
 _MANTISSA_BITS = 23
 _BIAS = 127
+# The series of the exponential reaches the precision of float32 at this degree, for arguments up to half of ln 2.
+_SERIES_DEGREE = 7
 
 
 class Wide(NamedTuple):
@@ -42,12 +44,7 @@ class Wide(NamedTuple):
 
     def in_units(self, exponent: Float[Array, "..."]) -> Float[Array, "..."]:
         """Divide by `2**exponent` and return a plain float. The result must be small enough for a float32."""
-        # The power of two is assembled from its bits. At a difference of `-_BIAS` those bits are the float 0.
-        difference = _larger(self.exponent - exponent, -_BIAS)
-        # Adding 2**23 leaves an integer in a float's low bits, at a fraction of the cost of a conversion.
-        biased = difference + (2**_MANTISSA_BITS + _BIAS)
-        power_bits = jax.lax.bitcast_convert_type(biased, jnp.int32) << _MANTISSA_BITS
-        return self.mantissa * jax.lax.bitcast_convert_type(power_bits, jnp.float32)
+        return self.mantissa * _power_of_two(_larger(self.exponent - exponent, -_BIAS))
 
     def share_of(self, total: "Wide") -> Float[Array, "..."]:
         """Divide by `total` and return a plain float."""
@@ -85,16 +82,29 @@ class Wide(NamedTuple):
 
 
 def exp(x: Float[Array, "..."]) -> Wide:
-    """Compute `e**x`. The result is zero if `x` is at most -1e30, and also if `x` is NaN, which callers must check."""
+    """Compute `e**x`. The result is zero if `x` is at most -1e30, and also if `x` is NaN, which callers must check.
+
+    The mantissa is within a factor of the square root of two from one.
+    """
     x = x.astype(jnp.float32)
-    exponent = _larger(jnp.floor(x * math.log2(math.e)), ZERO_EXPONENT)
-    # Subtracting `exponent * ln 2` in parts keeps the low bits of the remainder (Cody and Waite's range reduction).
-    remainder = x
-    for part in _LN2_PARTS:
-        remainder = remainder - exponent * part
+    exponent = _larger(_nearest_exponent(x), ZERO_EXPONENT)
+    remainder = _remainder(x, exponent)
     # The remainder is out of range only if `x` is huge or not finite, and then the exponent alone is the result.
     remainder = jnp.where(jnp.abs(remainder) < 1, remainder, 0)
     return Wide(jnp.exp(remainder), exponent)
+
+
+def plain_exp(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Compute `e**x` as a plain float, for `x` up to 88. On a CPU this keeps up with memory, unlike `jnp.exp`."""
+    underflows = x < -_BIAS * math.log(2)
+    x = jnp.where(underflows, 0, x)
+    exponent = _nearest_exponent(x)
+    remainder = _remainder(x, exponent)
+    series = jnp.float32(1 / math.factorial(_SERIES_DEGREE))
+    for power in reversed(range(_SERIES_DEGREE)):
+        series = series * remainder + 1 / math.factorial(power)
+    # If the result ended in a product, XLA would merge it into a following sum, and store each of the factors.
+    return jnp.where(underflows, 0, series * _power_of_two(exponent))
 
 
 def add(*terms: Wide) -> Wide:
@@ -113,6 +123,26 @@ def finite_peak(x: Float[Array, "*rest n"]) -> Float[Array, "*rest"]:
     """Return a scale to subtract before `exp`: the maximum over the last axis, or 0 where that is not finite."""
     peak = jnp.max(jax.lax.stop_gradient(x), axis=-1)
     return jnp.where(jnp.isfinite(peak), peak, 0)
+
+
+def _nearest_exponent(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Return the exponent of the power of two that is nearest to `e**x`."""
+    return jnp.floor(x * math.log2(math.e) + 0.5)
+
+
+def _remainder(x: Float[Array, "..."], exponent: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Subtract `exponent * ln 2` in parts, which keeps the low bits (Cody and Waite's range reduction)."""
+    for part in _LN2_PARTS:
+        x = x - exponent * part
+    return x
+
+
+def _power_of_two(exponent: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Assemble `2**exponent` from its bits. At the lowest exponent, `-_BIAS`, those bits are the float 0."""
+    # Adding 2**23 leaves an integer in a float's low bits, at a fraction of the cost of a conversion.
+    biased = exponent + (2**_MANTISSA_BITS + _BIAS)
+    bits = jax.lax.bitcast_convert_type(biased, jnp.int32) << _MANTISSA_BITS
+    return jax.lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def _larger(x: Float[Array, "..."], y: Float[Array, "..."] | float) -> Float[Array, "..."]:

@@ -253,3 +253,22 @@ def test_long_inputs_with_a_large_offset_stay_accurate(function):
 def test_costs_of_another_shape_are_refused():
     with pytest.raises(InputError, match=r"costs must have the shape of scores, \(1, 2, 3\)"):
         automata.expected_cost(LOOP, np.zeros((1, 2, 3)), [2], np.zeros((1, 2)))
+
+
+@pytest.mark.long
+def test_a_third_derivative_of_ctc_agrees_with_optax():
+    random = np.random.default_rng(0)
+    logits, direction = np.float32(random.normal(size=(2, 2, 48, 4)))
+    logits[1] = -0.001 * np.arange(4)  # Mantissas grow fastest where all paths are nearly alike.
+    labels = random.integers(1, 4, (2, 15))
+
+    def third_derivative(loss):
+        def total(x):
+            return loss(x, np.zeros((2, 48)), labels, np.zeros(labels.shape)).sum()
+
+        def hessian_product(x):
+            return forward_over_reverse(total, x, direction)
+
+        return jax.jit(lambda x: jax.jvp(hessian_product, (x,), (direction,))[1])(logits)
+
+    assert_close([third_derivative(automata.ctc_loss)], [third_derivative(optax.ctc_loss)], tolerance=1e-3)
