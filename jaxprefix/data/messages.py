@@ -1,5 +1,6 @@
 """The messages of a chat: which ones are valid, what text they hold, and which ones are learned."""
 
+import difflib
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -53,7 +54,7 @@ def plain_message(message: Message, place: str) -> Message:
     """Return a message in the form that all chat templates read: text for content, and no null or empty extras."""
     plain = {key: value for key, value in message.items() if value is not None}
     role = plain.get("role")
-    if not isinstance(role, str) or (role not in _ROLES and role.strip().lower() in _ROLES):
+    if not isinstance(role, str) or (role not in _ROLES and role.strip().lower() in ("", *_ROLES)):
         raise InputError(f"{place}: a message has the role {role!r}. Write it as one of {', '.join(_ROLES)}.")
     content = plain.get("content", "")
     if role == "tool" and not _has_types(content):  # A tool's result may well be a list of objects with a `text`.
@@ -85,7 +86,7 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
 def is_learned(message: Message, place: str) -> bool:
     """Return whether a message is the assistant's, and has neither `weight: 0` nor `train: false`."""
     role = message["role"]
-    if role.strip().lower() in _ASSISTANT_ALIASES:
+    if role not in _ROLES and _stands_for_assistant(role):
         raise InputError(f"{place}: a message has the role {role!r}, which is never learned. Write it as assistant.")
     return role == "assistant" and _has_weight(message, place)
 
@@ -96,6 +97,12 @@ def texts_in(value: object) -> Iterator[str]:
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from texts_in(inner)
+
+
+def _stands_for_assistant(role: str) -> bool:
+    """Whether a role is a misspelling of the assistant's, or another format's name for it."""
+    name = role.strip().lower()
+    return name in _ASSISTANT_ALIASES or bool(difflib.get_close_matches(name, ["assistant"], cutoff=0.8))
 
 
 def _has_weight(message: Message, place: str) -> bool:

@@ -32,7 +32,11 @@ def checked_prompt(prompt: object, place: str, name: str = "a prompt") -> Prompt
         return as_text(prompt)
     if isinstance(prompt, list) and prompt and all(_is_message(message) for message in prompt):
         return [_normalized(message) for message in prompt]
-    raise InputError(f"{place}: {name} must be text, or a list of messages with role and content; got {prompt!r:.80}.")
+    problem = f"{place}: {name} must be text, or a list of messages with role and content; got"
+    if isinstance(prompt, list) and prompt:
+        index = next(index for index, message in enumerate(prompt) if not _is_message(message))
+        raise InputError(f"{problem} {prompt[index]!r:.80} as message {index + 1}.")
+    raise InputError(f"{problem} {prompt!r:.80}.")
 
 
 def as_messages(text: Prompt, role: str) -> list[dict[str, Any]]:

@@ -15,6 +15,7 @@ import tokenizers
 import transformers
 from timing import print_table
 
+from jaxprefix.data.alphabet import Alphabet
 from jaxprefix.data.template_check import Parsed, TemplateCheck
 from jaxprefix.tasks import TASKS
 from jaxprefix.training.config import load_config
@@ -59,10 +60,11 @@ def _skip(*_: object) -> None:
 
 @contextlib.contextmanager
 def without_the_check() -> Iterator[None]:
-    """Neither look for the messages' texts, nor take the messages apart into those texts."""
+    """Look neither for the messages' texts nor for lost characters, and do not take the messages apart."""
     with (
         mock.patch.object(TemplateCheck, "history", _skip),
         mock.patch.object(TemplateCheck, "reply", _skip),
+        mock.patch.object(Alphabet, "warn_of_lost", _skip),
         mock.patch.object(Parsed, "of", lambda number, fields: Parsed(number, fields, [], None)),
     ):
         yield
