@@ -195,9 +195,9 @@ class Calls:
         if self._threads:
             call.worker.submit(functools.partial(self._run, call, BaseException))
             return
-        alarm = Alarm(seconds)
+        alarm = Alarm(seconds) if seconds < math.inf else contextlib.nullcontext()
         try:
-            with alarm if seconds < math.inf else contextlib.nullcontext(), interruptible():
+            with alarm, interruptible():
                 self._run(call, (Exception, SystemExit))
         except Overdue as error:
             if time.monotonic() < self._deadlines[call]:

@@ -119,18 +119,23 @@ class Player:
             opening = [last | {"content": content}]
         else:
             opening = [last, {"role": "user", "content": observation}]
-        options = example.template_options(self.config.chat_template_kwargs)
-        schemas = self.world.schemas[self.world.name_for(example)]
-        if schemas:
-            options["tools"] = schemas
-        transcript = self.scribe.begin([*earlier, *opening], example.place, options)
+        transcript = self.scribe.begin([*earlier, *opening], example.place, self._template_options(example))
         self.completer.check(transcript.ids, example.place)
         return transcript
+
+    def question_of(self, example: Example) -> str:
+        """A key that is equal for two examples if the same observations and replies give them the same transcripts."""
+        return repr((example.prompt, self._template_options(example)))
 
     def read(self, completion: Completion, transcript: Transcript, example: Example) -> Message:
         """The assistant's message for a sampled turn."""
         parser = self._parsers.get(self.world.name_for(example))
         return parser(completion, transcript.text) if parser else {"role": "assistant", "content": completion.text}
+
+    def _template_options(self, example: Example) -> dict[str, Any]:
+        options = example.template_options(self.config.chat_template_kwargs)
+        schemas = self.world.schemas[self.world.name_for(example)]
+        return options | {"tools": schemas} if schemas else options
 
 
 def start_of(node: Node) -> TurnStart:
@@ -172,13 +177,14 @@ class _Match:
         if self._config.environment is None:  # TRL's environments get no seed, and each draws a task of its own.
             seeds = [(seed + number) % 2**32 for number, seed in enumerate(seeds)]
         resets = self._world.begin([setup.examples[group] for group in groups], seeds)
+        questions = [self._player.question_of(example) for example in setup.examples]
         for number, (group, reset) in enumerate(zip(groups, resets, strict=True)):
             session: Session = reset.owner
             node = Node(range(number * size, (number + 1) * size), None, session)
             self._nodes.append(node)
             if not _has_failed(node, reset):
                 opening = functools.partial(self._player.opening, session.example, session.observation)
-                node.transcript = self._transcript((group, session.observation), opening)
+                node.transcript = self._transcript((questions[group], session.observation), opening)
                 node.limit = self._turn_limit(self._config.max_completion_length)
         return [node for node in self._nodes if not node.ending]
 
