@@ -18,11 +18,19 @@ __all__ = ["AgentConfig"]
 
 Code = str | Callable[..., Any]
 
-# Each turn is followed by one token, which says whose it was.
+# A reply follows an observation directly, as a completion follows its prompt, and is closed by the end token.
 _PLAIN_TEMPLATE = (
-    "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
+    "{% for m in messages %}{{ m.content }}"
+    "{% if m.role == 'assistant' %}{{ eos_token }}{% elif m.role != 'user' %}{{ '\\n' }}{% endif %}{% endfor %}"
 )
-_ONLY_IN_EPISODES = ("max_turns", "max_turn_length", "branching", "context", "environment_timeout")
+_ONLY_IN_EPISODES = (
+    "max_turns",
+    "max_turn_length",
+    "branching",
+    "context",
+    "environment_timeout",
+    "environment_characters",
+)
 
 
 class OptionalDataConfig(DataConfig):
@@ -65,6 +73,9 @@ class AgentConfig(GroupConfig):
     """The most seconds for a reset, or for the answer to a turn. Past it the episode fails. By default, no limit."""
     environment_threads: bool = True
     """Run each episode's tools and environment on a thread of its own. Otherwise they take turns on the main thread."""
+    environment_characters: str | None = None
+    """The characters of all observations and actions, for the tokenizer of a model with random weights. By default,
+    printable ASCII."""
 
     @property
     def has_environment(self) -> bool:

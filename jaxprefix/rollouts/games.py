@@ -5,17 +5,23 @@ from typing import Any
 
 __all__ = ["GuessNumber"]
 
-_TRIES = 4
-
 
 class GuessNumber:
     """Guess a digit in four tries. A miss is answered with `+` if the digit is higher, and `-` if it is lower.
 
     Only a hit is rewarded. A player who ignores the hints wins at most 4 games in 10, and bisection wins them all.
+
+    Args:
+        digits: How many digits, from 0 up, the hidden one is drawn from.
+        tries: The most guesses in a game.
     """
 
+    def __init__(self, digits: int = 10, tries: int = 4) -> None:
+        self._digits = digits
+        self._most_tries = tries
+
     def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
-        self._digit = str(random.Random(seed).randrange(10))
+        self._digit = str(random.Random(seed).randrange(self._digits))
         self._tries = 0
         return "?", {}
 
@@ -26,4 +32,4 @@ class GuessNumber:
             return "=", 1.0, True, False, {}
         is_digit = len(guess) == 1 and "0" <= guess <= "9"
         hint = "+" if guess < self._digit else "-"
-        return hint if is_digit else "?", 0.0, False, self._tries == _TRIES, {}
+        return hint if is_digit else "?", 0.0, False, self._tries == self._most_tries, {}

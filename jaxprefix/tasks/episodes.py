@@ -113,7 +113,9 @@ class EpisodeTask(RolloutTask, abc.ABC):
 
     def _more_texts(self) -> list[str]:
         """What an environment or a tool will write is not known beforehand."""
-        return [string.printable] if self.config.plays_episodes else []
+        if not self.config.plays_episodes:
+            return []
+        return [self.config.environment_characters or string.printable, "\n"]
 
     def _free_policy(self) -> tuple[list[Question], Any]:
         config = self.config
