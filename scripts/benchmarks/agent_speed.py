@@ -61,7 +61,10 @@ def reward(completions: list[list[dict[str, Any]]], **_: Any) -> list[float]:
 
 
 def save_caller(folder: Path, layers: int) -> None:
-    """Save a model of SmolLM2-135M's width and vocabulary that calls `lookup` at every turn."""
+    """Save a model in SmolLM2-135M's shapes that calls `lookup` at every turn.
+
+    With fewer layers it has a smaller vocabulary too, so that the head keeps its share of the work.
+    """
     import tokenizers
     import transformers
     from shapes import SMOLLM2_135M, random_model
@@ -69,24 +72,25 @@ def save_caller(folder: Path, layers: int) -> None:
     import jaxprefix as jp
 
     own_words = ["<end>", "w0", "user", "tool", "lookup", *itertools.chain(*TURN)]
-    all_words = dict.fromkeys([*own_words, *(f"w{n}" for n in range(SMOLLM2_135M["vocab_size"]))])
-    vocabulary = dict(zip(all_words, range(SMOLLM2_135M["vocab_size"]), strict=False))
+    size = SMOLLM2_135M["vocab_size"] * layers // SMOLLM2_135M["num_hidden_layers"]
+    all_words = dict.fromkeys([*own_words, *(f"w{n}" for n in range(size))])
+    vocabulary = dict(zip(all_words, range(size), strict=False))
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<end>", pad_token="<end>", chat_template=CHAT_TEMPLATE
     )
     tokenizer.response_template = RESPONSE_TEMPLATE
-    tokenizer.save_pretrained(folder)
 
-    changes = {"num_hidden_layers": layers, "tie_word_embeddings": False, "eos_token_id": 0, "bos_token_id": None}
-    model = random_model(SMOLLM2_135M | changes)
+    sizes = {"num_hidden_layers": layers, "vocab_size": size, "tie_word_embeddings": False}
+    model = random_model(SMOLLM2_135M | sizes | {"eos_token_id": 0, "bos_token_id": None})
     embedding = np.array(model.params["embedding"])
     head = np.array(model.params["head"])
     for place, (present, following) in enumerate(itertools.pairwise(TURN)):
         embedding[[vocabulary[word] for word in present], place] = 100  # No layer adds nearly as much.
         head[[vocabulary[word] for word in following], place] = 2
     jp.save_pretrained(model.with_params({**model.params, "embedding": embedding, "head": head}), folder)
+    tokenizer.save_pretrained(folder)
 
 
 def compare(layers: int, prompt: int) -> list[str]:
@@ -112,7 +116,7 @@ def compare(layers: int, prompt: int) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=8, help="SmolLM2-135M has 30.")
+    parser.add_argument("--layers", type=int, default=30, help="Fewer than SmolLM2-135M's 30 finish sooner.")
     parser.add_argument("--prompt", type=int, default=PROMPT, help="Its length in tokens.")
     arguments = parser.parse_args()
     print_table([*RACE, "Ours, GB", "Theirs, GB"], [compare(arguments.layers, arguments.prompt)])
