@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 import string
+from pathlib import Path
 
 import numpy as np
 
@@ -64,6 +66,14 @@ def first_step(config):
     task = task_of(config)
     model = task.initial_model()
     return *step_of(task, model, 0), model
+
+
+def documented():
+    """What the examples in docs/agents.md define."""
+    page = (Path(__file__).parents[1] / "docs/agents.md").read_text("utf-8")
+    names = {"__name__": "agent"}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    return names
 
 
 def call(name, **arguments):

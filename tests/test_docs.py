@@ -36,6 +36,7 @@ def test_links_lead_to_files(page):
 # What each page's example must leave behind, given its variables, its output and its folder.
 OUTCOMES = {
     "README.md": lambda names, out, folder: (folder / "brief-model/model.safetensors").is_file(),
+    "agents.md": lambda names, out, folder: names["multiply"](2, 3) == 6,  # tests/rollouts trains with its examples.
     "binding.md": lambda names, out, folder: "has moved embedding from version 0 to 1" in out,
     "concepts.md": lambda names, out, folder: (
         relative_error(names["tree"], names["grads"].params) < 1e-6 and "has moved embedding from version 0 to 1" in out

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxprefix.errors import InputError
 from jaxprefix.plugins import name_of
-from jaxprefix.rollouts.calls import awaited, refuse_if_thread_bound
+from jaxprefix.rollouts.calls import Refusal, awaited, refuse_if_thread_bound
 
 __all__ = ["Results", "Tool", "methods_of", "run_calls", "schemas_of"]
 
@@ -63,10 +63,23 @@ def run_calls(calls: Sequence[dict[str, Any]], tools: Sequence[Tool], timeout: f
         if isinstance(result, _Raised):
             failures += 1
             result = {"error": result.message}
-        content = str(result)
+        content = _as_content(result, call["function"]["name"])
         refuse_if_thread_bound(content)
         messages.append({"role": "tool", "name": call["function"]["name"], "content": content})
     return Results(messages, failures)
+
+
+def _as_content(result: Any, name: str) -> str:
+    """As in TRL, a list of content blocks is the message's content, and any other result is printed."""
+    blocks = result if isinstance(result, list) else []
+    kinds = [block.get("type") if isinstance(block, dict) else None for block in blocks]
+    if not kinds or any(kind not in ("text", "image") for kind in kinds):
+        return str(result)
+    if "image" in kinds:
+        raise Refusal(f"tools: {name} returned an image, but the model reads only text.")
+    if any("text" not in block for block in blocks):
+        return str(result)
+    return "".join(str(block["text"]) for block in blocks)
 
 
 class _Raised(NamedTuple):

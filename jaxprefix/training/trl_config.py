@@ -71,7 +71,8 @@ def from_trl(config: Any, *, task: str | None = None, peft_config: Any = None, *
         task: `sft`, `dpo`, `grpo`, `rloo` or `distill`. It is needed only with a file or a mapping.
         peft_config: A `LoraConfig` of PEFT's.
         more: Further keys, which win over those in `config`. They may be keys of jaxprefix or of TRL, or the trainer's
-            arguments `model` (a hub id or a folder), `train_dataset`, `eval_dataset` and `reward_funcs`.
+            arguments `model` (a hub id or a folder), `train_dataset`, `eval_dataset`, `reward_funcs`, `tools` and
+            `environment_factory`.
 
     Raises:
         UnsupportedError: If any key is unknown, or asks for something that is not implemented. All are named at once.

@@ -163,6 +163,13 @@ def test_the_other_tasks_compile(name, programs, tmp_path):
 
 
 @pytest.mark.long
+def test_episodes_that_branch_are_estimated(programs):
+    report = estimate("guess_number", "branching=[4,2]", "data.max_eval_rows=128", device="l4")
+    assert report["fits"]
+    assert programs.keys() >= {"step", "pull_piece", "update"}
+
+
+@pytest.mark.long
 def test_a_run_that_does_not_fit_names_keys_under_which_it_does(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", str(12 * MATRICES / CARDS["h100"].memory))
     (tmp_path / "run.yaml").write_text(json.dumps(step_config(tmp_path, MODEL, "sft", SHAPE)))

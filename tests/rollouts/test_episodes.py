@@ -17,8 +17,9 @@ import jaxprefix as jp
 from jaxprefix.objectives import branching_advantages, leave_one_out_advantages
 from jaxprefix.programs import pad_rows
 from jaxprefix.rollouts.games import GuessNumber
+from jaxprefix.training.evaluation import evaluate
 from jaxprefix.training.preview import preview
-from tests.agents import Walk, agent_config, first_step, save_agent
+from tests.agents import Walk, agent_config, documented, first_step, save_agent, script
 from tests.runs import evaluation_of, read_lines, task_of
 from tests.tiny import dense_gradient, dense_readout, relative_error
 
@@ -194,6 +195,24 @@ def test_each_episode_has_a_game_of_its_own_from_its_groups_seed(source, game, s
         check_against_a_fresh_game(line, GlobalWalk if game is GlobalWalk else Walk, [line["group"] + 1])
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("library", "name", "guess"), [("gem", "gem_game", "\\boxed{N}"), ("textarena", "TextArenaGame", "[N]")]
+)
+def test_the_games_of_other_libraries_branch_as_the_docs_give_them(source, monkeypatch, library, name, guess):
+    pytest.importorskip(library)
+    make = documented()[name]
+    script(monkeypatch, lambda row, turn: guess.replace("N", str(1 + (row + 3 * turn) % 10)))
+    keys = {"data": {"train": [{"seed": 1}, {"seed": 2}]}, "shuffle_dataset": False, "max_turn_length": None}
+    lines = first_step(playing(source, make, branching=[2, 2], max_completion_length=400, **keys))[1].trajectories
+    assert max(len(line["turns"]) for line in lines) == 3
+    for line in lines:
+        game = make()
+        results = [game.reset(seed=line["group"] + 1), *map(game.step, contents(line, "assistant"))]
+        assert all(map(str.startswith, contents(line, "user"), [result[0] for result in results]))
+        assert [turn["reward"] for turn in line["turns"]] == [result[1] for result in results[1:]]
+
+
 def test_an_environment_that_does_not_repeat_itself_cannot_branch(source):
     steps = itertools.count()
 
@@ -216,7 +235,8 @@ def test_groups_and_steps_have_other_seeds_than_each_other_and_than_an_evaluatio
         def step(self, action):
             return "", 0.5, True, False, {}
 
-    task = task_of(playing(source, Noting, data={"instruction": "Play.", "max_eval_rows": 12}))
+    config = playing(source, Noting, data={"instruction": "Play.", "max_eval_rows": 12})
+    task = task_of(config)
     model = task.initial_model()
     reports = [task.step(model, task.initial_state(), step)[2] for step in (0, 1)]
     assert sorted(collections.Counter(seeds).values()) == [4] * 4
@@ -224,6 +244,7 @@ def test_groups_and_steps_have_other_seeds_than_each_other_and_than_an_evaluatio
     assert reports[0].trajectories[0]["messages"][:-1] == opening
     evaluation = evaluation_of(task, model)
     assert (evaluation.metrics["eval/reward"], len(evaluation.rows), len(set(seeds))) == (0.5, 12, 16)
+    assert evaluate(source, config) == evaluation.metrics
 
 
 def test_preview_shows_the_prompts_that_an_environment_makes(source):
@@ -335,6 +356,14 @@ def test_a_looped_model_learns_from_a_tree(tmp_path, family, keys):
     metrics = read_lines(tmp_path / "metrics.jsonl")[1]
     assert metrics["grad_norm"] > 0
     assert metrics["kl"] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.long
+def test_the_guess_number_recipe_wins(tmp_path):
+    jp.train("guess_number", output_dir=tmp_path)
+    lines = read_lines(tmp_path / "metrics.jsonl")
+    assert lines[0]["eval/reward"] < 0.4
+    assert lines[-1]["eval/reward"] >= 0.95
 
 
 def test_guess_number_is_won_by_following_the_hints():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxprefix as jp
-from tests.agents import BARE, add, agent_config, agent_tokenizer, call, first_step, save_agent, script
+from tests.agents import BARE, add, agent_config, agent_tokenizer, call, documented, first_step, save_agent, script
 from tests.runs import TEMPLATE, task_of
 
 ROWS = [{"prompt": [{"role": "user", "content": "1+2?"}], "answer": "3"}]
@@ -67,6 +67,41 @@ def test_results_and_errors_go_back_to_the_model_as_in_trl(source, monkeypatch):
     assert report.trajectories[5]["messages"][-1] == {"role": "assistant", "content": first_turns[5]}
     assert [line["reward"] for line in report.trajectories] == [1, 1, 1, 1, 1, 0, 0, 1]
     assert (report.metrics["tools/call_frequency"], report.metrics["tools/failure_frequency"]) == (6 / 8, 3 / 6)
+
+
+def test_content_blocks_come_back_as_their_text_and_an_image_is_refused(source, monkeypatch):
+    results = [[{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], [{"type": "cat"}], ["a", 1], []]
+
+    def show(n: int) -> list:
+        """Give a list.
+
+        Args:
+            n: Which.
+        """
+        return results[n]
+
+    script(monkeypatch, lambda row, turn: "3" if turn else call("show", n=row % 4))
+    assert results_of(first_step(with_tools(source, show))[1])[:4] == [
+        ["ab"],
+        ["[{'type': 'cat'}]"],
+        ["['a', 1]"],
+        ["[]"],
+    ]
+    results[0].append({"type": "image", "image": None})
+    with pytest.raises(jp.InputError, match="show returned an image"):
+        first_step(with_tools(source, show))
+
+
+def test_the_examples_in_the_docs_move_over_from_a_config_of_trls(source, monkeypatch):
+    names = documented()
+    turns = [call("multiply", a=1, b=3), call("increment", step=3), "3"]
+    script(monkeypatch, lambda row, turn: turns[turn])
+    code = {"tools": [names["multiply"]], "environment_factory": names["Counter"], "reward_funcs": [names["is_right"]]}
+    config = jp.from_trl({"max_tool_calling_iterations": 2, "bf16": False}, task="grpo", train_dataset=ROWS, **code)
+    assert config["max_tool_calling_iterations"] == 2
+    sizes = agent_config(source, activation_checkpointing=None, context=names["recent"])
+    _, report, _ = first_step(config | sizes)
+    assert (results_of(report), report.metrics["reward"]) == ([["3", "3"]] * 8, 2)
 
 
 def test_one_mask_of_sampled_tokens_drives_the_loss_the_kl_and_the_lengths(source, monkeypatch):
