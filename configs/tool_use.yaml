@@ -22,13 +22,15 @@ reward_funcs: [exact_match, jaxprefix.data.directory.right_calls]
 max_turns: 3
 max_turn_length: 20
 max_completion_length: 80
-num_generations: 8
+temperature: 0.7
+scale_rewards: none  # A half-right episode then counts for less than a right one, also when it is its group's best.
+num_generations: 4
 per_device_train_batch_size: 32
 token_budget: 512
 activation_checkpointing: true  # With token_budget, this keeps the run small enough for a laptop.
 
-max_steps: 10
-learning_rate: 3e-5
+max_steps: 8
+learning_rate: 1e-5
 lr_scheduler_type: linear
 logging_steps: 1
 log_completions: true
