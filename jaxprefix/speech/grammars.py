@@ -140,4 +140,4 @@ def best_path(graph: Automaton, scores: Float[np.ndarray, "T V"]) -> Any:
     padded, lengths = pad_rows([scores], 1, bucket(num_frames, per_doubling=2, smallest=64))
     best = automata.viterbi(graph, padded, lengths, low_memory=num_frames * graph.num_states > _MAX_BACKPOINTERS)
     score, labels, outputs, states = jax.tree.map(lambda field: np.asarray(field)[0], best)
-    return best._make([score, labels[:num_frames], outputs[:num_frames], states[:num_frames]])
+    return type(best)(score, labels[:num_frames], outputs[:num_frames], states[:num_frames])

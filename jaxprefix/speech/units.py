@@ -267,7 +267,7 @@ class Units:
 
     def _letters(self, word: str) -> list[str]:
         """Split a word into characters, but keep the tokens of several characters whole, as transformers does."""
-        letters = []
+        letters: list[str] = []
         for piece in self._long_token.split(word):
             letters += [piece] if piece in self.tokens else piece
         return letters
