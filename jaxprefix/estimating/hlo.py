@@ -53,6 +53,11 @@ class Hlo:
             if each.operation == "conditional" or (each.operation == "while" and each.passes is None)
         )
 
+    def kernels(self) -> int:
+        """How many fusions, library calls and copies are launched."""
+        launches = ("fusion", "custom-call", "copy")
+        return sum(times for each, _, times in self._executed(self._entry) if each.operation in launches)
+
     def calls_of(self, target: str) -> int:
         """How often a library's kernel of this name is run."""
         return sum(times for each, _, times in self._executed(self._entry) if f'"{target}"' in each.attributes)
