@@ -5,7 +5,7 @@ import math
 
 import pytest
 from gpu_counts import step_config, walked
-from shapes import QWEN3_1_7B, QWEN3_5_2B
+from shapes import QWEN3_1_7B, QWEN3_5_2B, QWEN3_30B_A3B
 
 from jaxprefix.cli.main import main
 from jaxprefix.estimating import estimate
@@ -20,6 +20,8 @@ MODEL = QWEN3_1_7B | {"num_hidden_layers": LAYERS, "vocab_size": 32_768}
 MATRICES = 32_768 * 2048 + LAYERS * 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
 WINDOWS = MODEL | {"model_type": "gemma3_text", "sliding_window": 128, "sliding_window_pattern": 2}
 HYBRID = QWEN3_5_2B | {"num_hidden_layers": 4, "vocab_size": 32_768}  # Only its last layer attends.
+# With the two query heads to a key head that `MODEL` has. More would copy the cached values, as in any family.
+EXPERTS = QWEN3_30B_A3B | {"num_hidden_layers": LAYERS, "vocab_size": 32_768, "num_key_value_heads": 16}
 SHAPE = 512, 8, 32
 TOKENS = 512 + 8 * 31
 CUDNN = "__cudnn$fmhaScaleBiasSoftmax"
@@ -145,6 +147,33 @@ def test_four_cards_exchange_nothing_while_a_hybrid_decodes(programs):
     counts = walked(HYBRID, "grpo", SHAPE, prompts=4, cards=4).counts
     assert counts.decoding()["exchanged_gb"] == 0
     assert hlo(programs["fold"]).bytes_exchanged() == 0
+
+
+@pytest.mark.long
+def test_experts_decode_without_copying_their_matrices(programs):
+    counts = walked(EXPERTS, "grpo", (512, 16, 256)).counts
+    assert counts.slots / counts.tokens <= 1.25
+    assert counts.decoding()["host_synchronisations"] == 1
+    assert 1 < counts.decoding()["bytes_moved_over_needed"] <= 1.3
+    assert hlo(programs["fill"]).calls_of(CUDNN) == LAYERS
+    for name in ("fill", "pull_piece"):
+        assert hlo(programs[name]).host_synchronisations() == 0, name
+
+
+@pytest.mark.long
+def test_a_tree_with_experts_is_not_padded_and_two_cards_hold_half_of_them_each(programs):
+    peak, _, counts = walked(EXPERTS, "sft", SHAPE, cards=2, mesh={"expert": 2})
+    assert counts.slots / counts.tokens <= 1.25
+    assert 4 * TOKENS / counts.work >= 0.8
+    assert hlo(programs["forward"]).calls_of(CUDNN) == LAYERS
+    assert hlo(programs["backward"]).calls_of(CUDNN) == 0
+    for name in ("forward", "backward"):
+        assert hlo(programs[name]).host_synchronisations() == 0, name
+
+    in_experts = LAYERS * 128 * 3 * 2048 * 768
+    elsewhere = 2 * 32_768 * 2048 + LAYERS * 2048 * (2 * 4096 + 2 * 2048 + 128)
+    assert peak.holders["weights"] == pytest.approx(4 * (elsewhere + in_experts / 2), rel=1e-3)
+    assert hlo(programs["forward"]).bytes_exchanged() < 0.05 * in_experts
 
 
 @pytest.mark.long
