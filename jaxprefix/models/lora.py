@@ -13,6 +13,7 @@ from jaxprefix.compiling import compiled
 from jaxprefix.errors import InputError, UnsupportedError
 from jaxprefix.kernels.products import widened
 from jaxprefix.models.architecture import Lora
+from jaxprefix.models.config_keys import warn_once
 from jaxprefix.models.decoder import Decoder
 from jaxprefix.models.tensors import names_by_layer
 from jaxprefix.parameters import param_spec
@@ -63,8 +64,15 @@ def add_lora(
     if target_modules is None:
         target_modules = model.module.lora_targets
     targets = target_modules if isinstance(target_modules, str) else tuple(sorted(target_modules))
+    if model.module.arch.router and _may_mean_experts(targets):
+        warn_once(f"target_modules={targets!r} adapts no expert and no router. They stay frozen.")
     module = model.module.with_arch(lora=Lora(r, lora_alpha, targets, use_rslora))
     return Model.create(module, _placed_adapter(module, key), frozen=model.params).with_role(model.role)
+
+
+def _may_mean_experts(targets: tuple[str, ...] | str) -> bool:
+    """Whether PEFT might take the targets to include experts: they are a pattern, or name a matrix of an MLP."""
+    return isinstance(targets, str) or any(target.endswith(("gate_proj", "up_proj", "down_proj")) for target in targets)
 
 
 @compiled(static=["module"], gives="weights")

@@ -8,6 +8,7 @@ import pytest
 import jaxprefix as jp
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.models import place_in_bf16
+from jaxprefix.models.config_keys import warn_once
 from jaxprefix.programs import pad_rows
 from tests.models.balancing import dense_balancing, tokens_run
 from tests.models.families import WITH_EXPERTS, tiny_config
@@ -113,6 +114,12 @@ def test_a_model_without_experts_has_no_balancing_loss():
     replay = jp.score(model, TOKENS, np.zeros_like(SCORED))
     with pytest.raises(jp.InputError, match="no experts"):
         replay.backward(model, COTANGENT, balancing_loss=0.1)
+
+
+def test_an_adapter_says_that_it_leaves_out_the_experts(caplog):
+    warn_once.cache_clear()
+    jp.add_lora(jax.random.key(0), expert_model(), r=2, target_modules="all-linear")
+    assert "adapts no expert and no router" in caplog.text
 
 
 def test_a_microbatch_that_is_run_again_takes_its_first_routes():
