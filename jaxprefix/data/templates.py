@@ -28,7 +28,10 @@ class ChatFormat(NamedTuple):
 
     @classmethod
     def read(cls, chat_template_path: str | None, eos_token: str | None = None) -> Self:
-        """Read a Jinja file, or the template and the tokens of a model. As in TRL, `eos_token` overrides a model's."""
+        """Read a Jinja file, a bundled template, or the template and the tokens of a model.
+
+        As in TRL, `eos_token` overrides a model's.
+        """
         source = chat_template_path
         if not source:
             return cls(eos_token=eos_token)

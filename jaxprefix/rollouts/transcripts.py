@@ -12,7 +12,7 @@ from jaxprefix.errors import InputError
 from jaxprefix.plugins import describe_error
 from jaxprefix.rollouts.calls import Refusal
 
-__all__ = ["Scribe", "Transcript"]
+__all__ = ["Scribe", "Transcript", "shown_by"]
 
 Context = Callable[[list[Message]], list[Message]]
 
@@ -60,7 +60,7 @@ class Scribe:
         self._context = context
 
     def begin(self, messages: list[Message], place: str, options: Mapping[str, Any]) -> Transcript:
-        shown = self._shown(messages, place)
+        shown = shown_by(self._context, messages, place)
         text = self._tokenizer.apply_template(shown, place, add_generation_prompt=True, **options)
         ids = self._tokenizer.encode(text, place)
         if not ids:
@@ -75,7 +75,7 @@ class Scribe:
         """
         tokenizer = self._tokenizer
         messages = [*earlier.messages, reply, *answers]
-        shown = self._shown(messages, earlier.place)
+        shown = shown_by(self._context, messages, earlier.place)
         text = tokenizer.apply_template(shown, earlier.place, add_generation_prompt=True, **earlier.options)
 
         as_sampled = earlier.text + tokenizer.decode_continuation(sampled)
@@ -114,13 +114,15 @@ class Scribe:
             return None
         return through_closer if sampled[-1] in tokenizer.end_tokens else through_closer.removesuffix(closer)
 
-    def _shown(self, messages: list[Message], place: str) -> list[Message]:
-        if self._context is None:
-            return messages
-        try:
-            shown = self._context(copy.deepcopy(messages))
-        except Exception as error:
-            raise Refusal(f"{place}: context raised {describe_error(error)}") from error
-        if not isinstance(shown, list) or not shown:
-            raise Refusal(f"{place}: context must return a list of messages, but it returned {shown!r:.80}.")
-        return checked_prompt(shown, place, "what context returns")  # type: ignore[return-value]
+
+def shown_by(context: Context | None, messages: list[Message], place: str) -> list[Message]:
+    """The messages that a user's `context` function chooses for the model to see. Without one, all are shown."""
+    if context is None:
+        return messages
+    try:
+        shown = context(copy.deepcopy(messages))
+    except Exception as error:
+        raise Refusal(f"{place}: context raised {describe_error(error)}") from error
+    if not isinstance(shown, list) or not shown:
+        raise Refusal(f"{place}: context must return a list of messages, but it returned {shown!r:.80}.")
+    return checked_prompt(shown, place, "what context returns")  # type: ignore[return-value]

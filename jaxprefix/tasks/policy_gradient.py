@@ -1,6 +1,5 @@
 """The policy gradient on recorded episodes, which this trainer or any other sampler has made."""
 
-import copy
 import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,7 +10,7 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from jaxprefix.compiling import is_rehearsal
-from jaxprefix.data import DataConfig, Example, checked_prompt, load_examples
+from jaxprefix.data import DataConfig, Example, load_examples
 from jaxprefix.data.messages import Message, is_learned
 from jaxprefix.data.turns import Marked, encode_conversation
 from jaxprefix.errors import InputError
@@ -22,10 +21,11 @@ from jaxprefix.language.scorer import Scorer, tokens_saved
 from jaxprefix.models import Conditioning
 from jaxprefix.objectives import PolicyLoss
 from jaxprefix.objectives.advantages import RewardScale
-from jaxprefix.plugins import Finder, code_fingerprint, describe_error, passed_in_python
+from jaxprefix.plugins import Finder, code_fingerprint, passed_in_python
 from jaxprefix.programs import Replay
 from jaxprefix.rollouts.recorded import Lesson, LossInputs, joined, lessons_of
 from jaxprefix.rollouts.trajectories import Episode
+from jaxprefix.rollouts.transcripts import shown_by
 from jaxprefix.settings import fields_from
 from jaxprefix.tasks.protocol import State
 from jaxprefix.tasks.task import Encoded, Task, TaskConfig
@@ -106,7 +106,7 @@ class PolicyGradient(Task):
             return encode_conversation(self._tokenizer, messages, 0, place, self.config.max_length, **options)
         rows = []
         for turn in turns:
-            shown = self._shown(messages[:turn], place)
+            shown = shown_by(self._context, messages[:turn], place)
             rows += encode_conversation(self._tokenizer, [*shown, messages[turn]], len(shown), place, **options)
         return joined(rows)
 
@@ -157,16 +157,6 @@ class PolicyGradient(Task):
             message = "data.%s: %d of %d episodes lack logprobs, and count as the model's own samples, such as %s."
             logger.warning(message, split, len(uncorrected), len(kept), uncorrected[0])
         return kept
-
-    def _shown(self, messages: list[Message], place: str) -> list[Message]:
-        assert self._context is not None
-        try:
-            shown = self._context(copy.deepcopy(messages))
-        except Exception as error:
-            raise InputError(f"{place}: context raised {describe_error(error)}") from error
-        if not isinstance(shown, list):
-            raise InputError(f"{place}: context must return a list of messages, and returned {shown!r:.80}.")
-        return list(checked_prompt(shown, place, "what context returns"))  # type: ignore[arg-type]
 
     def _batch_groups(self) -> np.ndarray:
         """A group's advantages sum to 0, so a batch that holds all of them has the least noise."""
