@@ -47,7 +47,7 @@ SWITCHES = {
         "hidden_size": 32,
         "sliding_window": WINDOW,
         "partial_rotary_factor": 0.75,
-        "original_max_position_embeddings": 64,
+        "original_max_position_embeddings": 256,
         "rope_scaling": _LONGROPE,
     },
     "qwen3_5_text": {

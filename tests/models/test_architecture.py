@@ -51,7 +51,7 @@ def test_dropout_is_left_out_with_one_warning(caplog):
     ("config", "most", "named"),
     [
         ({"max_position_embeddings": 8, "rope_scaling": {"type": "yarn", "factor": 4.0}}, 32, "YaRN lengthens to 32"),
-        (tiny_config("phi3"), 64, "original_max_position_embeddings=64.*set short_factor"),
+        (tiny_config("phi3"), 256, "original_max_position_embeddings=256.*set short_factor"),
     ],
 )
 def test_a_scaled_rope_sets_the_longest_sequence(config, most, named):
