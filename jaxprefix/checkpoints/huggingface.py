@@ -28,6 +28,7 @@ __all__ = [
     "blame",
     "model_tensors",
     "open_tensors",
+    "open_weights",
     "read_json",
     "read_model",
     "read_module",
@@ -78,21 +79,29 @@ def read_model(folder: Path) -> Model:
 def read_weights(folder: Path, place: Place = place_weight) -> PyTree:
     """Read a model's parameters, passing each through `place` as it is read."""
     module = read_module(folder)
+    shapes = jax.eval_shape(module.init_params, jax.random.key(0))
+    if is_rehearsal():
+        return blank_weights(shapes, place)
+    with open_weights(module, folder) as readers:
+        if "head" not in shapes and "embedding" in shapes and "lm_head.weight" in readers:
+            # Of two tied tensors, safetensors' `save_model` stores only the head.
+            readers.setdefault(f"{module.tensor_name(('embedding',))}.weight", readers["lm_head.weight"])
+        return from_hf_tensors(module, shapes, readers, lambda name: readers[name](), place)
+
+
+@contextlib.contextmanager
+def open_weights(module: Module, folder: Path) -> Iterator[Readers]:
+    """Give a reader for each tensor of transformers' model, however the folder's files shard or pack them.
+
+    An error within the context is blamed on the folder.
+    """
     if (folder / _INDEX).exists() and not (folder / WEIGHTS).exists():
         weight_map = read_json(folder / _INDEX).get("weight_map", {})
         shards = set(weight_map.values())
     else:
         shards = {WEIGHTS}
-    shapes = jax.eval_shape(module.init_params, jax.random.key(0))
-    if is_rehearsal():
-        return blank_weights(shapes, place)
     with open_tensors(module, folder, shards) as readers, blame(folder):
-        if isinstance(module, Decoder):
-            readers = module.unpacked(readers)
-        if "head" not in shapes and "embedding" in shapes and "lm_head.weight" in readers:
-            # Of two tied tensors, safetensors' `save_model` stores only the head.
-            readers.setdefault(f"{module.tensor_name(('embedding',))}.weight", readers["lm_head.weight"])
-        return from_hf_tensors(module, shapes, readers, lambda name: readers[name](), place)
+        yield module.unpacked(readers) if isinstance(module, Decoder) else readers
 
 
 @contextlib.contextmanager

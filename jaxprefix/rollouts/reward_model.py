@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxprefix.binding import Model
 from jaxprefix.checkpoints import checksum, has_adapter, model_files, pinned_revision, read_json
-from jaxprefix.checkpoints.huggingface import WEIGHTS, blame, open_tensors
+from jaxprefix.checkpoints.huggingface import blame, open_weights
 from jaxprefix.checkpoints.integrity import file_checksum
 from jaxprefix.checkpoints.peft import split_revision
 from jaxprefix.data import Example, Tokenizer
@@ -25,7 +25,6 @@ from jaxprefix.text import user_path
 __all__ = ["RewardModel", "reward_model_fingerprint"]
 
 _HEAD = "score.weight"
-_INDEX = "model.safetensors.index.json"
 _FILES_THAT_ARE_READ = (
     "config.json",
     "model*.safetensors*",
@@ -116,9 +115,7 @@ def reward_model_fingerprint(source: str) -> str | None:
 def _read_classifier(folder: Path, bf16: bool) -> tuple[Model, Float[np.ndarray, " D"]]:
     """Read the decoder, and the weights of the head."""
     module = _decoder_of(folder).with_arch(bf16=bf16)
-    is_sharded = (folder / _INDEX).exists() and not (folder / WEIGHTS).exists()
-    shards = set(read_json(folder / _INDEX).get("weight_map", {}).values()) if is_sharded else {WEIGHTS}
-    with open_tensors(module, folder, shards) as readers, blame(folder):
+    with open_weights(module, folder) as readers:
         if _HEAD not in readers:
             raise InputError(f"a reward model needs the tensor {_HEAD}, which is missing.")
         head = readers[_HEAD]().astype(np.float32)

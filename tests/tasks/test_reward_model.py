@@ -70,15 +70,19 @@ def test_rewards_and_their_name_are_those_of_trl(prompts, pad_token, chat_model,
     assert got.metrics[f"rewards/{trainer.reward_func_names[0]}/mean"] == pytest.approx(got.total.mean())
 
 
-def test_a_sharded_bfloat16_checkpoint_of_transformers_is_read(judge, tmp_path):
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen3_moe", marks=pytest.mark.long)])
+def test_a_sharded_bfloat16_checkpoint_of_transformers_is_read(family, judge, tmp_path):
     torch = pytest.importorskip("torch")
-    from transformers import AutoModelForSequenceClassification, Qwen3Config
+    from transformers import AutoConfig, AutoModelForSequenceClassification
 
     torch.manual_seed(0)
     tokenizer = Tokenizer.load(judge)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = Qwen3Config(vocab_size=len(tokenizer), num_hidden_layers=1, num_labels=1, initializer_range=0.3, **sizes)
-    AutoModelForSequenceClassification.from_config(config).bfloat16().save_pretrained(tmp_path, max_shard_size="20KB")
+    sizes |= {"vocab_size": len(tokenizer), "num_hidden_layers": 1}
+    if family == "qwen3_moe":
+        sizes |= {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+    config = AutoConfig.for_model(family, num_labels=1, initializer_range=0.3, **sizes)
+    AutoModelForSequenceClassification.from_config(config).bfloat16().save_pretrained(tmp_path, max_shard_size="10KB")
     tokenizer.backend.save_pretrained(tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     peer = AutoModelForSequenceClassification.from_pretrained(tmp_path, dtype=torch.float32)
