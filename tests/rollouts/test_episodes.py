@@ -20,6 +20,7 @@ from jaxprefix.rollouts.games import GuessNumber
 from jaxprefix.training.evaluation import evaluate
 from jaxprefix.training.preview import preview
 from tests.agents import Walk, agent_config, documented, first_step, save_agent, script
+from tests.models.families import tiny_config
 from tests.runs import evaluation_of, read_lines, task_of
 from tests.tiny import dense_gradient, dense_readout, relative_error
 
@@ -60,6 +61,26 @@ def dense_rows(turns):
     return tokens, filled & (np.arange(64) >= starts[:, None])
 
 
+def check_against_dense_turns(grads, report, model, keys):
+    """A step's gradient and log-probabilities must be those of its turns as dense rows, with no prefix run twice."""
+    turns = distinct_turns(report.trajectories)
+    tokens, scored = dense_rows(turns)
+    weights = np.zeros(scored.shape, np.float32)
+    advantages = np.zeros(scored.shape, np.float32)
+    for row, turn in enumerate(turns):
+        weights[row] = turn["weight"] * scored[row]
+        advantages[row] = turn["advantage"]
+    shares = weights / weights.sum()
+    options = {key: keys[key] for key in ("temperature", "top_k") if key in keys}
+    bonus = -np.float32(keys.get("entropy_coef", 0)) * shares
+    wanted = dense_gradient(model, tokens, scored, -advantages * shares, bonus, **options)
+    assert relative_error(grads.params, wanted) < 1e-4
+    logprobs = np.asarray(dense_readout(model, tokens, scored, **options)[0])[scored]
+    np.testing.assert_allclose(np.concatenate([turn["logprobs"] for turn in turns]), logprobs, atol=1e-4)
+    rows = [turn["prompt_ids"] + turn["output_ids"] for turn in turns]
+    assert report.metrics["rollout/tokens_run"] == len({tuple(row[:n]) for row in rows for n in range(1, len(row))})
+
+
 def last_two(messages):
     return messages[:1] + messages[1:][-2:]
 
@@ -79,7 +100,6 @@ def test_the_gradient_of_a_tree_equals_dense_replay_of_each_turn(source, keys):
     """M2, with `context`: each turn is scored under the very ids that it was sampled under."""
     grads, report, model = first_step(playing(source, **keys))
     lines = report.trajectories
-    turns = distinct_turns(lines)
     assert (report.metrics["rollout/fork_frac"] > 0) == ("context" in keys)
 
     # The weights and advantages are worked out again from the rewards, turn by turn.
@@ -104,22 +124,18 @@ def test_the_gradient_of_a_tree_equals_dense_replay_of_each_turn(source, keys):
 
     for group in (0, 1):
         check((group, None), 0, 4, None)
+    check_against_dense_turns(grads, report, model, keys)
 
-    tokens, scored = dense_rows(turns)
-    weights = np.zeros(scored.shape, np.float32)
-    advantages = np.zeros(scored.shape, np.float32)
-    for row, turn in enumerate(turns):
-        weights[row] = turn["weight"] * scored[row]
-        advantages[row] = turn["advantage"]
-    shares = weights / weights.sum()
-    options = {key: keys[key] for key in ("temperature", "top_k") if key in keys}
-    bonus = -np.float32(keys.get("entropy_coef", 0)) * shares
-    wanted = dense_gradient(model, tokens, scored, -advantages * shares, bonus, **options)
-    assert relative_error(grads.params, wanted) < 1e-4
-    logprobs = np.asarray(dense_readout(model, tokens, scored, **options)[0])[scored]
-    np.testing.assert_allclose(np.concatenate([turn["logprobs"] for turn in turns]), logprobs, atol=1e-4)
-    rows = [turn["prompt_ids"] + turn["output_ids"] for turn in turns]
-    assert report.metrics["rollout/tokens_run"] == len({tuple(row[:n]) for row in rows for n in range(1, len(row))})
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss"])
+def test_states_and_routes_follow_turns_that_branch_and_are_evicted(family, tmp_path):
+    config = tiny_config(family) | {"num_hidden_layers": 2, "router_aux_loss_coef": 0.0}
+    del config["vocab_size"], config["max_position_embeddings"]
+    keys = {"branching": [2, 2], "context": last_two, "kv_budget": 64, "max_completion_length": 50}
+    grads, report, model = first_step(playing(save_agent(tmp_path, **config), **keys))
+    assert report.metrics["rollout/tokens_run"] > keys["kv_budget"]
+    check_against_dense_turns(grads, report, model, keys)
 
 
 @pytest.mark.parametrize("siblings", [[2, 2], [4], [1, 3], [3, 2]])
