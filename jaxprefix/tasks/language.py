@@ -21,6 +21,7 @@ from jaxprefix.language.reference import Reference
 from jaxprefix.language.scorer import Ids, Scorer
 from jaxprefix.language.start import StartingPoint
 from jaxprefix.models import Conditioning, base_model
+from jaxprefix.models.config_keys import warn_once
 from jaxprefix.models.routing import Router
 from jaxprefix.programs.replay import Replay, balanced
 from jaxprefix.tasks.protocol import Progress, State
@@ -28,6 +29,7 @@ from jaxprefix.tasks.protocol import Progress, State
 __all__ = ["LanguageTask", "eval_means"]
 
 _ANSWER_COLUMNS = ("answer", "completion", "chosen", "rejected")
+_HEAVY_BALANCING = 0.1  # transformers' default is 0.001, and gpt-oss is published with 0.9.
 
 
 class LanguageTask:
@@ -205,7 +207,7 @@ def eval_means(batches: Sequence[tuple[int, dict[str, float]]]) -> dict[str, flo
 
 
 def _check_experts(config: LanguageConfig, router: Router | None) -> None:
-    """Refuse the keys for experts wherever they would have no effect."""
+    """Refuse the keys for experts wherever they would have no effect, and warn of a heavy weight that nobody chose."""
     shards = config.mesh.expert
     if router is None and config.router_aux_loss_coef:
         raise InputError(f"router_aux_loss_coef is {config.router_aux_loss_coef}, but the model has no experts.")
@@ -213,6 +215,12 @@ def _check_experts(config: LanguageConfig, router: Router | None) -> None:
         raise InputError(f"mesh.expert is {shards}, but the model has no experts. Use mesh.fsdp or mesh.tensor.")
     if router and router.experts % shards:
         raise InputError(f"mesh.expert is {shards}, which does not divide the {router.experts} experts of a layer.")
+    if router and config.router_aux_loss_coef is None and router.aux_loss_coef >= _HEAVY_BALANCING:
+        warn_once(
+            f"The model's config gives the experts' balancing loss a weight of {router.aux_loss_coef}, at which it may "
+            "outweigh the task's own loss. Set router_aux_loss_coef to choose the weight: 0.001 is usual, and 0 turns "
+            "that loss off."
+        )
 
 
 def _all_texts(examples: Sequence[Example], others: Iterable[str]) -> Iterator[str]:

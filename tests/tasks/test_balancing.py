@@ -6,6 +6,7 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.language.scorer import Scorer
+from jaxprefix.models.config_keys import warn_once
 from jaxprefix.sampling import PrefixCache
 from tests.models.balancing import dense_balancing
 from tests.models.families import tiny_config
@@ -138,3 +139,10 @@ def test_a_run_evens_out_the_load_and_resumes_exactly(expert_model, tmp_path):
 def test_a_key_that_would_have_no_effect_is_refused(family, keys, message):
     with pytest.raises(jp.InputError, match=message):
         task_of(config_for("sft", None, ROWS, model=TINY | {"family": family}, **keys))
+
+
+@pytest.mark.parametrize(("keys", "warns"), [({}, True), ({"router_aux_loss_coef": WEIGHT}, False)])
+def test_a_heavy_weight_that_only_the_models_config_gives_is_warned_of(keys, warns, expert_model, caplog):
+    warn_once.cache_clear()
+    task_of(config_for("sft", expert_model, ROWS, **keys))
+    assert (f"balancing loss a weight of {WEIGHT}" in caplog.text) == warns
