@@ -118,7 +118,7 @@ def _routes(arch: Architecture, module: nn.Module, logits: Float[Array, "*tokens
     assert arch.router
     _, routes = jax.lax.top_k(jax.lax.stop_gradient(logits), arch.router.per_token)
     if module.has_variable("products", ROUTES):
-        known = module.get_variable("products", ROUTES)["known"].astype(routes.dtype)
+        known: Array = module.get_variable("products", ROUTES)["known"].astype(routes.dtype)
         routes = jnp.where(known == UNKNOWN, routes, known)
     return checkpoint_name(routes, ROUTES)
 
