@@ -142,6 +142,7 @@ class World:
             if self._config.has_environment:
                 calls.submit(resets[-1])
         calls.collect()
+        self._refuse_sharing([call.owner for call in resets])
         if self._config.has_environment and not self._exclusive_resets and self._have_generators_moved():
             self._exclusive_resets = True
             self._exclusive_steps = self._config.forks_environments  # A fork resets among the others' steps.
@@ -196,6 +197,14 @@ class World:
         """Let later episodes reuse these sessions' environments, in this order. One that has failed is never given."""
         for session in reversed(sessions):
             self._idle[session.seat.name].append(session.seat)
+
+    def _refuse_sharing(self, sessions: Sequence[Session]) -> None:
+        environments = [session.environment for session in sessions if session.environment is not None]
+        if len(set(map(id, environments))) < len(environments):
+            raise InputError(
+                f"{self._key} gave the same object twice, so episodes that run side by side would change each other's "
+                "state. It must make a new environment each time that it is called."
+            )
 
     def _seat(self, name: str | None) -> _Seat:
         return self._idle[name].pop() if self._idle[name] else _Seat(name)

@@ -175,7 +175,7 @@ class _Match:
         groups = [group for group in range(len(setup.examples)) for _ in range(setup.siblings[0])]
         seeds = [setup.seeds[group] for group in groups]
         if self._config.environment is None:  # TRL's environments get no seed, and each draws a task of its own.
-            seeds = [(seed + number) % 2**32 for number, seed in enumerate(seeds)]
+            seeds = [(seed + number % setup.siblings[0]) % 2**32 for number, seed in enumerate(seeds)]
         resets = self._world.begin([setup.examples[group] for group in groups], seeds)
         questions = [self._player.question_of(example) for example in setup.examples]
         for number, (group, reset) in enumerate(zip(groups, resets, strict=True)):

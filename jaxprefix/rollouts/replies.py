@@ -59,6 +59,7 @@ class ReplyParser:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
         self._tokenizer = tokenizer
+        self._options = options
         self._schemas = options["tools"]
         own = getattr(tokenizer.backend, "response_template", None)
         self._is_own = own is not None
@@ -77,9 +78,26 @@ class ReplyParser:
         """A malformed call stays plain content, as in TRL. So does all of a turn that the length limit has cut."""
         text = self._tokenizer.decode_continuation(completion.ids)
         parsed = {} if completion.truncated else self._parse(text, prompt)
+        plain = {"role": "assistant", "content": completion.text}
         if not parsed.get("tool_calls") and not parsed.get("reasoning_content"):
-            return {"role": "assistant", "content": completion.text}
-        return {"role": "assistant", "content": ""} | {key: value for key, value in parsed.items() if value}
+            return plain
+        reply = {"role": "assistant", "content": ""} | {key: value for key, value in parsed.items() if value}
+        if "tool_calls" in reply and not self._can_be_written(reply):
+            return plain
+        return reply
+
+    def _can_be_written(self, reply: Message) -> bool:
+        """Whether the chat template takes the reply's calls. Llama's, for one, takes a single call and no other text.
+
+        If such calls were run, their episode would fail, and so the model would never learn to avoid them.
+        """
+        results = [_RESULT] * len(reply["tool_calls"])
+        chat = [_QUESTION, reply, *results]
+        try:
+            self._tokenizer.apply_template(chat, "tools", add_generation_prompt=True, **self._options)
+        except InputError:
+            return False
+        return True
 
     def _parse(self, text: str, prompt: str) -> Message:
         """The parser's message, or an empty one if the text is malformed."""
@@ -93,8 +111,9 @@ class ReplyParser:
             function = call.get("function")
             if not isinstance(function, dict) or not isinstance(function.get("name"), str):
                 return {}
-            if function.get("arguments") is None:
-                function["arguments"] = {}
+            # As in TRL, a call that has its arguments under another key is run without any.
+            arguments = function.get("arguments")
+            call["function"] = {"name": function["name"], "arguments": {} if arguments is None else arguments}
         return parsed
 
     def _sample_call(self, options: dict[str, Any]) -> tuple[str, str]:

@@ -72,7 +72,9 @@ class EpisodeTask(RolloutTask, abc.ABC):
         leaves = Leaves.joined([leaves for leaves, _ in batches])
         _check_failures(leaves, "evaluation")
         rewarded = Rewarded.joined([rewarded for _, rewarded in batches])
-        accuracy = float(np.mean(rewarded.each[0][leaves.owners >= 0] >= 1))
+        # Without reward functions, an episode's one reward is that of whichever environment it played.
+        deciding = rewarded.each[0] if self.config.reward_funcs else rewarded.total
+        accuracy = float(np.mean(deciding[leaves.owners >= 0] >= 1))
         metrics = {"accuracy": accuracy, **rewarded.metrics, **self._episode_metrics(leaves)}
         return Report({f"eval/{name}": x for name, x in metrics.items()}, rows)
 

@@ -11,7 +11,7 @@ import pytest
 
 import jaxprefix as jp
 from tests.agents import BARE, add, agent_config, agent_tokenizer, call, documented, first_step, save_agent, script
-from tests.runs import TEMPLATE, task_of
+from tests.runs import TEMPLATE, evaluation_of, task_of
 
 ROWS = [{"prompt": [{"role": "user", "content": "1+2?"}], "answer": "3"}]
 
@@ -67,6 +67,47 @@ def test_results_and_errors_go_back_to_the_model_as_in_trl(source, monkeypatch):
     assert report.trajectories[5]["messages"][-1] == {"role": "assistant", "content": first_turns[5]}
     assert [line["reward"] for line in report.trajectories] == [1, 1, 1, 1, 1, 0, 0, 1]
     assert (report.metrics["tools/call_frequency"], report.metrics["tools/failure_frequency"]) == (6 / 8, 3 / 6)
+
+
+def test_a_call_that_the_model_gets_wrong_never_fails_its_episode(source, monkeypatch):
+    """An episode that fails is not learned from, so the model would go on making the mistake."""
+    misnamed = '<tool_call>\n{"name": "add", "parameters": {"a": 1, "b": 2}}\n</tool_call>'
+    unwritable = '<tool_call>\n{"name": "add", "arguments": "1 and 2"}\n</tool_call>'
+    first_turns = [misnamed, unwritable]
+    script(monkeypatch, lambda row, turn: "3" if turn else first_turns[row % 2])
+    _, report, _ = first_step(with_tools(source, add))
+    error = str({"error": "add() missing 2 required positional arguments: 'a' and 'b'"})
+    assert results_of(report) == [[error], []] * 4
+    assert [line["reward"] for line in report.trajectories] == [1, 0] * 4
+    assert report.metrics["rollout/fork_frac"] == 0
+
+
+def test_a_factory_that_gives_one_object_to_every_episode_is_refused(source):
+    counter = documented()["Counter"]()
+    with pytest.raises(jp.InputError, match="environment_factory gave the same object twice"):
+        first_step(agent_config(source, environment_factory=lambda: counter))
+
+
+def test_an_evaluation_counts_each_environments_wins_and_draws_its_tasks_whatever_the_batch(source, monkeypatch):
+    class Drawing:
+        def reset(self, **row):
+            return str(random.randrange(10**6))
+
+        def get_reward(self):
+            return 1.0
+
+    class Other(Drawing):
+        pass
+
+    script(monkeypatch, lambda row, turn: "3")
+    rows = [{"environment": "a"}, {"environment": "b"}] * 8
+    keys = {"environment_factory": {"a": Drawing, "b": Other}, "data": {"train": rows, "eval": rows}}
+    reports = []
+    for size in (8, 7):
+        task = task_of(agent_config(source, per_device_eval_batch_size=size, **keys))
+        reports.append(evaluation_of(task, task.initial_model()))
+    assert reports[0].metrics["eval/accuracy"] == 1
+    assert reports[0].rows == reports[1].rows
 
 
 def test_content_blocks_come_back_as_their_text_and_an_image_is_refused(source, monkeypatch):

@@ -135,6 +135,16 @@ def test_a_call_is_read_back_and_its_result_joins_as_the_template_has_it(name):
     assert transcript.ids == tokenizer.backend.encode(whole, add_special_tokens=False)
 
 
+def test_calls_that_the_template_cannot_write_stay_plain_content():
+    tokenizer = agent_tokenizer(BARE)
+    parse = ReplyParser(tokenizer, OPTIONS)
+    bare = '{"name": "add", "parameters": {"a": 1, "b": 2}}'
+    assert parse(Completion(letters(tokenizer, bare), bare, False, 0), "")["tool_calls"] == [CALL]
+    with_words = f"I add. {bare}"
+    reply = parse(Completion(letters(tokenizer, with_words), with_words, False, 0), "")
+    assert reply == {"role": "assistant", "content": with_words}
+
+
 @pytest.mark.parametrize("name", ["qwen3", "llama3_2"])
 def test_replies_are_read_as_trl_reads_them(name):
     utilities = pytest.importorskip("trl.chat_template_utils")
