@@ -38,6 +38,14 @@ CASES = {
 }
 
 
+class Echo:
+    def reset(self, seed):
+        return "go", {}
+
+    def step(self, text):
+        return "on", 0.0, False, False, {}
+
+
 @pytest.fixture(scope="module")
 def expert_model(tmp_path_factory):
     config = tiny_config("gpt_oss") | {"router_aux_loss_coef": WEIGHT}
@@ -102,12 +110,12 @@ def test_a_step_adds_the_weighted_balancing_loss_of_all_its_rows(case, expert_mo
     [
         ("choice", {"choices": ["yes", "no"]}),
         ("grpo", UNREWARDED | {"choices": ["yes", "no"]}),
-        ("grpo", UNREWARDED | {"branching": [2], "num_generations": None, "context": list}),
+        ("grpo", UNREWARDED | {"environment": Echo, "max_turns": 2, "max_completion_length": 8}),
     ],
     ids=["choice", "constrained grpo", "episodes"],
 )
 def test_candidates_and_episodes_are_balanced_in_proportion_to_the_weight(task, keys, expert_model):
-    config = config_for(task, expert_model, ROWS, **{key: value for key, value in keys.items() if value is not None})
+    config = config_for(task, expert_model, ROWS, **keys)
     _, without, _ = first_step(config, router_aux_loss_coef=0)
     _, once, metrics = first_step(config)
     _, twice, _ = first_step(config, router_aux_loss_coef=2 * WEIGHT)
