@@ -11,6 +11,7 @@ from jaxprefix.checkpoints import RunFolder, digests
 from jaxprefix.run_config import MeshConfig
 from jaxprefix.training.devices import on_mesh
 from jaxprefix.training.optimizer import initial_state
+from tests.agents import Walk, agent_config, first_step, save_agent
 from tests.models.balancing import dense_balancing
 from tests.models.families import PLAIN, tiny_config
 from tests.runs import TINY, grpo_config, read_lines, step_of, task_of
@@ -200,3 +201,14 @@ def test_a_mesh_with_other_axes_is_refused(tmp_path):
             jp.score(model, np.ones((2, 3), int), np.eye(2, 3, 1, bool))
         with pytest.raises(jp.UnsupportedError, match="has the axes"):
             jp.train(grpo_config(tmp_path))
+
+
+@LONG
+def test_a_step_of_branching_episodes_is_that_of_one_device(tmp_path):
+    keys = {"environment": Walk, "branching": [2, 2], "max_turns": 3, "max_turn_length": 2}
+    config = agent_config(save_agent(tmp_path), **keys)
+    wanted, alone, _ = first_step(config)
+    with mesh(**MIXED):
+        grads, report, _ = first_step(config)
+    assert [line["messages"] for line in report.trajectories] == [line["messages"] for line in alone.trajectories]
+    assert relative_error(jax.device_get(grads.params), wanted.params) < 1e-4
