@@ -8,7 +8,7 @@ from jaxprefix.data.prompts import Prompt, as_messages, checked_prompt
 from jaxprefix.data.sharegpt import from_sharegpt, sharegpt_messages
 from jaxprefix.errors import InputError
 
-__all__ = ["DEMONSTRATION_COLUMNS", "PREFERENCE_COLUMNS", "as_demonstration", "as_preference"]
+__all__ = ["DEMONSTRATION_COLUMNS", "PREFERENCE_COLUMNS", "PRETOKENIZED", "as_demonstration", "as_preference"]
 
 DEMONSTRATION_COLUMNS = ("messages", "text", "prompt", "completion", "answer", "conversations", "input_ids")
 PREFERENCE_COLUMNS = (
@@ -20,10 +20,14 @@ PREFERENCE_COLUMNS = (
     "non_preferred_output",
     "conversations",
 )
+PRETOKENIZED = "(pretokenized)"  # A column that is added to a row whose token ids are learned in place of any text.
+_MASK_COLUMNS = ("labels", "completion_mask", "assistant_masks", "loss_mask")
 
 
 def as_demonstration(place: str, columns: dict[str, Any], *, templated: bool = False) -> dict[str, Any]:
     """Give a row a `prompt` and a `completion`. The completion is None if the prompt is the entire text or chat.
+
+    A row's text comes before its `input_ids`, which may be another tokenizer's, unless a mask says which ids to learn.
 
     Args:
         place: Where the row came from, for error messages.
@@ -32,11 +36,9 @@ def as_demonstration(place: str, columns: dict[str, Any], *, templated: bool = F
             `messages` and `completion`. Otherwise `answer` is used only in a row that has none of those.
     """
     given = {name: value for name, value in columns.items() if value is not None}
-    if "input_ids" in given and not templated:
-        return columns | {"prompt": "(input_ids)", "completion": None}
-    if "conversations" in given and not templated and not given.keys() & {"messages", "completion"}:
-        messages = sharegpt_messages(columns, place)
-        return columns | {"prompt": messages, "messages": messages, "completion": None}
+    has_tokens = "input_ids" in given and not templated
+    if has_tokens and given.keys() & _MASK_COLUMNS:
+        return _as_tokens(columns)
     if "messages" in given and not templated:
         if not isinstance(given["messages"], list):
             raise InputError(f"{place}: messages must be a list of messages; got {given['messages']!r:.80}.")
@@ -47,10 +49,19 @@ def as_demonstration(place: str, columns: dict[str, Any], *, templated: bool = F
     lacks_its_completion = "prompt" in given and "completion" in columns
     if "text" in given and not lacks_its_completion:
         return columns | {"prompt": given["text"], "completion": None}
+    if "conversations" in given and not templated and "completion" not in given:
+        messages = sharegpt_messages(columns, place)
+        return columns | {"prompt": messages, "messages": messages, "completion": None}
+    if has_tokens:
+        return _as_tokens(columns)
     raise InputError(
         f"{place}: a row needs messages, conversations, input_ids, text, or prompt and completion; this one has "
         f"{list(given)}. The templates data.prompt and data.answer make the last two from other columns."
     )
+
+
+def _as_tokens(columns: dict[str, Any]) -> dict[str, Any]:
+    return columns | {"prompt": "(input_ids)", "completion": None, PRETOKENIZED: True}
 
 
 def as_preference(place: str, columns: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Supervised fine-tuning on text, on prompts with completions, and on conversations."""
 
 import functools
+import logging
 from collections.abc import Iterable
 from typing import Literal
 
@@ -11,7 +12,7 @@ from jaxprefix.data import Example, load_examples
 from jaxprefix.data.messages import Message, is_learned
 from jaxprefix.data.pretokenized import read_tokens
 from jaxprefix.data.prompts import as_messages
-from jaxprefix.data.shapes import DEMONSTRATION_COLUMNS, as_demonstration
+from jaxprefix.data.shapes import DEMONSTRATION_COLUMNS, PRETOKENIZED, as_demonstration
 from jaxprefix.data.turns import Marked, encode_conversation
 from jaxprefix.errors import InputError
 from jaxprefix.language.loss_inputs import Batch
@@ -19,6 +20,8 @@ from jaxprefix.programs import Replay
 from jaxprefix.tasks.task import Encoded, Task, TaskConfig
 
 __all__ = ["SFT"]
+
+logger = logging.getLogger(__name__)
 
 
 class SFTConfig(TaskConfig):
@@ -40,7 +43,7 @@ class SFT(Task):
     def rows(self, example: Example) -> list[Marked]:
         place, prompt, columns = example
         completion = columns["completion"]
-        if completion is None and columns.get("input_ids") is not None:
+        if PRETOKENIZED in columns:
             return [self._given_tokens(example)]
         if completion is None:
             only_answers = self.config.assistant_only_loss
@@ -103,7 +106,9 @@ class SFT(Task):
 
     def _load_examples(self) -> tuple[list[Example], list[Example]]:
         reshape = functools.partial(as_demonstration, templated=bool(self.config.data.answer))
-        return load_examples(self.config.data, optional=DEMONSTRATION_COLUMNS, reshape=reshape)
+        train, held_out = load_examples(self.config.data, optional=DEMONSTRATION_COLUMNS, reshape=reshape)
+        _warn_of_second_layout([*train, *held_out])
+        return train, held_out
 
     def _is_usable(self, has_answers: Iterable[object]) -> bool:
         """A conversation whose later turns are cut off still teaches its earlier ones."""
@@ -111,6 +116,22 @@ class SFT(Task):
 
     def _eval_weight(self, examples: list[Encoded]) -> int:
         return sum(int(row.scored.sum()) for _, rows in examples for row in rows)
+
+
+def _warn_of_second_layout(examples: Iterable[Example]) -> None:
+    """Warn of the first row whose `input_ids` or `conversations` are passed over in favour of its other columns."""
+    for place, _, columns in examples:
+        if PRETOKENIZED in columns:
+            continue
+        if columns.get("input_ids") is not None:
+            unread = "input_ids"
+        elif columns.get("conversations") is not None and columns.get("messages") is None:
+            unread = "conversations"
+        else:
+            continue
+        message = "%s: the column %s is not read, as the row also has text to learn. To read it, remove that text."
+        logger.warning(message, place, unread)
+        return
 
 
 def _learned_whole(ids: list[int]) -> Marked:

@@ -116,7 +116,8 @@ IDS = chat_tokenizer().encode("abcd", "")
 @pytest.mark.parametrize(
     ("columns", "wanted"),
     [
-        ({"text": "other"}, "a{bcd}"),
+        ({}, "a{bcd}"),
+        ({"text": "other", "labels": IDS}, "a{bcd}"),
         ({"completion_mask": [0, 0, 1, 1]}, "ab{cd}"),
         ({"assistant_masks": [0, 1, 0, 1], "completion_mask": [0, 0, 1, 1]}, "abc{d}"),
         ({"labels": [-100, -100, IDS[2], -100]}, "ab{c}d"),
@@ -125,6 +126,12 @@ IDS = chat_tokenizer().encode("abcd", "")
 )
 def test_given_tokens_are_learned_under_their_masks(columns, wanted, chat_model):
     assert shown("sft", chat_model, {"input_ids": IDS} | columns) == [wanted]
+
+
+@pytest.mark.parametrize(("name", "value"), [("input_ids", IDS), ("conversations", [{"from": "gpt", "value": "a"}])])
+def test_text_comes_before_a_second_layout_and_a_warning_says_so(name, value, chat_model, caplog):
+    assert shown("sft", chat_model, {"text": "other", name: value}) == ["o{ther<end>}"]
+    assert f"row 1: the column {name} is not read" in caplog.text
 
 
 @pytest.mark.parametrize(
