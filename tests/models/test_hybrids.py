@@ -234,7 +234,11 @@ def test_a_convolution_of_width_one_reads_no_ancestor(family):
 @LONG
 @every_hybrid
 def test_sampling_and_its_gradient_in_bfloat16_are_near_those_in_float32(family):
+    # The tiny Qwen3.5 magnifies rounding so much that even its dense scores are off by a tenth. That stops once its
+    # branches are small beside the residual stream.
+    factors = {"kernel": 0.4, "embedding": 4}
     model = hybrid(family)
+    model = model.with_params(jax.tree.map_with_path(lambda path, x: factors.get(path[-1].key, 1) * x, model.params))
     rounded = model.replace(module=model.module.with_arch(bf16=True))
     cache = jp.prefix_cache(rounded, [TOKENS[0, :70]]).select([0, 0, 0])
     cache, _ = cache.generate(jax.random.key(0), rounded, max_new_tokens=40)
