@@ -94,7 +94,7 @@ def last_two(messages):
         pytest.param({"branching": [2, 1, 2], "kv_budget": 64, "max_completion_length": 50}, marks=pytest.mark.long),
         pytest.param({"branching": [2, 2], "temperature": 0.7, "top_k": 5}, marks=pytest.mark.long),
     ],
-    ids=str,
+    ids="-".join,
 )
 def test_the_gradient_of_a_tree_equals_dense_replay_of_each_turn(source, keys):
     """M2, with `context`: each turn is scored under the very ids that it was sampled under."""
