@@ -9,7 +9,7 @@ A mesh may have a fourth axis, `expert`. The devices along it work on the same r
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
@@ -41,6 +41,7 @@ __all__ = [
     "per_lane",
     "place_weight",
     "resize_lanes",
+    "split_features",
     "sum_over_expert_shards",
     "to_host",
     "weight_sharding",
@@ -149,6 +150,20 @@ def constrain(tree: PyTree, *spec: Any) -> PyTree:
         return lax.with_sharding_constraint(x, P(*axes))
 
     return jax.tree.map(constrain_leaf, tree)
+
+
+def split_features(x: Array, sections: int | Sequence[int]) -> list[Array]:
+    """Split the last axis as `jnp.split` does, after gathering it along `tensor`.
+
+    The parts of a fused product do not line up with its shards. Left to itself, the compiler realigns them by a
+    permutation that every device must join, and that hangs in a loop which some lanes run longer than others.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if "tensor" not in mesh.auto_axes or mesh.shape["tensor"] == 1:
+        return jnp.split(x, sections, axis=-1)
+    whole_features = P(*[P.UNCONSTRAINED] * (x.ndim - 1), None)
+    parts = jnp.split(lax.with_sharding_constraint(x, whole_features), sections, axis=-1)
+    return [lax.with_sharding_constraint(part, whole_features) for part in parts]
 
 
 def _without_axis(spec: P, mesh_axis: str) -> P:

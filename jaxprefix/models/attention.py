@@ -13,6 +13,7 @@ from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.blocks import Runner
 from jaxprefix.models.leaves import Linear, rms_norm
 from jaxprefix.models.rope import RopeTables, rotate
+from jaxprefix.sharding import split_features
 
 __all__ = ["Attention"]
 
@@ -89,7 +90,7 @@ class Attention:
         key_width = arch.num_key_value_heads * arch.head_dim
         if self.fused:
             qkv = Linear(arch, query_width + 2 * key_width, self.qkv_bias, name="qkv_proj")(x)
-            return jnp.split(qkv, [query_width, query_width + key_width], axis=-1)
+            return split_features(qkv, [query_width, query_width + key_width])
         q = Linear(arch, query_width, self.qkv_bias, name="q_proj")(x)
         k = Linear(arch, key_width, self.qkv_bias, name="k_proj")(x)
         v = Linear(arch, key_width, self.qkv_bias, name="v_proj")(x)

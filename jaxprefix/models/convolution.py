@@ -11,6 +11,7 @@ from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.blocks import Runner
 from jaxprefix.models.leaves import Linear
 from jaxprefix.models.rope import RopeTables
+from jaxprefix.sharding import split_features
 
 __all__ = ["Depthwise", "GatedConvolution"]
 
@@ -53,7 +54,7 @@ class GatedConvolution:
         self, arch: Architecture, module: nn.Module, x: Channels, rope_tables: RopeTables | None
     ) -> tuple[Channels, Channels]:
         projected = Linear(arch, 3 * arch.hidden_size, self.bias, name="in_proj")(x)
-        input_gate, output_gate, signal = jnp.split(projected, 3, axis=-1)
+        input_gate, output_gate, signal = split_features(projected, 3)
         return input_gate * signal, output_gate
 
     def mix(self, arch: Architecture, runner: Runner, inputs: tuple[Channels, Channels]) -> tuple:

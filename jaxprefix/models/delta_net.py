@@ -14,6 +14,7 @@ from jaxprefix.models.blocks import Runner
 from jaxprefix.models.convolution import Depthwise
 from jaxprefix.models.leaves import Linear
 from jaxprefix.models.rope import RopeTables
+from jaxprefix.sharding import split_features
 
 __all__ = ["GatedDeltaNet"]
 
@@ -65,7 +66,7 @@ class GatedDeltaNet:
         def convolve(module: nn.Module, taps: list[Array], signal: Array) -> tuple[Heads, Heads, Heads]:
             convolved = nn.silu(Depthwise(arch, bias=False, name="conv1d")(signal, taps))
             key_width = self.key_heads * self.key_size
-            q, k, v = jnp.split(convolved, [key_width, 2 * key_width], axis=-1)
+            q, k, v = split_features(convolved, [key_width, 2 * key_width])
             q = _unit_length(_in_heads(q, self.key_heads)) * self.key_size**-0.5
             k = _unit_length(_in_heads(k, self.key_heads))
             return q, k, _in_heads(v, self.value_heads)

@@ -15,7 +15,7 @@ from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.layout import PROJECTED
 from jaxprefix.models.leaves import known_as
 from jaxprefix.models.routing import PROBABILITIES, ROUTES, UNKNOWN
-from jaxprefix.sharding import sum_over_expert_shards
+from jaxprefix.sharding import split_features, sum_over_expert_shards
 
 __all__ = ["ClampedExperts", "Experts"]
 
@@ -62,7 +62,7 @@ class Experts:
 
     def hidden(self, gate_and_up: Float[Array, "*rows 2*width"]) -> Float[Array, "*rows width"]:
         """Compute an expert's hidden units."""
-        gate, up = jnp.split(gate_and_up, 2, axis=-1)
+        gate, up = split_features(gate_and_up, 2)
         return nn.silu(gate) * up
 
     def _mixture(

@@ -4,11 +4,11 @@ import dataclasses
 from typing import Literal
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.leaves import Linear
+from jaxprefix.sharding import split_features
 
 __all__ = ["GatedMlp"]
 
@@ -36,7 +36,7 @@ class GatedMlp:
         width = self.width or arch.intermediate_size
         if self.fused:
             gate_and_up = Linear(arch, 2 * width, self.bias, name="gate_up_proj")(x)
-            gate, up = jnp.split(gate_and_up, 2, axis=-1)
+            gate, up = split_features(gate_and_up, 2)
         else:
             gate = Linear(arch, width, self.bias, name="gate_proj")(x)
             up = Linear(arch, width, self.bias, name="up_proj")(x)
