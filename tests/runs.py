@@ -3,15 +3,10 @@
 import json
 import string
 
-import pytest
-
 import jaxprefix as jp
 from jaxprefix.data import Tokenizer
 from jaxprefix.training.config import load_config
 from tests.tiny import tiny_model
-
-# For a test that runs a file of tests in a process of its own, and hands it these marks to select.
-QUICK_AND_LONG = pytest.mark.parametrize("marks", ["not long", pytest.param("long", marks=pytest.mark.long)])
 
 TINY = {"family": "llama", "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
 

@@ -9,9 +9,8 @@ SCRIPT = Path(__file__).parents[1] / "scripts/benchmarks/gpu.py"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
-@pytest.mark.parametrize(
-    "options", [["--without-torch"], pytest.param([], marks=pytest.mark.long)], ids=["alone", "peers"]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("options", [["--without-torch"], []], ids=["alone", "peers"])
 def test_the_gpu_benchmark_is_rehearsed_at_a_tiny_size(options, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     page = tmp_path / "table.md"

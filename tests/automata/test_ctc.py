@@ -8,6 +8,7 @@ import pytest
 
 from jaxprefix import automata
 from jaxprefix.errors import InputError
+from tests.marks import long
 
 
 def fused(logits, labels):
@@ -99,7 +100,7 @@ def optax_in_float64(logits, paddings, labels):
     return optax.ctc_loss(logits, paddings, labels, jnp.zeros(labels.shape), log_epsilon=-1e12)[0]
 
 
-@pytest.mark.parametrize("name", HARD_CASES)
+@pytest.mark.parametrize("name", [long(name) if name == "T5000 U1500" else name for name in HARD_CASES])
 @pytest.mark.usefixtures("optimized")
 def test_gradients_are_within_1e_4_of_float64(name):
     logits, paddings, labels = (x[None] for x in hard_case(**HARD_CASES[name]))

@@ -12,6 +12,7 @@ from jaxprefix.data.chat_template import ChatTemplate, Closers
 from jaxprefix.data.turns import encode_answer, encode_conversation
 from tests.data.random_chats import byte_tokenizer
 from tests.data.test_template_rule import FULL, LOSSY, trl_templates
+from tests.marks import long
 from tests.runs import chat
 
 CALL = {"type": "function", "function": {"name": "f", "arguments": '{"a":true}'}}
@@ -199,7 +200,7 @@ def test_the_closer_is_saved_among_the_end_tokens(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("qwen2_5", 3), ("qwen3", 2), *(pytest.param(n, 200, marks=pytest.mark.long) for n in ["qwen2_5", "qwen3"])],
+    [("qwen2_5", 3), ("qwen3", 2), *(long(n, 200) for n in ["qwen2_5", "qwen3"])],
 )
 def test_in_an_agents_trace_each_turn_is_learned_after_its_own_prompt_and_nothing_else_is(name, rows, shared_data):
     tokenizer = byte_tokenizer(trl_templates()[name])

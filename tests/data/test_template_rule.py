@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.data.random_chats import byte_tokenizer, check_rule
+from tests.marks import long
 
 TOOLS = "{% if tools %}<|tools|>{{ tools | tojson }}<end>{% endif %}"
 CALLS = "{% for c in m.tool_calls or [] %}<|call|>{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
@@ -68,7 +69,7 @@ def trl_templates():
     return {file.stem: file.read_text() for file in files if not file.stem.startswith(for_images)}
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(40, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [2, long(40)])
 def test_the_rule_holds_under_each_of_trls_templates(count):
     templates = trl_templates()
     accepted = 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.runs import QUICK_AND_LONG
+from tests.marks import QUICK_AND_LONG
 
 ROOT = Path(__file__).parents[2]
 COMPILER = Path(sys.prefix) / "compiler"  # `make test` installs it here.

@@ -9,6 +9,7 @@ import pytest
 from jaxprefix.kernels.grouped import Tiles, collect, grouped_product, spread
 from jaxprefix.kernels.platform import Platform
 from jaxprefix.kernels.products import Arithmetic
+from tests.marks import long
 from tests.tiny import normal
 
 CPU = Platform("cpu", 2**26)
@@ -24,7 +25,7 @@ def routes_of_every_kind(random, tokens):
 
 @pytest.mark.parametrize(
     ("platform", "tokens"),
-    [(CPU, 70), (GPU, 9), (GPU, 200), *(pytest.param(each, 2, marks=pytest.mark.long) for each in (CPU, GPU))],
+    [(CPU, 70), (GPU, 9), (GPU, 200), *(long(each, 2) for each in (CPU, GPU))],
     ids=lambda value: "cpu" if value == CPU else "gpu" if value == GPU else None,
 )
 def test_no_token_is_dropped_however_uneven_the_load(platform, tokens):

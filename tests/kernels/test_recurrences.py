@@ -9,6 +9,7 @@ from jaxprefix.kernels import tree_delta_rule
 from jaxprefix.kernels.ancestors import parents_of, tree_taps
 from jaxprefix.kernels.delta_rule import CHUNK, DeltaInputs, recur_causally
 from jaxprefix.kernels.platform import Platform
+from tests.marks import long
 from tests.tiny import normal, relative_error
 
 SIZE = 4 * CHUNK  # Slots in each buffer.
@@ -130,7 +131,7 @@ def test_the_rule_and_its_gradient_on_any_tree_are_those_of_a_walk(seed, platfor
     assert max(map(relative_error, got, wanted)) < 1e-4
 
 
-@pytest.mark.parametrize("length", [2 * CHUNK + 1, pytest.param(5, marks=pytest.mark.long)])
+@pytest.mark.parametrize("length", [2 * CHUNK + 1, long(5)])
 def test_the_rule_on_dense_rows_is_that_of_a_walk(length):
     inputs = random_inputs(np.random.default_rng(0), 2, length)
     wanted = jax.jit(jax.vmap(token_by_token, (0, None)))(inputs, np.arange(length) - 1)

@@ -1,8 +1,7 @@
 """The families that tests are generated for. They come from the package's own table, so a new one is tested at once."""
 
-import pytest
-
 from jaxprefix.models.families import FAMILIES, build_module
+from tests.marks import long
 from tests.tiny import CONFIG
 
 _DECODERS = {name: family for name, family in FAMILIES.items() if ".acoustic." not in family.__name__}
@@ -67,7 +66,7 @@ SWITCHES = {
 
 _ONE_OF_EACH_KIND = ["gemma2", "gpt_oss"]
 
-IN_FULL = [name if name in _ONE_OF_EACH_KIND else pytest.param(name, marks=pytest.mark.long) for name in PLAIN]
+IN_FULL = [name if name in _ONE_OF_EACH_KIND else long(name) for name in PLAIN]
 """All of `PLAIN`, for the tests that take seconds. `make test` runs those for one family of each kind of layer."""
 
 

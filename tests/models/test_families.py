@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxprefix as jp
+from tests.marks import long
 from tests.models.families import WINDOW, tiny_config
 from tests.tiny import VOCABULARY, tiny_model
 
@@ -37,9 +38,7 @@ MORE_VARIANTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "variant", [*VARIANTS, *(pytest.param(name, marks=pytest.mark.long) for name in MORE_VARIANTS)]
-)
+@pytest.mark.parametrize("variant", [*VARIANTS, *(long(name) for name in MORE_VARIANTS)])
 def test_transformers_loads_an_export_and_gives_its_logits(variant, tmp_path):
     model = tiny_model(**(VARIANTS | MORE_VARIANTS)[variant])
     jp.save_pretrained(model, tmp_path)

@@ -14,6 +14,7 @@ import safetensors.numpy
 import jaxprefix as jp
 from jaxprefix.models import Conditioning, DenseLayout, Depths
 from jaxprefix.objectives import TrajectoryLoss
+from tests.marks import long, long_except
 from tests.models.families import LOOPED
 from tests.tiny import relative_error
 
@@ -56,7 +57,7 @@ def shared(family, **options):
     [
         *((family, "", {}) for family in LOOPED),
         ("ouro", "mixed_", {"readout": "mixed"}),
-        ("huginn", "truncated_", {"backprop_depth": 2}),
+        long("huginn", "truncated_", {"backprop_depth": 2}),
     ],
 )
 def test_logits_loss_and_gradient(family, name, options):
@@ -78,7 +79,7 @@ def test_logits_loss_and_gradient(family, name, options):
     assert_gradient(family, replay.backward(model, -(scored / scored.sum())).params, f"{name}grad/")
 
 
-@pytest.mark.parametrize("family", LOOPED)
+@pytest.mark.parametrize("family", long_except(LOOPED, "ouro"))
 def test_rltt_at_every_depth(family):
     model, expected = load(family)
     tokens = expected["input_ids"]

@@ -8,6 +8,7 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.models import merge_lora
+from tests.marks import long
 from tests.tiny import dense_gradient, normal, random_tree, relative_error, tiny_looped, tiny_model
 
 KEY = jax.random.key(0)
@@ -32,7 +33,7 @@ def test_a_new_adapter_changes_nothing_and_its_base_is_not_copied():
 
 @pytest.mark.parametrize(
     ("family", "targets"),
-    [("llama", None), ("ouro", ["down_proj"]), pytest.param("huginn", "all-linear", marks=pytest.mark.long)],
+    [("llama", None), long("ouro", ["down_proj"]), long("huginn", "all-linear")],
 )
 def test_the_shared_gradient_is_the_dense_one_and_merging_keeps_the_logits(family, targets):
     model = adapted(tiny_model() if family == "llama" else tiny_looped(family), target_modules=targets)

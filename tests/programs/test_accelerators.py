@@ -15,6 +15,7 @@ from jaxprefix.kernels.platform import Platform
 from jaxprefix.programs.plan import plan_tree
 from jaxprefix.programs.sizing import Sizing
 from tests.every_task import TASKS, config_of
+from tests.marks import long, long_except
 from tests.runs import step_of, task_of
 from tests.sampling.episodes import Episode
 from tests.tiny import dense_gradient, normal, random_tree, relative_error, tiny_looped, tiny_model
@@ -24,7 +25,7 @@ T4 = Platform("gpu", 2**26, capability=7)
 TPU = Platform("tpu", 2**26)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", long_except(TASKS, "grpo", "ctc"))
 def test_every_program_of_a_training_step_exports_for_a_tpu(name, tmp_path, monkeypatch):
     """There is no compiler for a TPU that is absent. An export refuses any call back to the host."""
     exported = set()
@@ -46,7 +47,7 @@ def test_every_program_of_a_training_step_exports_for_a_tpu(name, tmp_path, monk
     assert bool(calls) == (TASKS[name].keys is not None)
 
 
-@pytest.mark.parametrize(("platform", "key_heads"), [(H100, 2), (T4, 1)], ids=["h100", "t4"])
+@pytest.mark.parametrize(("platform", "key_heads"), [(H100, 2), long(T4, 1)], ids=["h100", "t4"])
 def test_a_cache_equals_dense_replay(platform, key_heads):
     with platform.assumed():
         model = tiny_model(num_key_value_heads=key_heads)
@@ -54,6 +55,7 @@ def test_a_cache_equals_dense_replay(platform, key_heads):
             Episode(model, seed, token_budget=8, kv_budget=52 if seed == 2 else None).play().check()
 
 
+@pytest.mark.long
 def test_a_looped_models_cache_equals_dense_replay():
     with H100.assumed():
         Episode(tiny_looped("ouro", depth=2), seed=0, all_depths=True).play().check(all_depths=True)
@@ -99,7 +101,7 @@ def test_a_program_and_its_continuations_take_few_more_slots_than_tokens(prompt,
 
 @pytest.mark.parametrize(
     ("platform", "name", "options"),
-    [(H100, "cudnn", {"implementation": "xla"}), (TPU, "splash", {"interpret": True})],
+    [(H100, "cudnn", {"implementation": "xla"}), long(TPU, "splash", {"interpret": True})],
 )
 def test_a_fused_kernel_gives_the_trees_gradient(platform, name, options, monkeypatch):
     """The splash kernel is interpreted; cuDNN is stood in for by XLA's form of the same call."""

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxprefix as jp
+from tests.marks import long
 from tests.tiny import (
     dense_gradient,
     dense_readout,
@@ -27,9 +28,9 @@ MASK = np.ones((2, 2), bool)
     ("family", "config", "options"),
     [
         ("ouro", {"tie_word_embeddings": True}, {"depth": 5, "backprop_depth": 2, "all_depths": True}),
-        ("nanbeige", {"skip_loop_final_norm": True, "loop_loss_weights": [0.5]}, {"all_depths": True}),
+        long("nanbeige", {"skip_loop_final_norm": True, "loop_loss_weights": [0.5]}, {"all_depths": True}),
         ("huginn", {"bias": True, "qk_bias": False, "tie_embeddings": False, "n_layers_in_prelude": 0}, {"depth": 1}),
-        ("huginn", {"n_layers_in_coda": 2}, {"backprop_depth": 0, "all_depths": True}),
+        long("huginn", {"n_layers_in_coda": 2}, {"backprop_depth": 0, "all_depths": True}),
     ],
 )
 def test_random_trees_match_dense_replay(family, config, options):

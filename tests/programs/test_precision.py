@@ -9,6 +9,7 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.kernels.products import dithered
+from tests.marks import long
 from tests.runs import grpo_config
 from tests.tiny import dense_gradient, normal, random_tree, relative_error, tiny_looped, tiny_model
 
@@ -17,7 +18,7 @@ def in_bf16(model):
     return model.replace(module=model.module.with_arch(bf16=True))
 
 
-@pytest.mark.parametrize("model", [tiny_model(), tiny_looped("ouro", depth=2)], ids=["llama", "ouro"])
+@pytest.mark.parametrize("model", [tiny_model(), long(tiny_looped("ouro", depth=2))], ids=["llama", "ouro"])
 def test_shared_gradients_are_as_close_to_float32_as_dense_ones(model):
     errors = []
     for seed in range(16):
@@ -31,7 +32,7 @@ def test_shared_gradients_are_as_close_to_float32_as_dense_ones(model):
     assert 1e-3 < shared <= 1.2 * dense < 0.1
 
 
-@pytest.mark.parametrize("model", [tiny_model(), tiny_looped("ouro", depth=2)], ids=["llama", "ouro"])
+@pytest.mark.parametrize("model", [tiny_model(), long(tiny_looped("ouro", depth=2))], ids=["llama", "ouro"])
 def test_decoding_from_weights_rounded_once_follows_the_dense_pass(model):
     rounded = in_bf16(model)
     prompt = [3, 1, 4, 1, 5]

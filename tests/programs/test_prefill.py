@@ -7,6 +7,7 @@ import pytest
 import jaxprefix as jp
 from jaxprefix.programs import pad_rows, passes
 from jaxprefix.sampling import pullback
+from tests.marks import long
 from tests.runs import TINY, evaluation_of, grpo_config, step_of, task_of
 from tests.tiny import dense_gradient, dense_readout, normal, relative_error, tiny_looped, tiny_model
 
@@ -166,7 +167,7 @@ def test_a_step_of_many_prompts_has_the_same_gradient_in_many_pieces(tmp_path):
     assert relative_error(gradient(32), gradient(256)) < 2e-5
 
 
-@pytest.mark.parametrize("choices", [{}, {"choices": ["1", "12", "21"]}], ids=["free", "within choices"])
+@pytest.mark.parametrize("choices", [{}, long({"choices": ["1", "12", "21"]})], ids=["free", "within choices"])
 def test_rollouts_below_a_kept_prefix_are_those_of_whole_prompts(choices, tmp_path):
     rows = [{"prompt": "1 2 " * 10 + ending} for ending in ("", "1", "21", "222")]
     config = grpo_config(tmp_path, data={"train": rows, "eval": rows}, beta=0.1, temperature=0.7, **choices)

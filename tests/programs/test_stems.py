@@ -13,6 +13,7 @@ from jaxprefix.programs import pad_rows
 from jaxprefix.programs.plan import plan_tree
 from jaxprefix.programs.sizing import Sizing
 from jaxprefix.programs.stems import Stems
+from tests.marks import long
 from tests.tiny import dense_gradient, dense_readout, normal, relative_error, tiny_looped, tiny_model
 
 CPU = Platform.current()
@@ -39,9 +40,7 @@ def test_every_scored_token_has_its_whole_row_above_it(seed):
         assert path == [other for other in range(node + 1) if trie.ends[other] > node]
 
 
-@pytest.mark.parametrize(
-    ("family", "opening"), [("llama", ()), ("llama", (5, 6)), pytest.param("huginn", (), marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize(("family", "opening"), [("llama", ()), ("llama", (5, 6)), long("huginn", ())])
 def test_the_gradient_is_that_of_whole_rows(family, opening):
     random = np.random.default_rng(0)
     model = tiny_model() if family == "llama" else tiny_looped(family, depth=1)

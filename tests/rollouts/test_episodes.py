@@ -20,6 +20,7 @@ from jaxprefix.rollouts.games import GuessNumber
 from jaxprefix.training.evaluation import evaluate
 from jaxprefix.training.preview import preview
 from tests.agents import Walk, agent_config, documented, first_step, save_agent, script
+from tests.marks import long
 from tests.models.families import tiny_config
 from tests.runs import evaluation_of, read_lines, task_of
 from tests.tiny import dense_gradient, dense_readout, relative_error
@@ -91,8 +92,8 @@ def last_two(messages):
         {"branching": [2, 2]},
         {"branching": [2, 2], "context": last_two},
         {"branching": [4], "entropy_coef": 0.1},
-        pytest.param({"branching": [2, 1, 2], "kv_budget": 64, "max_completion_length": 50}, marks=pytest.mark.long),
-        pytest.param({"branching": [2, 2], "temperature": 0.7, "top_k": 5}, marks=pytest.mark.long),
+        long({"branching": [2, 1, 2], "kv_budget": 64, "max_completion_length": 50}),
+        long({"branching": [2, 2], "temperature": 0.7, "top_k": 5}),
     ],
     ids="-".join,
 )

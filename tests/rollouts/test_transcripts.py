@@ -12,6 +12,7 @@ from jaxprefix.rollouts.replies import ReplyParser
 from jaxprefix.rollouts.tools import schemas_of
 from jaxprefix.rollouts.transcripts import Scribe
 from tests.agents import BARE, FORGETFUL, TAGGED, add, agent_tokenizer, call
+from tests.marks import long
 from tests.runs import chat
 from tests.tiny import tiny_model
 
@@ -106,7 +107,7 @@ def published(name):
         TAGGED,
         BARE,
         *("qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_coder", "qwen3_5_think", "llama3_1", "llama3_2"),
-        pytest.param("ibm-granite/granite-4.0-350m", marks=pytest.mark.long),
+        long("ibm-granite/granite-4.0-350m"),
     ],
     ids=lambda name: {TAGGED: "tagged", BARE: "bare"}.get(name, name),
 )

@@ -7,6 +7,7 @@ import pytest
 
 import jaxprefix as jp
 from jaxprefix.sampling import pullback, step
+from tests.marks import long
 from tests.sampling.episodes import Episode
 from tests.tiny import normal, relative_error, tiny_looped, tiny_model
 
@@ -38,12 +39,12 @@ def test_forks_drops_turns_and_appends_equal_dense_replay(options, seed):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        pytest.param(tiny_model(model_type="mistral"), {}, marks=pytest.mark.long),
-        pytest.param(tiny_model(model_type="qwen2", tie_word_embeddings=True), {}, marks=pytest.mark.long),
+        long(tiny_model(model_type="mistral"), {}),
+        long(tiny_model(model_type="qwen2", tie_word_embeddings=True), {}),
         (with_lora(tiny_model(model_type="qwen3")), {}),
         (tiny_looped("ouro", depth=2), {"all_depths": True}),
-        (tiny_looped("nanbeige"), {"backprop_depth": 1}),
-        (tiny_looped("huginn", depth=2), {"all_depths": True, "latent": jax.random.split(KEY, 3)}),
+        long(tiny_looped("nanbeige"), {"backprop_depth": 1}),
+        long(tiny_looped("huginn", depth=2), {"all_depths": True, "latent": jax.random.split(KEY, 3)}),
     ],
     ids=["mistral", "qwen2", "qwen3 with LoRA", "ouro", "nanbeige", "huginn"],
 )

@@ -5,15 +5,14 @@ import numpy as np
 import pytest
 
 import jaxprefix as jp
+from tests.marks import long
 from tests.tiny import dense_gradient, dense_readout, normal, relative_error, tiny_model
 
 MODEL = tiny_model()
 KEY = jax.random.key(0)
 
 
-@pytest.mark.parametrize(
-    "filters", [pytest.param({"top_p": 0.7}, marks=pytest.mark.long), {"top_k": 8, "top_p": 0.9, "min_p": 0.2}], ids=str
-)
+@pytest.mark.parametrize("filters", [long({"top_p": 0.7}), {"top_k": 8, "top_p": 0.9, "min_p": 0.2}], ids=str)
 def test_a_cache_and_score_give_the_filtered_log_probabilities_and_their_gradient(filters):
     cache = jp.prefix_cache(MODEL, [[1, 2, 3], [1, 4]], temperature=0.7, token_budget=8).select([0, 0, 0, 1, 1])
     cache, turn = cache.generate(KEY, MODEL, max_new_tokens=6, **filters)

@@ -10,6 +10,7 @@ import tgt
 
 import jaxprefix as jp
 from jaxprefix import automata
+from tests.marks import long
 from tests.runs import read_lines, task_of, write_rows
 from tests.speech.tones import LETTER, PAUSE, RATE, manifest, say, speech_config
 
@@ -27,7 +28,7 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
-@pytest.mark.parametrize("task", ["ctc", "lfmmi"])
+@pytest.mark.parametrize("task", ["ctc", long("lfmmi")])
 def test_each_objective_learns_the_tones(task, tmp_path):
     jp.train(speech_config(tmp_path, task))
     first, *steps = read_lines(tmp_path / "run/metrics.jsonl")

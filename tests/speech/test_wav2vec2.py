@@ -8,6 +8,7 @@ import jaxprefix as jp
 from jaxprefix.checkpoints import RunFolder
 from jaxprefix.models.acoustic import convolutions
 from jaxprefix.speech.audio import read_manifest
+from tests.marks import long
 from tests.runs import task_of
 from tests.speech.tones import manifest
 from tests.tiny import relative_error
@@ -36,8 +37,8 @@ LARGE_LAYOUT = {
     [
         ("wav2vec2", {"num_conv_pos_embeddings": 8}),
         ("hubert", LARGE_LAYOUT | {"feat_proj_layer_norm": False}),
-        pytest.param("wav2vec2", LARGE_LAYOUT, marks=pytest.mark.long),
-        pytest.param("hubert", {"num_conv_pos_embeddings": 8, "conv_bias": True}, marks=pytest.mark.long),
+        long("wav2vec2", LARGE_LAYOUT),
+        long("hubert", {"num_conv_pos_embeddings": 8, "conv_bias": True}),
     ],
 )
 def test_a_padded_batch_matches_transformers_on_each_recording_alone(family, layout, tmp_path):

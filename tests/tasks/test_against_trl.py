@@ -117,7 +117,8 @@ def test_grpo(options, chat_model, tmp_path):
     now = jp.prefix_program(model, prompts, temperature=0.8, token_budget=256)(model, answers, mask).logprobs
     old, reference = (np.asarray(now) + 0.3 * random.normal(size=(2, 4, 5))).astype(np.float32)
     rollout = Rollout([0, 1], completions, advantages, old, reference)
-    grads, (metrics, _) = step_of(task, model, 1, rollout=rollout.as_json())
+    grads, report = step_of(task, model, 1, rollout=rollout.as_json())
+    metrics = report.metrics
 
     trainer = peer("GRPO", chat_model, model, rows, tmp_path, reward_funcs=lambda **_: None, **options)
     batch = {

@@ -11,6 +11,7 @@ from jaxprefix.language import teacher as comparing
 from jaxprefix.objectives import divergence, sampled_token_loss
 from jaxprefix.rollouts.sampler import RolloutSampler
 from jaxprefix.sampling.states import states_after
+from tests.marks import long
 from tests.runs import chat_tokenizer, config_for, read_lines, save_chat_model, step_of, task_of
 from tests.tiny import dense_readout, relative_error, tiny_model
 
@@ -27,7 +28,11 @@ def config(chat_model, teacher_model, tmp_path):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"beta": 0.4}, {"kv_budget": 60}, {"use_peft": True}, {"loss_type": "sampled_token"}, {"is_tied": True}],
+    [
+        {"beta": 0.4},
+        {"loss_type": "sampled_token"},
+        *map(long, [{"kv_budget": 60}, {"use_peft": True}, {"is_tied": True}]),
+    ],
     ids=lambda keys: next(iter(keys)),
 )
 def test_the_loss_and_its_gradient_are_the_dense_ones(keys, config, teacher_model, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from jaxprefix.language.completer import Completer
 from jaxprefix.training.preview import preview
 from tests.data.random_chats import byte_tokenizer
 from tests.data.test_template_rule import CALLS, FULL
+from tests.marks import long
 from tests.runs import TEMPLATE, chat, chat_tokenizer, config_for, read_lines, step_of, task_of, write_rows
 from tests.tiny import dense_readout, tiny_model
 
@@ -320,7 +321,7 @@ def test_eos_token_closes_a_text(chat_model):
         shown("sft", chat_model, {"text": "ab"}, eos_token="<over>")
 
 
-@pytest.mark.parametrize("origin", ["its own template", pytest.param("another model", marks=pytest.mark.long)])
+@pytest.mark.parametrize("origin", ["its own template", long("another model")])
 def test_a_base_model_tuned_on_chats_stops_at_the_end_of_its_turn(origin, chat_model, donor, command, tmp_path):
     keys = {"learning_rate": 3e-2, "output_dir": str(tmp_path / "run")}
     if origin == "another model":

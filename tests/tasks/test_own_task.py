@@ -13,6 +13,7 @@ import pytest
 import jaxprefix as jp
 from jaxprefix.training.config import load_config
 from jaxprefix.training.evaluation import evaluate
+from tests.marks import long
 from tests.runs import chat_tokenizer, config_for, read_lines, step_of, task_of, write_rows
 from tests.tiny import dense_readout, relative_error
 
@@ -92,7 +93,7 @@ def test_the_loss_gets_columns_the_reference_and_the_state(chat_model):
     assert relative_error(grads.params, jax.grad(dense)(model.params)) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["documented", "with state, LoRA and an optimizer"])
+@pytest.mark.parametrize("kind", ["documented", long("with state, LoRA and an optimizer")])
 def test_a_resume_repeats_the_straight_run(kind, simpo, chat_model, tmp_path):
     config = config_for(simpo, chat_model, PAIRS, learning_rate=1e-2, lr_scheduler_type="constant", max_steps=4)
     if kind != "documented":

@@ -17,6 +17,7 @@ from jaxprefix.language.completer import Completion
 from jaxprefix.rollouts.reward_files import rewards_fingerprint
 from jaxprefix.rollouts.reward_model import RewardModel
 from jaxprefix.rollouts.rewards import Rewards
+from tests.marks import long
 from tests.runs import chat, count_ones, grpo_config, read_lines
 from tests.tiny import tiny_model
 
@@ -70,7 +71,7 @@ def test_rewards_and_their_name_are_those_of_trl(prompts, pad_token, chat_model,
     assert got.metrics[f"rewards/{trainer.reward_func_names[0]}/mean"] == pytest.approx(got.total.mean())
 
 
-@pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen3_moe", marks=pytest.mark.long)])
+@pytest.mark.parametrize("family", ["qwen3", long("qwen3_moe")])
 def test_a_sharded_bfloat16_checkpoint_of_transformers_is_read(family, judge, tmp_path):
     torch = pytest.importorskip("torch")
     from transformers import AutoConfig, AutoModelForSequenceClassification

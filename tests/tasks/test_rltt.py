@@ -40,7 +40,8 @@ def test_exit_weights_need_a_gate(tmp_path):
         task_of(grpo_config(tmp_path, task="rltt", depth_weighting="exit_distribution"))
 
 
-@pytest.mark.parametrize("sharing", ["batch", pytest.param("none", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("sharing", ["batch", "none"])
 def test_huginns_rollout_and_gradient_see_one_latent(sharing, tmp_path):
     model = TINY | {"family": "huginn", "depth": 2}
     keys = {"share_latent": sharing, "entropy_coef": 1.0, "reward_funcs": [lambda prompts, **_: [0] * len(prompts)]}

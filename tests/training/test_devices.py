@@ -13,7 +13,8 @@ import yaml
 
 import jaxprefix as jp
 from jaxprefix.checkpoints import RunFolder
-from tests.runs import QUICK_AND_LONG, grpo_config, read_lines
+from tests.marks import QUICK_AND_LONG
+from tests.runs import grpo_config, read_lines
 from tests.tiny import relative_error
 
 ROOT = Path(__file__).parents[2]

@@ -12,6 +12,7 @@ import soundfile
 import jaxprefix as jp
 from jaxprefix.checkpoints import RunFolder
 from jaxprefix.data import Tokenizer
+from tests.marks import long
 from tests.runs import TEMPLATE, chat, chat_tokenizer, config_for, grpo_config, read_lines, snapshot, write_rows
 from tests.speech.tones import RATE, say, speech_config
 
@@ -72,7 +73,7 @@ def test_a_file_that_has_only_moved_or_changed_its_line_ends_is_the_same_input(t
     assert RunFolder(tmp_path / "run").steps() == [1, 2]
 
 
-@pytest.mark.parametrize("task", ["sft", "dpo"])
+@pytest.mark.parametrize("task", ["sft", long("dpo")])
 def test_a_changed_source_is_refused(task, source, tmp_path):
     config = config_of(task, source, tmp_path / "run")
     jp.train(config)
@@ -128,6 +129,7 @@ def test_a_key_can_be_changed_on_purpose_unless_it_shapes_the_model(source, tmp_
     assert read_lines(tmp_path / "run/changes.jsonl") == [{"step": 2, "key": "learning_rate", "was": 0.01, "now": 0.5}]
 
 
+@pytest.mark.long
 def test_a_run_keeps_to_the_step_that_its_source_had_and_goes_on_training_its_adapter(source, tmp_path):
     first = config_of("sft", source, tmp_path / "first", use_peft=True, lora_r=2)
     adapted = jp.train(first)

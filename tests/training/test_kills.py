@@ -121,7 +121,8 @@ def train_twice_and_freeze_three_times(config_file, second_run):
         jp.train(config_file, output_dir=second_run)
 
 
-@pytest.mark.parametrize("task", ["grpo", pytest.param("ctc", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("task", ["grpo", "ctc"])
 def test_a_run_survives_a_kill_between_saves_in_a_resume_and_in_a_save(task, tmp_path):
     """A frozen process has written exactly what a kill would leave, so copies of its folder stand for two of the kills.
 
