@@ -116,7 +116,7 @@ def _mean_cost_jvp(options: Options, primals: tuple, tangents: tuple) -> tuple[A
 
     def run(scores: Array) -> Expectations:
         counting = options._replace(count_arcs=is_perturbed(graph_tangent.weights))
-        return expectations(counting, graph, scores, lengths, is_valid)
+        return _renormalised(expectations(counting, graph, scores, lengths, is_valid))
 
     _, gradients = jax.jvp(run, (scores,), (_centred(costs, posteriors),))
     derivative = directional_derivative(gradients, graph_tangent, scores_tangent, lengths)
@@ -148,7 +148,7 @@ def _path_entropy_jvp(options: Options, primals: tuple, tangents: tuple) -> tupl
 
     def run(scores: Array, weights: Array, initial: Array, final: Array) -> Expectations:
         weighted = graph.replace(weights=weights, initial=initial, final=final)
-        return expectations(options, weighted, scores, lengths, is_valid)
+        return _renormalised(expectations(options, weighted, scores, lengths, is_valid))
 
     terms = (scores, graph.weights, graph.initial, graph.final)
     result, gradients = jax.jvp(run, terms, jax.tree.map(_finite, terms))
@@ -169,6 +169,12 @@ def _entropy_of(result: Expectations, graph: Automaton, scores: Array, lengths: 
 def _centred(values: Float[Array, "batch frames columns"], posteriors: Array) -> Float[Array, "batch frames columns"]:
     """Subtract each frame's mean, which every path gets alike, so that sums along a path stay small and accurate."""
     return values - jax.lax.stop_gradient(jnp.sum(posteriors * values, axis=-1, keepdims=True))
+
+
+def _renormalised(result: Expectations) -> Expectations:
+    """Make each frame's posteriors sum to one again. Rounding lets that sum drift, and its derivatives far more."""
+    sums = result.scores.sum(axis=-1, keepdims=True)
+    return result._replace(scores=result.scores / jnp.where(sums == 0, 1, sums))
 
 
 def _where_readable(values: Array, scores: Array, lengths: Array) -> Float[Array, "batch frames columns"]:

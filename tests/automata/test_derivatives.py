@@ -247,7 +247,7 @@ def test_long_inputs_with_a_large_offset_stay_accurate(function):
     np.testing.assert_allclose(value, plain(scores), atol=0.01 if function == "entropy" else 1e-5 * 3e6)
     assert_close([gradient], [jax.grad(plain)(scores)])
     second = forward_over_reverse(ours, scores, direction)
-    assert_close([second], [forward_over_reverse(plain, scores, direction)], tolerance=1e-3)
+    assert_close([second], [forward_over_reverse(plain, scores, direction)])
 
 
 def test_costs_of_another_shape_are_refused():
