@@ -2,7 +2,9 @@ import gc
 import json
 import logging
 import os
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import jax
@@ -58,6 +60,17 @@ def _compile_only_what_runs(request, monkeypatch):
     """Do not compile ahead for sizes that only a long run would need. A test that counts compilations keeps that."""
     if "compilations" not in request.fixturenames:
         monkeypatch.setattr("jaxprefix.compiling.Compiled.precompile", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def _unload_old_programs():
+    """Each compiled program stays mapped into memory, and XLA crashes at Linux's usual limit of 65,530 mappings."""
+    start = time.monotonic()
+    yield
+    may_have_compiled = time.monotonic() - start > 0.5  # Counting after every test would take too long.
+    if sys.platform == "linux" and may_have_compiled and Path("/proc/self/maps").read_text().count("\n") > 50_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
