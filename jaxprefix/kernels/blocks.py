@@ -19,9 +19,11 @@ __all__ = [
     "add_block",
     "block_size",
     "capacity_for",
+    "element",
     "for_blocks",
     "get_block",
     "map_rows",
+    "power_of_two",
     "set_block",
     "size_near",
 ]
@@ -34,18 +36,19 @@ Span = Int[Array, "2"] | tuple[Index, Index]
 def capacity_for(count: int, block: int) -> int:
     """Round `count` up to a multiple of `block`, or to a power of two if it fits in one block."""
     if count <= block:
-        return _next_power_of_two(count)
+        return power_of_two(count)
     return _divide_rounding_up(count, block) * block
 
 
 def size_near(count: int, unit: int) -> int:
     """Round `count` up to one of a few sizes: multiples of `unit`, with at most four between two powers of two."""
-    step = max(unit, _next_power_of_two(count) // 8)
+    step = max(unit, power_of_two(count) // 8)
     return max(_divide_rounding_up(count, step), 1) * step
 
 
-def _next_power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def power_of_two(count: int) -> int:
+    """Round `count` up to a power of two."""
+    return 1 << (max(int(count), 1) - 1).bit_length()
 
 
 def _divide_rounding_up(count: int, divisor: int) -> int:
@@ -68,6 +71,11 @@ def for_blocks(span: Span, size: int, body: Callable[[Array, PyTree], PyTree], s
     first = span[0] // size
     stop = (span[1] + size - 1) // size
     return lax.fori_loop(first, stop, body, state)
+
+
+def element(stacked: PyTree, index: Index | Int[Array, " n"]) -> PyTree:
+    """Index the leading axis of every array."""
+    return jax.tree.map(lambda x: x[index], stacked)
 
 
 def get_block(tree: PyTree, block: Index, size: int, axis: int = 0) -> PyTree:

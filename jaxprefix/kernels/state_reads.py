@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxprefix.kernels.attention import sees
-from jaxprefix.kernels.blocks import block_size
+from jaxprefix.kernels.blocks import block_size, element
 from jaxprefix.kernels.delta_rule import CHUNK, decays_between
 from jaxprefix.kernels.platform import Platform
 
@@ -89,11 +89,7 @@ def _read_pair(probes: Float[Array, "q H n k"], chunk: Chunks, pair: _Pairs) -> 
 
 
 def _operands(probes: Array, chunks: Chunks, pairs: _Pairs) -> tuple[Array, Chunks]:
-    return probes[pairs.readers], _element(chunks, pairs.chunk)
-
-
-def _element(stacked: PyTree, index: Array) -> PyTree:
-    return jax.tree.map(lambda x: x[index], stacked)
+    return probes[pairs.readers], element(chunks, pairs.chunk)
 
 
 def _zero_reads(probes: Array, chunks: Chunks) -> Float[Array, "T H n v"]:
@@ -103,7 +99,7 @@ def _zero_reads(probes: Array, chunks: Chunks) -> Float[Array, "T H n v"]:
 @jax.custom_vjp
 def _read_in_turn(probes: Array, chunks: Chunks, pairs: _Pairs, count: Array) -> Array:
     def read_one(number: Array, reads: Array) -> Array:
-        pair = _element(pairs, number)
+        pair = element(pairs, number)
         return reads.at[pair.readers].add(_read_pair(*_operands(probes, chunks, pair), pair))
 
     return lax.fori_loop(0, count, read_one, _zero_reads(probes, chunks))
@@ -118,7 +114,7 @@ def _read_in_turn_backward(inputs: tuple, d_reads: Array) -> tuple:
 
     def pull_one(number: Array, sums: tuple[Array, Chunks]) -> tuple[Array, Chunks]:
         d_probes, d_chunks = sums
-        pair = _element(pairs, number)
+        pair = element(pairs, number)
         _, pullback = jax.vjp(functools.partial(_read_pair, pair=pair), *_operands(probes, chunks, pair))
         d_block, d_chunk = pullback(d_reads[pair.readers])
         d_chunks = jax.tree.map(lambda total, part: total.at[pair.chunk].add(part), d_chunks, d_chunk)

@@ -32,6 +32,7 @@ from jaxprefix.data.templates import ChatFormat
 from jaxprefix.errors import ChangedInputError, InputError
 from jaxprefix.language.config import LanguageConfig, ModelConfig
 from jaxprefix.models import Decoder, Lora, add_lora, build_module, draw_params, merge_lora, resized
+from jaxprefix.models.families import ACOUSTIC_FAMILIES
 from jaxprefix.parameters import param_spec
 from jaxprefix.sharding import Place, as_weights, blank_weights, place_weight, to_host
 from jaxprefix.text import user_path
@@ -199,7 +200,7 @@ def _read_and_fingerprint(read: Callable[[Place], PyTree], place: Place) -> tupl
 
 
 def _random_module(wanted: ModelConfig, tokenizer: Tokenizer) -> Decoder:
-    if wanted.family in ("tdnn", "wav2vec2", "hubert"):
+    if wanted.family in ACOUSTIC_FAMILIES:
         raise InputError(f"model.family={wanted.family} is for the speech tasks: ctc, hmm and lfmmi.")
     sizes = wanted.model_dump(exclude={"source", "revision", "family", "depth"})
     sizes["num_key_value_heads"] = wanted.num_key_value_heads or wanted.num_attention_heads

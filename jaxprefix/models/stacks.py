@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 from jaxprefix.compiling import compiled
 from jaxprefix.kernels import fused
 from jaxprefix.kernels.attention import ATTENDED
+from jaxprefix.kernels.blocks import element
 from jaxprefix.kernels.products import Arithmetic, prepared, rounded_weights
 from jaxprefix.models.architecture import Architecture
 from jaxprefix.models.depths import Loop
@@ -82,8 +83,8 @@ def _cycle_loop(arch: Architecture, cycle: Cycle, params: PyTree, layout: Layout
         visits = []
         for index in range(len(cycle[0].layers)):
             own_weights = {name: weights[name][index] for name in names}
-            own_memory = {name: _element(memory[name], index) for name in names}
-            x, kept = one_of_each(x, own_weights, own_memory, _element(settings, index))
+            own_memory = {name: element(memory[name], index) for name in names}
+            x, kept = one_of_each(x, own_weights, own_memory, element(settings, index))
             visits.append(kept)
         return x, jax.tree.map(lambda *kept: jnp.stack(kept), *visits)
 
@@ -151,7 +152,7 @@ def unstacked(stacks: dict[str, PyTree], arithmetic: Arithmetic) -> dict[str, tu
 
     def unstack(layers: PyTree) -> tuple[PyTree, ...]:
         indices = range(_layer_count(layers))
-        return tuple(jax.tree.map_with_path(prepare, _element(layers, index)) for index in indices)
+        return tuple(jax.tree.map_with_path(prepare, element(layers, index)) for index in indices)
 
     return {name: unstack(layers) for name, layers in stacks.items()}
 
@@ -166,7 +167,3 @@ def _saving(names: Sequence[str]) -> Callable[..., bool]:
 
 def _layer_count(layers: PyTree) -> int:
     return len(jax.tree.leaves(layers)[0])
-
-
-def _element(stacked: PyTree, index: int) -> PyTree:
-    return jax.tree.map(lambda x: x[index], stacked)

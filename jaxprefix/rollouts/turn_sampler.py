@@ -10,11 +10,12 @@ from jaxtyping import PRNGKeyArray
 
 from jaxprefix.binding import Model
 from jaxprefix.data.order import shared_length
+from jaxprefix.kernels.blocks import power_of_two
 from jaxprefix.kernels.filters import Filters
 from jaxprefix.models import Conditioning
 from jaxprefix.rollouts.agent_config import AgentConfig
 from jaxprefix.sampling.cache import open_cache
-from jaxprefix.sampling.sizes import Budgets, Workload, power_of_two
+from jaxprefix.sampling.sizes import Budgets, Workload
 from jaxprefix.sampling.step import Sampler
 from jaxprefix.sampling.storage import Storage
 from jaxprefix.sampling.turns import TurnCache, TurnStart

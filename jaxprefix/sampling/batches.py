@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxprefix.kernels.blocks import power_of_two
 from jaxprefix.kernels.cached_attention import TILE, Tables
 from jaxprefix.sampling.index import Path, SlotIndex
 from jaxprefix.sampling.rows import token_ids
-from jaxprefix.sampling.sizes import power_of_two
 from jaxprefix.sampling.snapshots import Resumption
 from jaxprefix.sampling.taps import Taps
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree
 
-from jaxprefix.kernels.blocks import capacity_for
+from jaxprefix.kernels.blocks import capacity_for, power_of_two
 from jaxprefix.kernels.readout import Readout
 from jaxprefix.programs import passes
 from jaxprefix.programs.boundary import Boundary, with_capacity
@@ -28,7 +28,6 @@ from jaxprefix.sampling.index import ROOT, Path, SlotIndex
 from jaxprefix.sampling.pullback import Piece
 from jaxprefix.sampling.route_log import RouteLog
 from jaxprefix.sampling.rows import Rows, as_inputs
-from jaxprefix.sampling.sizes import power_of_two
 from jaxprefix.sampling.storage import Storage
 
 __all__ = ["pull_back"]

@@ -6,13 +6,13 @@ from typing import NamedTuple, Self
 
 from jaxprefix.binding import Model
 from jaxprefix.errors import InputError
-from jaxprefix.kernels.blocks import capacity_for
+from jaxprefix.kernels.blocks import capacity_for, power_of_two
 from jaxprefix.programs.memory import cache_bytes
 from jaxprefix.programs.sizing import BLOCK
 from jaxprefix.sampling.pool import Pool, Recording, bytes_per_token
 from jaxprefix.sampling.snapshots import snapshot_bytes, writes_in
 
-__all__ = ["Budgets", "Sizes", "Workload", "power_of_two"]
+__all__ = ["Budgets", "Sizes", "Workload"]
 
 _LEAST_SLOTS = 1024
 _MOST_SLOTS = {True: 2**16, False: 2**20}  # By default, on a CPU and on an accelerator.
@@ -22,11 +22,6 @@ _USUAL_ROWS = 32
 _LEAST_SNAPSHOTS = 8
 _MOST_ROWS = {True: 32, False: 256}  # The rows of the widest step.
 _ALWAYS_ROWS = 16  # The rows of an accelerator's narrowest step.
-
-
-def power_of_two(count: int) -> int:
-    """The least power of two that is at least `count`."""
-    return 1 << (max(int(count), 1) - 1).bit_length()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from jaxprefix.compiling import compiled
 from jaxprefix.kernels import cached_attention, cached_delta_rule, fused
 from jaxprefix.kernels.attention import Attended, AttentionSpec, with_sinks
+from jaxprefix.kernels.blocks import power_of_two
 from jaxprefix.kernels.delta_rule import DeltaInputs, Writes
 from jaxprefix.kernels.filters import Filters, floor_of
 from jaxprefix.kernels.head import logits_of
@@ -27,7 +28,6 @@ from jaxprefix.programs.boundary import Boundary, take
 from jaxprefix.programs.passes import partition_of, read_targets
 from jaxprefix.sampling.batches import Batch
 from jaxprefix.sampling.pool import NORMALISER, OUTPUT, Pool, Recording, Visit
-from jaxprefix.sampling.sizes import power_of_two
 from jaxprefix.sampling.taps import Taps
 from jaxprefix.sampling.tokens import as_temperature, draw
 from jaxprefix.sharding import LANES, constrain, lane_count, per_lane

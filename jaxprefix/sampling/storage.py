@@ -162,16 +162,22 @@ class Storage:
 
     def step(self, runs: Sequence[Sequence[Run]], draws: Draws, sampler: Sampler) -> dict[str, np.ndarray]:
         """Run and store each lane's `runs` of one token, and then draw. This is where the host waits for the device."""
-        arguments = self._step_arguments(runs, draws, sampler)
-        self._pool, drawn, routing = device.step(*arguments)
-        self._mark_written(arguments[3].slots)
+        batch = self._step_batch(runs, draws)
+        weights = self.decoding_weights()
+        self._pool, drawn, routing = device.step(
+            self.network, weights, self.pool, batch, self.conditioning, draws, sampler
+        )
+        self._mark_written(batch.slots)
         drawn, routing = jax.device_get((drawn, routing))
         if self.route_log:
             self.route_log.write(routing)
         return drawn
 
     def compile_step(self, draws: Draws, sampler: Sampler) -> None:
-        device.step.precompile(*self._step_arguments([[] for _ in self.indices], draws, sampler))
+        """Compile the step that has as many places as `draws`, without running it."""
+        batch = self._step_batch([[] for _ in self.indices], draws)
+        weights = self.decoding_weights()
+        device.step.precompile(self.network, weights, self.pool, batch, self.conditioning, draws, sampler)
 
     def read(
         self,
@@ -211,13 +217,13 @@ class Storage:
             return batch
         return batch._replace(routes=self.route_log.begin_pass(self.indices, runs, size))
 
-    def _step_arguments(self, runs: Sequence[Sequence[Run]], draws: Draws, sampler: Sampler) -> tuple:
+    def _step_batch(self, runs: Sequence[Sequence[Run]], draws: Draws) -> Batch:
         width = len(draws.slots) // len(self.indices)
         batch = self.plan_step(runs, width)
         if self.sizes.snapshots:
             paths = [[run.path[:-1] for run in own] for own in runs]
             batch = batch._replace(resumption=Resumption(*self.snapshots.trails(self.pool, paths, width), owners=None))
-        return self.network, self.decoding_weights(), self.pool, batch, self.conditioning, draws, sampler
+        return batch
 
     def _resume_runs(self, runs: Sequence[Sequence[Run]], size: int, most_runs: int) -> Resumption:
         """Start each run from its last stored ancestor. The tokens after that are in the same pass."""

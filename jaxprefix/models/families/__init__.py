@@ -39,12 +39,13 @@ from jaxprefix.models.families import (
 from jaxprefix.models.nested import TEXT_TYPES, text_config
 from jaxprefix.sharding import as_weights
 
-__all__ = ["FAMILIES", "Module", "build_module", "draw_params", "register_family", "resized"]
+__all__ = ["ACOUSTIC_FAMILIES", "FAMILIES", "Module", "build_module", "draw_params", "register_family", "resized"]
 
 Module = Decoder | AcousticModel
 
 _DEFAULT_DEPTH = 4
 
+ACOUSTIC_FAMILIES = {"tdnn": tdnn, "wav2vec2": wav2vec2, "hubert": hubert}
 FAMILIES = {
     "llama": llama,
     "mistral": mistral,
@@ -66,9 +67,7 @@ FAMILIES = {
     "nanbeige": nanbeige,
     "huginn": huginn,
     "huginn_raven": huginn,
-    "tdnn": tdnn,
-    "wav2vec2": wav2vec2,
-    "hubert": hubert,
+    **ACOUSTIC_FAMILIES,
 }
 
 _REGISTERED: dict[str, SimpleNamespace] = {}
