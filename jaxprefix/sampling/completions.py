@@ -18,7 +18,7 @@ from jaxprefix.programs import Program, pad_rows
 from jaxprefix.programs.lanes import deal_evenly
 from jaxprefix.programs.program import Prefill, prefill_of
 from jaxprefix.programs.trie import distinct_tokens
-from jaxprefix.sampling.rows import as_inputs, checked_rows, lanes_for
+from jaxprefix.sampling.rows import as_inputs, checked_rows, lanes_for, token_ids
 from jaxprefix.sampling.scheduler import Request, sample_turn
 from jaxprefix.sampling.sizes import Budgets, Workload
 from jaxprefix.sampling.step import Sampler
@@ -30,6 +30,10 @@ from jaxprefix.sharding import lane_count
 __all__ = ["Completions", "Starts", "TokenRows", "complete", "generate", "starts_of_prompts"]
 
 TokenRows = Sequence[Int[ArrayLike, " _"] | Sequence[int]]
+
+# Below a program, the index knows a prompt by the program's slots. They are counted from beyond any vocabulary, or a
+# drawn token whose id is the number of the next slot would be taken for the rest of a longer prompt.
+_FIRST_SLOT_ID = 2**30
 
 
 class Completions(NamedTuple):
@@ -203,7 +207,10 @@ def _starts_below(prefill: Prefill, each: int) -> Starts:
     paths = [prompt_ends.paths(lane, prefill.ends) for lane in range(lane_count())]
     conditioning = prefill.conditioning.at(np.arange(len(prompt_ends.lengths)))
     kinds = conditioning.first_alike(len(prompt_ends.lengths))
-    inputs = [as_inputs(paths[lane][prompt], kinds[prompt]) for lane, prompt in zip(lanes, prompts, strict=True)]
+    inputs = [
+        as_inputs(_FIRST_SLOT_ID + paths[lane][prompt], kinds[prompt])
+        for lane, prompt in zip(lanes, prompts, strict=True)
+    ]
     depths = dataclasses.replace(prefill.options.depths, all_depths=False)
     return Starts(inputs, lanes, each, depths, conditioning, prefill)
 
@@ -215,7 +222,8 @@ def _adopt(storage: Storage, starts: Starts, prefill: Prefill) -> None:
     slots = np.full((lanes, sum(sizes)), -1, np.int32)
     distinct = {(lane, row.tobytes()): row for lane, row in zip(starts.lanes, starts.inputs, strict=True)}
     for (lane, _), inputs in distinct.items():
-        slots[lane, inputs.astype(np.int32)] = storage.indices[lane].claim(inputs)
+        _, ids = token_ids(inputs)
+        slots[lane, ids - _FIRST_SLOT_ID] = storage.indices[lane].claim(inputs)
     for boundary, own in zip(prefill.boundaries, np.split(slots, np.cumsum(sizes)[:-1], axis=1), strict=True):
         keys_values = storage.model.module.of_last_depth(boundary.keys_values, prefill.options.depths)
         storage.adopt(boundary._replace(keys_values=keys_values, states=boundary.states[-1:]), own.ravel())

@@ -88,3 +88,14 @@ def test_under_jit_the_same_completions_are_drawn():
 def test_a_bad_prompt_is_named(prompts, message):
     with pytest.raises(jp.InputError, match=message):
         jp.generate(KEY, MODEL, prompts, max_new_tokens=5)
+
+
+def test_a_programs_prompt_that_begins_another_draws_what_plain_prompts_draw():
+    """Each prompt draws every id, so also the number of the program's slot that follows it."""
+    prompts = [[7, 8, 9, 10][:length] for length in (1, 2, 3, 4)]
+    options = {"max_new_tokens": 3, "num_generations": 128, "temperature": 5.0}
+    wanted = jp.generate(KEY, MODEL, prompts, **options)
+    drawn = jp.generate(KEY, MODEL, jp.prefix_program(MODEL, prompts), **options)
+    assert 1 in wanted.tokens[:128, 0]
+    np.testing.assert_allclose(drawn.entropy, wanted.entropy, atol=1e-5)
+    np.testing.assert_array_equal(drawn.tokens, wanted.tokens)
