@@ -24,7 +24,7 @@ __all__ = ["Tiles", "collect", "grouped_product", "of_experts", "spread"]
 # An accelerator multiplies a matrix by this many rows in the time that it takes to read it.
 _FREE_ROWS = 128
 # What one more tile costs, for fetching its matrix, measured in rows.
-_CPU_TILE_COST = 48
+_CPU_TILE_COST = 96
 _ACCELERATOR_TILE_COST = 256
 
 
