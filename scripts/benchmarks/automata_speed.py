@@ -44,12 +44,16 @@ def agree(ours, theirs):
     return jnp.allclose(ours, theirs, rtol=1e-3, atol=5e-3)
 
 
-def compare(ours, peers, repeats=15):
-    """One row for each pair of ours and theirs, after checking that they compute the same thing."""
+def compare(ours, peers, repeats=15, exact=None):
+    """One row for each pair of ours and theirs, after checking that they compute the same thing.
+
+    `exact` holds the results to check against for any peer whose own are rounded too much for that.
+    """
+    exact = exact or {}
     seconds = median_seconds(ours | peers, repeats)
     for (work, run), (peer, peer_run) in itertools.product(ours.items(), peers.items()):
         value, gradient = run()
-        peer_value, peer_gradient = jax.tree.map(jnp.asarray, peer_run())
+        peer_value, peer_gradient = jax.tree.map(jnp.asarray, exact.get(peer) or peer_run())
         np.testing.assert_allclose(value, peer_value, rtol=1e-4)
         assert all(jax.tree.leaves(jax.tree.map(agree, gradient, peer_gradient))), f"{work} differs from {peer}."
         del gradient, peer_gradient
@@ -122,6 +126,12 @@ def joiner_loss(inputs, labels):
     return automata.rnnt_joiner_loss(functools.partial(join, matrix), encoded, predicted, *transcripts)
 
 
+def in_float64(function, inputs, labels):
+    with jax.enable_x64():
+        doubles = jax.tree.map(lambda x: np.asarray(x, np.float64), inputs)
+        return jax.device_get(differentiated(function, doubles, labels)())
+
+
 def rnnt(_):
     batch, frames, length, width = 8, 400, 80, 64
     for classes in (32, 1024):
@@ -135,13 +145,15 @@ def rnnt(_):
 
     inputs = normal(width, classes, deviation=0.1), normal(batch, frames, width), normal(batch, length + 1, width)
     ours = {f"`rnnt_joiner_loss`, {shape}": differentiated(joiner_loss, inputs, labels)}
+    fused = functools.partial(whole_logits, transducer_loss)
+    plain = functools.partial(whole_logits, plain_rnnt)
     peers = {
-        "the joiner, then `rnnt_loss`": differentiated(
-            functools.partial(whole_logits, transducer_loss), inputs, labels
-        ),
-        "the joiner, then autodiff": differentiated(functools.partial(whole_logits, plain_rnnt), inputs, labels),
+        "the joiner, then `rnnt_loss`": differentiated(fused, inputs, labels),
+        "the joiner, then autodiff": differentiated(plain, inputs, labels),
     }
-    yield from compare(ours, peers, repeats=3)
+    # In float32, autodiff's gradient of the matrix is off by up to 0.2.
+    exact = {"the joiner, then autodiff": in_float64(plain, inputs, labels)}
+    yield from compare(ours, peers, repeats=3, exact=exact)
 
 
 def log_domain_scan(scores, graph, wrap=lambda step: step):
