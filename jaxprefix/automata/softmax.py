@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxprefix.automata.wide import plain_exp
 
-__all__ = ["Softmax", "softmax_parts"]
+__all__ = ["Softmax", "softmax_parts", "with_stored_gradient"]
 
 
 class Softmax(NamedTuple):
@@ -34,3 +34,14 @@ def softmax_parts(logits: Float[Array, "*rows classes"], is_real: Bool[Array, "*
     exponentials = plain_exp(logits - peaks[..., None])
     norms = exponentials.sum(-1)
     return Softmax(peaks, exponentials, jnp.where(norms == 0, 1, norms))
+
+
+def with_stored_gradient(tangent: Float[Array, "*rows classes"], softmax: Softmax) -> Float[Array, "*rows classes"]:
+    """Return the logits' tangent as it is, but make XLA compute their gradient once and store it.
+
+    The layer that made the logits reads their gradient twice, once transposed. On a CPU, XLA would compute it again in
+    the transposed order, which takes several times as long as the whole loss. `lax.optimization_barrier` is removed
+    too early to prevent that, but XLA never repeats a division. So this divides by ones that it cannot see through.
+    """
+    ones = jnp.where(softmax.exponentials > 2, 2, 1).astype(jnp.float32)
+    return tangent.astype(jnp.float32) / ones

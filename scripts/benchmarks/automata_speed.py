@@ -30,6 +30,13 @@ def differentiated(function, *args):
     return functools.partial(jax.jit(jax.value_and_grad(lambda *args: function(*args).sum())), *jax.device_put(args))
 
 
+def in_float64(function, inputs, *args):
+    """The value and gradient of `function`, as NumPy arrays."""
+    with jax.enable_x64():
+        doubles = jax.tree.map(lambda x: np.asarray(x, np.float64), inputs)
+        return jax.device_get(differentiated(function, doubles, *args)())
+
+
 def full_sum(scores, graph, **options):
     return automata.forward_backward(graph, scores, jnp.full(len(scores), scores.shape[1]), **options).log_total
 
@@ -67,6 +74,11 @@ def torch_ctc(logits, labels):
     return torch_peers.ctc(logits, labels)
 
 
+def after_head(loss, inputs, *transcripts):
+    matrix, hidden = inputs
+    return loss(hidden @ matrix, *transcripts)
+
+
 def ctc(_):
     for batch, frames, classes, length in [(32, 500, 32, 150), (16, 400, 1024, 80)]:
         logits = normal(batch, frames, classes)
@@ -83,6 +95,14 @@ def ctc(_):
             ),
         }
         yield from compare(ours, peers)
+
+        # In a model the gradient goes on into a head, and the compiler may arrange the loss differently for that.
+        inputs = normal(64, classes, deviation=0.1), normal(batch, frames, 64)
+        ours = differentiated(functools.partial(after_head, automata.ctc_loss), inputs, *args[1:])
+        peer = functools.partial(after_head, optax.ctc_loss)
+        exact = {"optax": in_float64(peer, inputs, *args[1:])}
+        peers = {"optax": differentiated(peer, inputs, *args[1:])}
+        yield from compare({f"A head, then `ctc_loss`, {shape}": ours}, peers, exact=exact)
 
 
 def plain_rnnt(logits, labels):
@@ -126,12 +146,6 @@ def joiner_loss(inputs, labels):
     return automata.rnnt_joiner_loss(functools.partial(join, matrix), encoded, predicted, *transcripts)
 
 
-def in_float64(function, inputs, labels):
-    with jax.enable_x64():
-        doubles = jax.tree.map(lambda x: np.asarray(x, np.float64), inputs)
-        return jax.device_get(differentiated(function, doubles, labels)())
-
-
 def rnnt(_):
     batch, frames, length, width = 8, 400, 80, 64
     for classes in (32, 1024):
@@ -144,16 +158,17 @@ def rnnt(_):
     del logits, ours, peers
 
     inputs = normal(width, classes, deviation=0.1), normal(batch, frames, width), normal(batch, length + 1, width)
-    ours = {f"`rnnt_joiner_loss`, {shape}": differentiated(joiner_loss, inputs, labels)}
-    fused = functools.partial(whole_logits, transducer_loss)
     plain = functools.partial(whole_logits, plain_rnnt)
-    peers = {
-        "the joiner, then `rnnt_loss`": differentiated(fused, inputs, labels),
-        "the joiner, then autodiff": differentiated(plain, inputs, labels),
+    peers = {"the joiner, then autodiff": differentiated(plain, inputs, labels)}
+    # In float32, autodiff's gradient of the matrix is off by about 0.2.
+    exact = dict.fromkeys(peers, in_float64(plain, inputs, labels))
+    forms = {
+        "The joiner, then `rnnt_loss`": functools.partial(whole_logits, transducer_loss),
+        "`rnnt_joiner_loss`": joiner_loss,
     }
-    # In float32, autodiff's gradient of the matrix is off by up to 0.2.
-    exact = {"the joiner, then autodiff": in_float64(plain, inputs, labels)}
-    yield from compare(ours, peers, repeats=3, exact=exact)
+    for name, loss in forms.items():
+        ours = {f"{name}, {shape}": differentiated(loss, inputs, labels)}
+        yield from compare(ours, peers, repeats=3, exact=exact)
 
 
 def log_domain_scan(scores, graph, wrap=lambda step: step):
