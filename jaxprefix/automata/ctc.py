@@ -92,9 +92,9 @@ def _sequence_loss(
 
 @_sequence_loss.defjvp
 def _sequence_loss_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    logits, is_frame, _, _ = primals
+    logits, is_frame, columns, num_labels = primals
     softmax = softmax_parts(logits, is_frame)
-    loss, gradient = _loss_and_gradient(*primals, softmax)
+    loss, gradient = _loss_and_gradient(logits, is_frame, columns, num_labels, softmax)
     has_gradient = is_frame & (loss != jnp.inf)
     tangent = jnp.where(has_gradient[:, None], with_stored_gradient(tangents[0], softmax), 0)
     return loss, jnp.sum(gradient * tangent)
