@@ -9,7 +9,7 @@ from jaxprefix.automata.checks import check_scores
 from jaxprefix.automata.ctc_kernel import sum_alignments
 from jaxprefix.automata.indexing import all_columns, used_columns
 from jaxprefix.automata.sharding import batch_sharded
-from jaxprefix.automata.softmax import Softmax, softmax_parts, with_stored_gradient
+from jaxprefix.automata.softmax import softmax_parts, with_stored_gradient
 from jaxprefix.automata.transcripts import check_transcripts, finished_loss, sanitized_labels
 
 __all__ = ["ctc_loss"]
@@ -86,24 +86,21 @@ def _sequence_loss(
     columns: Int[Array, " positions"],
     num_labels: Int[Array, ""],
 ) -> Float[Array, ""]:
-    loss, _ = _loss_and_gradient(logits, is_frame, columns, num_labels, softmax_parts(logits, is_frame))
+    loss, _ = _loss_and_gradient(logits, is_frame, columns, num_labels)
     return loss
 
 
 @_sequence_loss.defjvp
 def _sequence_loss_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    logits, is_frame, columns, num_labels = primals
-    softmax = softmax_parts(logits, is_frame)
-    loss, gradient = _loss_and_gradient(logits, is_frame, columns, num_labels, softmax)
+    _, is_frame, _, _ = primals
+    loss, gradient = _loss_and_gradient(*primals)
     has_gradient = is_frame & (loss != jnp.inf)
-    tangent = jnp.where(has_gradient[:, None], with_stored_gradient(tangents[0], softmax), 0)
+    tangent = jnp.where(has_gradient[:, None], with_stored_gradient(tangents[0], gradient), 0)
     return loss, jnp.sum(gradient * tangent)
 
 
-def _loss_and_gradient(
-    logits: Array, is_frame: Array, columns: Array, num_labels: Array, softmax: Softmax
-) -> tuple[Array, Array]:
-    peaks, exponentials, norms = softmax
+def _loss_and_gradient(logits: Array, is_frame: Array, columns: Array, num_labels: Array) -> tuple[Array, Array]:
+    peaks, exponentials, norms = softmax_parts(logits, is_frame)
     used_logits, slots, places = used_columns(logits, columns)
     repeats_next = columns == jnp.roll(columns, -1)
     log_total, scales, posteriors = sum_alignments(used_logits, is_frame, slots, repeats_next, num_labels)
@@ -116,5 +113,5 @@ def _loss_and_gradient(
     has_overflowed = ~(log_norm < jnp.inf)
     loss = jnp.where(log_total == -jnp.inf, jnp.inf, loss)
     loss = jnp.where(has_overflowed, jnp.nan, loss)
-    probabilities = exponentials * (1 / norms)[:, None]
-    return loss, probabilities - all_columns(posteriors, places)
+    softmax = exponentials * (1 / norms)[:, None]
+    return loss, softmax - all_columns(posteriors, places)

@@ -185,7 +185,7 @@ def _log_softmax_at_jvp(primals: tuple, tangents: tuple) -> tuple[Moves, Moves]:
     """Masks take the place of gathers, so that the gradient overwrites the exponentials in one pass."""
     logits, columns, is_cell = primals
     softmax = softmax_parts(logits, is_cell)
-    tangent = jnp.where(is_cell[..., None], with_stored_gradient(tangents[0], softmax), 0)
+    tangent = jnp.where(is_cell[..., None], with_stored_gradient(tangents[0], softmax.exponentials), 0)
     classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
     mean = jnp.sum(softmax.exponentials * tangent, axis=-1) / softmax.norms
     derivatives = [jnp.where(classes == column[..., None], tangent, 0).sum(-1) - mean for column in columns]

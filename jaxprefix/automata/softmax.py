@@ -36,12 +36,15 @@ def softmax_parts(logits: Float[Array, "*rows classes"], is_real: Bool[Array, "*
     return Softmax(peaks, exponentials, jnp.where(norms == 0, 1, norms))
 
 
-def with_stored_gradient(tangent: Float[Array, "*rows classes"], softmax: Softmax) -> Float[Array, "*rows classes"]:
+def with_stored_gradient(
+    tangent: Float[Array, "*rows classes"], at_most_one: Float[Array, "*rows classes"]
+) -> Float[Array, "*rows classes"]:
     """Return the logits' tangent as it is, but make XLA compute their gradient once and store it.
 
     The layer that made the logits reads their gradient twice, once transposed. On a CPU, XLA would compute it again in
     the transposed order, which takes several times as long as the whole loss. `lax.optimization_barrier` is removed
     too early to prevent that, but XLA never repeats a division. So this divides by ones that it cannot see through.
+    They are made from `at_most_one`, which should be an array that the gradient reads anyway.
     """
-    ones = jnp.where(softmax.exponentials > 2, 2, 1).astype(jnp.float32)
+    ones = jnp.where(at_most_one > 2, 2, 1).astype(jnp.float32)
     return tangent.astype(jnp.float32) / ones
