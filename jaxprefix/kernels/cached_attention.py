@@ -27,7 +27,7 @@ from jaxprefix.kernels.attention import (
     scores,
     sees,
 )
-from jaxprefix.kernels.blocks import block_size, for_blocks, get_block
+from jaxprefix.kernels.blocks import block_size, element, for_blocks, get_block
 from jaxprefix.kernels.products import narrowed
 from jaxprefix.kernels.slots import take_visit
 
@@ -77,7 +77,7 @@ def attend(
     """
     attend_group: Callable[..., Attended] = functools.partial(_attend_group, stored, visit, spec)
     if len(tables.sizes) == 1:
-        return attend_group(q, k, v, jax.tree.map(lambda x: x[0], tables))
+        return attend_group(q, k, v, element(tables, 0))
     grouped: list[Any] = [x.reshape(*tables.own_ends.shape, *x.shape[1:]) for x in (q, k, v)]
     if spec.arithmetic.platform.is_cpu:
         attended = lax.map(lambda group: attend_group(*group), [*grouped, tables])

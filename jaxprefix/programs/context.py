@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxprefix.compiling import compiled
+from jaxprefix.kernels.blocks import power_of_two
 from jaxprefix.programs.boundary import Boundary, add_taken, placed, put, with_capacity
 from jaxprefix.programs.prompt_ends import PromptEnds
 from jaxprefix.programs.rows import pad_rows
@@ -42,7 +43,7 @@ class Context(NamedTuple):
             places[lane, paths[filled]] = trie.paths[filled]
             tips[0, lane] = trie.tips
             tries.append(trie)
-        capacity = 1 << (max(BLOCK, *(len(trie.ends) for trie in tries)) - 1).bit_length()
+        capacity = power_of_two(max(BLOCK, *(len(trie.ends) for trie in tries)))
         ends = np.concatenate([np.pad(trie.ends, (0, capacity - len(trie.ends))) for trie in tries])
         return cls(places, ends.astype(np.int32)), prompt_ends.replace(tips=tips)
 
