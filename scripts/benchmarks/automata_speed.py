@@ -54,13 +54,12 @@ def agree(ours, theirs):
 def compare(ours, peers, repeats=15, exact=None):
     """One row for each pair of ours and theirs, after checking that they compute the same thing.
 
-    `exact` holds the results to check against for any peer whose own are rounded too much for that.
+    `exact` is the value and gradient to check against, where the peers' own are rounded too much for that.
     """
-    exact = exact or {}
     seconds = median_seconds(ours | peers, repeats)
     for (work, run), (peer, peer_run) in itertools.product(ours.items(), peers.items()):
         value, gradient = run()
-        peer_value, peer_gradient = jax.tree.map(jnp.asarray, exact.get(peer) or peer_run())
+        peer_value, peer_gradient = jax.tree.map(jnp.asarray, exact or peer_run())
         np.testing.assert_allclose(value, peer_value, rtol=1e-4)
         assert all(jax.tree.leaves(jax.tree.map(agree, gradient, peer_gradient))), f"{work} differs from {peer}."
         del gradient, peer_gradient
@@ -100,7 +99,7 @@ def ctc(_):
         inputs = normal(64, classes, deviation=0.1), normal(batch, frames, 64)
         ours = differentiated(functools.partial(after_head, automata.ctc_loss), inputs, *args[1:])
         peer = functools.partial(after_head, optax.ctc_loss)
-        exact = {"optax": in_float64(peer, inputs, *args[1:])}
+        exact = in_float64(peer, inputs, *args[1:])
         peers = {"optax": differentiated(peer, inputs, *args[1:])}
         yield from compare({f"A head, then `ctc_loss`, {shape}": ours}, peers, exact=exact)
 
@@ -161,7 +160,7 @@ def rnnt(_):
     plain = functools.partial(whole_logits, plain_rnnt)
     peers = {"the joiner, then autodiff": differentiated(plain, inputs, labels)}
     # In float32, autodiff's gradient of the matrix is off by about 0.2.
-    exact = dict.fromkeys(peers, in_float64(plain, inputs, labels))
+    exact = in_float64(plain, inputs, labels)
     forms = {
         "The joiner, then `rnnt_loss`": functools.partial(whole_logits, transducer_loss),
         "`rnnt_joiner_loss`": joiner_loss,
